@@ -1,0 +1,1 @@
+"""Names for the kernels in CUDA graph replays."""

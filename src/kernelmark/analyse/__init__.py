@@ -1,0 +1,1 @@
+"""Numbers from a labelled trace. Nothing here prints or draws."""

@@ -1,0 +1,1 @@
+"""Watches stream captures through the CUDA driver API and describes the graphs they build."""

@@ -1,0 +1,1 @@
+"""Decides which node, and so which label, each GPU event has."""

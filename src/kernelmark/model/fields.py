@@ -1,0 +1,32 @@
+"""The field names that automatic labels write and that analyses read."""
+
+MODULE = "module"
+CLASS = "class"
+OP = "op"
+SHAPES = "shapes"
+DTYPES = "dtypes"
+SOURCE = "source"
+PHASE = "autograd_phase"
+BACKWARD = "backward"
+OWNERS = "owners"
+"""The modules whose ops a compiler fused into one kernel."""
+
+# An op can launch several kernels. Its first carries the amount and the others carry 0, so that sums are right
+# and a rate divides by the time of all the events that have the field.
+FLOPS = "flops"
+MOVED_BYTES = "moved_bytes"
+
+COLLECTIVE = "Collective name"
+COLLECTIVE_FIELDS = (
+    COLLECTIVE,
+    "dtype",
+    "In msg nelems",
+    "Out msg nelems",
+    "Group size",
+    "In split size",
+    "Out split size",
+    "Process Group Name",
+    "Process Group Description",
+    "Process Group Ranks",
+)
+"""As Kineto spells them on an eager collective's kernel."""

@@ -1,0 +1,91 @@
+"""What a capture knew: scopes and graphs. These structs are also the label file's schema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+Fields = dict[str, Any]
+"""Names to JSON values."""
+
+Lane = str | int
+Dim3 = tuple[int, int, int]
+
+RECORDED_TYPES = frozenset({"kernel", "memcpy", "memset"})
+"""Node types that leave a GPU event. A "conditional" node leaves any number, from a body that is not described."""
+
+REPLAY_MARKER = "kernelmark.replay "
+"""A host range with this prefix and a graph's `marker` encloses each launch of that graph."""
+
+
+class Scope(msgspec.Struct, omit_defaults=True, gc=False):
+    """One entry into a mark, module or range. Entering the same name twice makes two scopes."""
+
+    name: str
+    parent: int | None
+    fields: Fields = {}
+    lane: Lane | None = None
+
+
+class Node(msgspec.Struct, omit_defaults=True, gc=False):
+    """One graph node. A part of the signature that is None is unknown, and fits any event."""
+
+    type: str
+    name: str | None = None
+    grid: Dim3 | None = None
+    block: Dim3 | None = None
+    bytes: int | None = None
+    scope: int | None = None
+    fields: Fields = {}
+    stream: int | None = None
+    """The capture stream: 0 is the one on which the capture began, and the others count up from there."""
+    id: int | None = None
+    """The id that a replay reports, where it is not the node's position. UNKNOWN_ID where it cannot be derived."""
+
+
+UNKNOWN_ID = -1
+
+
+class Graph(msgspec.Struct, omit_defaults=True):
+    """A captured graph, with the nodes of its child graphs appended after its own."""
+
+    name: str
+    nodes: list[Node]
+    edges: list[tuple[int, int]] = []
+    """Pairs of positions in `nodes`: the second depends on the first."""
+    exec_ids: list[int] = []
+    """The executables known to come from this graph. There may be others."""
+    record_order: list[int] | None = None
+    """Node ids in the order in which the records of one whole replay arrive."""
+    marker: str | None = None
+    """Unique to this graph, across processes too. See REPLAY_MARKER."""
+    notes: list[str] = []
+    """What the capture could not label, and why."""
+
+    def node_id(self, position: int) -> int:
+        explicit = self.nodes[position].id
+        return position if explicit is None else explicit
+
+
+class Labels(msgspec.Struct):
+    """Scopes and graphs from any source. A node's `scope` and a scope's `parent` index `scopes`."""
+
+    scopes: list[Scope] = []
+    graphs: list[Graph] = []
+    source: str = "the captures of this process"
+    """Where these came from, for messages. Not saved."""
+
+    def chain(self, scope: int | None) -> list[int]:
+        """The scope and its ancestors, from the outside in."""
+        found = []
+        while scope is not None:
+            found.append(scope)
+            scope = self.scopes[scope].parent
+        return found[::-1]
+
+    def document(self) -> dict[str, Any]:
+        """The label file's content, ready for msgspec to encode."""
+        return {"kernelmark": FORMAT_VERSION, "scopes": self.scopes, "graphs": self.graphs}

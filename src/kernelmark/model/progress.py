@@ -1,0 +1,10 @@
+"""How long work reports its progress without knowing about terminals."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, int, int], None]
+"""Called with the stage's title, the amount done and the total."""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""

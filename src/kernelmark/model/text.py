@@ -1,0 +1,20 @@
+"""Names come from traces and from users' code, so they can hold anything."""
+
+import re
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
+def scope_name(text: str) -> str:
+    """A name taken from elsewhere, made fit to be one step of a path."""
+    return text.replace("/", "|")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 kernel`, `2,000 kernels`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

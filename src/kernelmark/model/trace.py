@@ -1,0 +1,142 @@
+"""What a profiler saw, as columns. Every recorder and every reader yields these.
+
+Times are integer nanoseconds after `Trace.origin_ns`. A column that indexes a table holds -1 for none.
+Integer columns may be of any width that fits their values, and may be read-only.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.model.labels import Dim3, Fields
+
+if TYPE_CHECKING:
+    from kernelmark.model.labelled import Attribution
+
+Ints = NDArray[np.signedinteger[Any]]
+Bools = NDArray[np.bool_]
+
+UNTIMED = -1
+"""The duration of an event that has no valid time. Its start means nothing."""
+
+
+def no_ints() -> Ints:
+    return np.empty(0, np.int64)
+
+
+class Signature(NamedTuple):
+    """What a GPU event shows of the node that made it. None is "the trace does not say"."""
+
+    type: str
+    """"kernel", "memcpy" or "memset"."""
+    name: str
+    grid: Dim3 | None = None
+    block: Dim3 | None = None
+    bytes: int | None = None
+
+
+class Track(NamedTuple):
+    """A row of the timeline, spelled as the trace spells it. Host threads have no device or stream."""
+
+    pid: int | str
+    tid: int | str
+    device: int | None = None
+    stream: int | None = None
+
+
+@dataclass
+class GpuEvents:
+    """Kernels, copies and memsets, in file order."""
+
+    start: Ints = field(default_factory=no_ints)
+    duration: Ints = field(default_factory=no_ints)
+    signature: Ints = field(default_factory=no_ints)
+    track: Ints = field(default_factory=no_ints)
+    correlation: Ints = field(default_factory=no_ints)
+    graph_id: Ints = field(default_factory=no_ints)
+    """The executable graph's id; 0 for work known to be eager; -1 where the trace does not say."""
+    node_id: Ints = field(default_factory=no_ints)
+    """The node's id within its graph; -1 where there is none."""
+    fields: Ints = field(default_factory=no_ints)
+    """Indexes `Trace.field_sets`: the collective fields that the profiler put on an eager kernel."""
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def timed(self) -> Bools:
+        return self.duration >= 0
+
+
+@dataclass
+class Calls:
+    """Calls into the runtime or the driver, of any name, in file order."""
+
+    start: Ints = field(default_factory=no_ints)
+    duration: Ints = field(default_factory=no_ints)
+    name: Ints = field(default_factory=no_ints)
+    track: Ints = field(default_factory=no_ints)
+    correlation: Ints = field(default_factory=no_ints)
+    signature: Ints = field(default_factory=no_ints)
+    """The kernel that the call names in its own args, as ROCm's launches do."""
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+
+class RangeKind(enum.IntEnum):
+    OP = 0
+    ANNOTATION = 1
+    """`record_function`, and so an eager `mark`."""
+    MODULE = 2
+    """A Python frame named "nn.Module: Class_N". Other Python frames are not kept."""
+
+
+@dataclass
+class Ranges:
+    """What host threads were doing, in file order."""
+
+    start: Ints = field(default_factory=no_ints)
+    duration: Ints = field(default_factory=no_ints)
+    name: Ints = field(default_factory=no_ints)
+    track: Ints = field(default_factory=no_ints)
+    kind: Ints = field(default_factory=no_ints)
+    sequence: Ints = field(default_factory=no_ints)
+    """Autograd's sequence number, which ties a backward op to its forward op."""
+    fields: Ints = field(default_factory=no_ints)
+    """Indexes `Trace.field_sets`: "Input Dims", "Input type" and collective fields, under Kineto's names."""
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+
+@dataclass
+class Trace:
+    name: str
+    """The path or a description, for messages."""
+    gpu: GpuEvents = field(default_factory=GpuEvents)
+    calls: Calls = field(default_factory=Calls)
+    ranges: Ranges = field(default_factory=Ranges)
+    signatures: list[Signature] = field(default_factory=list)
+    tracks: list[Track] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    """The names of calls and ranges."""
+    field_sets: list[Fields] = field(default_factory=list)
+    origin_ns: int = 0
+    """What to add to a start to get the file's `ts`, in nanoseconds. The header's `baseTimeNanoseconds` is on top."""
+    header: dict[str, Any] = field(default_factory=dict)
+    """The top-level keys besides "traceEvents"."""
+    partial: bool = False
+    """The file was cut short, or the recorder dropped records."""
+    arrival_order: bool | None = None
+    """Whether `gpu` is in the order in which the profiler got the records. None where the source cannot tell."""
+    embedded: Attribution | None = None
+    """Labels that the file already carries, from kernelmark or from PyTorch."""
+    source: Any = None
+    """The reader's record of where each event lies in the file, for the rewrite. None if there is no file."""
+    warnings: list[str] = field(default_factory=list)

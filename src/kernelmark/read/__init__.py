@@ -1,0 +1,1 @@
+"""Files in: traces become columns, and every source of labels becomes graphs."""

@@ -1,0 +1,1 @@
+"""Records GPU events through CUPTI's activity API."""

@@ -1,0 +1,1 @@
+"""Timelines out: Chrome JSON and Perfetto."""

@@ -1,0 +1,30 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from kernelmark.cli import main
+from kernelmark.model import errors
+from tests.support.environment import ROOT
+
+# Child processes must find the package where it is not installed, as on a borrowed GPU machine.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    errors._already_said.clear()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process: `cli("report", path)` has `status`, `out` and `err`."""
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
