@@ -62,7 +62,7 @@ def _compressed(raw: IO[bytes], suffix: str) -> contextlib.AbstractContextManage
     if suffix == ".gz":
         from isal import igzip
 
-        return cast("IO[bytes]", igzip.IGzipFile("", "wb", 1, raw, mtime=0))
+        return cast("IO[bytes]", igzip.IGzipFile("", "wb", 1, raw, mtime=0))  # type: ignore[no-untyped-call]
     if suffix == ".zst":
         import zstandard
 
