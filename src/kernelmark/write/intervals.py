@@ -1,0 +1,79 @@
+"""Column arithmetic for putting intervals on rows."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+
+from kernelmark.model.trace import Bools, Ints
+
+
+def distinct(*columns: Ints) -> tuple[Ints, Ints]:
+    """Number the distinct rows of some columns, in sorted order: each one's first position, and each row's number."""
+    key = np.zeros(len(columns[0]), np.int64)
+    for column in columns if len(key) else ():
+        low, high = int(column.min()), int(column.max())
+        if (int(key.max()) + 1) * (high - low + 1) >= 2**62:
+            key = np.unique(key, return_inverse=True)[1]
+            column, low, high = np.unique(column, return_inverse=True)[1], 0, len(key)
+        key = key * (high - low + 1) + (column.astype(np.int64) - low)
+    _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
+    return first, inverse
+
+
+def changes(*columns: Ints) -> Bools:
+    """Where a run of equal rows begins."""
+    begins = np.zeros(len(columns[0]), np.bool_)
+    begins[:1] = True
+    for column in columns:
+        begins[1:] |= column[1:] != column[:-1]
+    return begins
+
+
+def groups(key: Ints) -> list[Ints]:
+    """The positions of each distinct value, in their order."""
+    order = np.argsort(key, kind="stable")
+    return np.split(order, np.flatnonzero(changes(key[order]))[1:]) if len(key) else []
+
+
+def levels(start: Ints, end: Ints) -> Ints:
+    """For intervals sorted by start, the lowest level on which each overlaps nothing before it."""
+    level = np.zeros(len(start), np.int64)
+    late = start[1:] < np.maximum.accumulate(end)[:-1]
+    involved = np.flatnonzero(np.append(late, False) | np.append(False, late))
+    if not len(involved):
+        return level
+    found = []
+    ground_until = int(start[0])
+    busy: list[tuple[int, int]] = []
+    free: list[int] = []
+    for begin, finish in zip(start[involved].tolist(), end[involved].tolist(), strict=True):
+        if begin >= ground_until:
+            ground_until = finish
+            found.append(0)
+            continue
+        while busy and busy[0][0] <= begin:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        found.append(heapq.heappop(free) if free else len(busy) + 1)
+        heapq.heappush(busy, (finish, found[-1]))
+    level[involved] = found
+    return level
+
+
+def nesting_levels(start: Ints, end: Ints) -> Ints:
+    """For intervals sorted by start and then longest first, the lowest level on which each nests or stands apart."""
+    stacks: list[list[int]] = [[]]
+    found = []
+    for begin, finish in zip(start.tolist(), end.tolist(), strict=True):
+        for level, open_ends in enumerate(stacks):  # noqa: B007
+            while open_ends and open_ends[-1] <= begin:
+                open_ends.pop()
+            if not open_ends or finish <= open_ends[-1]:
+                open_ends.append(finish)
+                break
+        else:
+            level = len(stacks)
+            stacks.append([finish])
+        found.append(level)
+    return np.array(found, np.int64)

@@ -1,0 +1,41 @@
+"""Choosing the part of a huge trace that is worth opening in a viewer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Bools, Ints
+
+PYTHON_FRAME = "python_function"
+
+
+class Window(NamedTuple):
+    """From the launch of the first replay that is kept to the end of the last."""
+
+    start: int
+    end: int
+
+    def holds(self, start: int, duration: int) -> bool:
+        """Whether an event belongs with the window. One that reaches far outside would open the viewer zoomed out."""
+        end, reach = start + duration, self.end - self.start
+        return self.start - reach <= start <= self.end and self.start <= end <= self.end + reach
+
+
+def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple[Window, Bools] | None:
+    """The window and the GPU events to keep, given each replay's extent. None if there is nothing to choose from."""
+    timed = np.flatnonzero(start <= end)
+    if not len(timed):
+        return None
+    first = max(len(timed) - count + 1, 0) // 2
+    chosen = timed[first : first + count]
+    gpu, calls = labelled.trace.gpu, labelled.trace.calls
+    on_gpu = Window(int(start[chosen].min()), int(end[chosen].max()))
+    launches = labelled.replays.call[chosen]
+    launches = launches[launches >= 0]
+    launched = calls.start[launches[calls.duration[launches] >= 0]]
+    window = Window(int(launched.min(initial=on_gpu.start)), on_gpu.end)
+    eager = (labelled.replay < 0) & gpu.timed & (gpu.start >= window.start) & (gpu.start <= window.end)
+    return window, eager | np.isin(labelled.replay, chosen)

@@ -1,0 +1,85 @@
+"""The spans above the kernels: one per replay, and one per stretch that a scope spends on a lane."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.model.labelled import Label
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Bools, Ints
+from kernelmark.write.intervals import changes
+
+REPLAY_CATEGORY = "kernelmark_replay"
+SCOPE_CATEGORY = "kernelmark_scope"
+
+
+class SpanKind(NamedTuple):
+    category: str
+    name: str
+    args: Fields
+
+
+class Spans(NamedTuple):
+    """Spans as columns. On any row they come by start time, and a span comes before those inside it."""
+
+    row: Ints
+    start: Ints
+    duration: Ints
+    kind: Ints
+    """Indexes `Layout.span_kinds`."""
+
+
+class ScopeTree:
+    """The labels' paths as a tree, in which two entries into one name are two nodes."""
+
+    def __init__(self, table: list[Label], kinds: list[SpanKind]) -> None:
+        nodes: dict[tuple[int, str, int], int] = {}
+        kind_of_path: dict[tuple[str, ...], int] = {}
+        parents, depths, node_kinds, leaves = [], [], [], []
+        for label in table:
+            node = -1
+            for depth, name in enumerate(label.path):
+                key = node, name, label.scopes[depth] if depth < len(label.scopes) else -1
+                if key not in nodes:
+                    nodes[key] = len(nodes)
+                    path = label.path[: depth + 1]
+                    if path not in kind_of_path:
+                        kind_of_path[path] = len(kinds)
+                        kinds.append(SpanKind(SCOPE_CATEGORY, name, {"scope": "/".join(path)}))
+                    parents.append(node)
+                    depths.append(depth)
+                    node_kinds.append(kind_of_path[path])
+                node = nodes[key]
+            leaves.append(node)
+        # The last entry of each of these serves the index -1.
+        self.leaf = np.array([*leaves, -1], np.int32)
+        self._parent = np.array([*parents, -1], np.int32)
+        self._depth = np.array([*depths, -1], np.int32)
+        self._kind = np.array([*node_kinds, -1], np.int32)
+
+    def spans(self, row: Ints, replay: Ints, label: Ints, start: Ints, end: Ints) -> Spans:
+        """The spans over events that are sorted by row and then by start.
+
+        A span ends where the next event on its row starts, at the latest. So spans nest whatever the events do.
+        """
+        new_row = changes(row)
+        following = np.append(np.where(new_row[1:], np.iinfo(np.int64).max, start[1:]), np.iinfo(np.int64).max)
+        found = list(self._runs(self.leaf[label], changes(row, replay), end, following))
+        first, finish, node = (np.concatenate(column) for column in zip(*found, strict=True))
+        order = np.lexsort((self._depth[node], first))
+        first = first[order]
+        return Spans(row[first], start[first], finish[order] - start[first], self._kind[node[order]])
+
+    def _runs(self, node: Ints, apart: Bools, end: Ints, following: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """From the deepest scopes outward, each run of events in one scope: its first event, its end and its node."""
+        first = np.arange(len(node))
+        for depth in range(int(self._depth[node].max()), -1, -1):
+            begins = np.flatnonzero(changes(node) | apart[first])
+            following = following[np.append(begins[1:], len(node)) - 1]
+            first, node, end = first[begins], node[begins], np.maximum.reduceat(end, begins)
+            here = self._depth[node] == depth
+            yield first[here], np.minimum(end, following)[here], node[here]
+            node = np.where(here, self._parent[node], node)
