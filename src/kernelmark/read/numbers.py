@@ -1,0 +1,75 @@
+"""Exact integers from JSON numbers. A float cannot hold a timestamp's nanoseconds, so none is ever made."""
+
+from __future__ import annotations
+
+import decimal
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+NO_TIME = -(1 << 63)
+_MAX_NS = 1 << 62
+"""The year 2116. Below it, the sum or difference of two times cannot overflow."""
+_SCALES = np.array([1000, 100, 10, 1])
+_MAX_TEXT = 64
+_EXACT = decimal.Context(prec=2 * _MAX_TEXT, rounding=decimal.ROUND_HALF_EVEN)
+
+Text = bytes | msgspec.Raw
+
+
+def nanoseconds(microseconds: Sequence[Text]) -> NDArray[np.int64]:
+    """From valid JSON values: numbers, or numbers in quotes. Anything else gives NO_TIME."""
+    joined = b",".join(microseconds) + b","
+    if joined.translate(None, b"0123456789.,") or not microseconds:
+        return np.fromiter(map(one_time, microseconds), np.int64, len(microseconds))
+    text = np.frombuffer(joined, np.uint8)
+    ends, points = np.flatnonzero(text == ord(",")), np.flatnonzero(text == ord("."))
+    decimals = np.zeros(len(ends), np.int64)
+    pointed = np.searchsorted(ends, points) if len(points) < len(ends) else slice(None)
+    decimals[pointed] = ends[pointed] - points - 1
+    # Too many digits give the largest integer, which the bound below catches.
+    digits = np.fromstring(joined[:-1].replace(b".", b""), np.int64, sep=",")
+    scale = _SCALES[np.minimum(decimals, 3)]
+    values: NDArray[np.int64] = digits * scale
+    for row in np.flatnonzero((decimals > 3) | (digits >= _MAX_NS // scale)):
+        values[row] = one_time(microseconds[row])
+    return values
+
+
+def one_time(microseconds: Text) -> int:
+    text = bytes(microseconds).strip(b'" ')
+    if len(text) > _MAX_TEXT:
+        return NO_TIME
+    whole, _, fraction = text.partition(b".")
+    if whole.isdigit() and len(fraction) <= 3 and (fraction.isdigit() or not fraction):
+        value = int(whole + fraction.ljust(3, b"0"))
+        return value if value < _MAX_NS else NO_TIME
+    try:
+        exact = _EXACT.scaleb(decimal.Decimal(text.decode()), 3)
+        return int(_EXACT.to_integral_value(exact)) if _EXACT.abs(exact) < _MAX_NS else NO_TIME
+    except (ArithmeticError, ValueError):
+        return NO_TIME
+
+
+def whole_number(value: object) -> int | None:
+    """A count or an id, also where another program saved it as a float or as text."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) <= 20:
+        return int(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
+        return int(value)
+    return value if type(value) is int else None
+
+
+def ids(values: Sequence[object]) -> NDArray[np.int64]:
+    """-1 for whatever is no id."""
+    try:
+        return np.maximum(np.array(values, np.int64), -1) if set(map(type, values)) <= {int} else _ids_singly(values)
+    except OverflowError:
+        return _ids_singly(values)
+
+
+def _ids_singly(values: Sequence[object]) -> NDArray[np.int64]:
+    numbers = map(whole_number, values)
+    return np.array([-1 if n is None or not 0 <= n < 1 << 63 else n for n in numbers], np.int64)

@@ -1,0 +1,123 @@
+"""Where a trace's events lie in its file, so that writers can come back for them."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Label
+from kernelmark.model.progress import Progress, silent
+from kernelmark.model.trace import Ints, Track, no_ints
+from kernelmark.read import pieces
+from kernelmark.read.stream import open_stream
+
+
+class Extent(NamedTuple):
+    """A piece of the unpacked file that starts at an event. The next starts `used` bytes on."""
+
+    size: int
+    used: int
+    roles: bytes
+    """A `Role` for each event."""
+    salvaged: bool
+    final: bool
+
+    def events(self, piece: bytes) -> bytes:
+        """As a list in strict JSON, but for duplicate keys."""
+        return pieces.salvage(piece, final=self.final).as_list() if self.salvaged else pieces.as_list(piece) or b"[]"
+
+
+@dataclass
+class Slices:
+    """The events with `Role.SLICE`, in file order."""
+
+    start: Ints = field(default_factory=no_ints)
+    duration: Ints = field(default_factory=no_ints)
+    name: Ints = field(default_factory=no_ints)
+    """Indexes `Source.names`."""
+    external_id: Ints = field(default_factory=no_ints)
+    track: Ints = field(default_factory=no_ints)
+    """Indexes `Source.tracks`: where the profiler put it."""
+    drawn: Ints = field(default_factory=no_ints)
+    """Indexes `Source.tracks`: where this file has it."""
+
+
+@dataclass
+class Source:
+    path: str
+    stamp: tuple[int, int] | None
+    """The size and the time of the last change. None for a pipe."""
+    events_offset: int
+    extents: list[Extent]
+    names: list[str]
+    tracks: list[Track]
+    slices: Slices
+    arrow_start: Ints
+    arrow_drawn: Ints
+    """Per event with `Role.LOOSE_ARROW`, an index into `tracks`."""
+    gpu_drawn: Ints
+    """Per GPU event, an index into `gpu_tracks`: where this file has it, which may be a lane."""
+    gpu_tracks: list[Track]
+    entries: list[tuple[Label | None, frozenset[str]]] = field(default_factory=list)
+    """By the number in a GPU event's own arg: its earlier label, and the collective fields that the profiler gave it."""
+
+    def pieces(self, stage: str, progress: Progress = silent) -> Iterator[tuple[Extent, bytes]]:
+        if self.stamp is None:
+            raise KernelmarkError(f"{self.path} is a pipe, and a timeline needs to read it twice. Save it as a file.")
+        changed = KernelmarkError(f"{self.path} has changed or gone since it was read. Load it again.")
+        if stamp_of(self.path) != self.stamp:
+            raise changed
+        with open_stream(self.path) as stream:
+            blocks, data, position = iter(stream), b"", self.events_offset
+            for extent in self.extents:
+                while position > len(data):
+                    position -= len(data)
+                    if (block := next(blocks, None)) is None:
+                        raise changed
+                    data = block
+                parts, wanted = [memoryview(data)[position:]], extent.size - (len(data) - position)
+                while wanted > 0:
+                    if (block := next(blocks, None)) is None:
+                        raise changed
+                    parts.append(memoryview(block))
+                    wanted -= len(block)
+                data, position = b"".join(parts) if len(parts) > 1 else data, 0 if len(parts) > 1 else position
+                yield extent, data[position : position + extent.size]
+                position += extent.used
+                progress(stage, stream.position, stream.size)
+            progress(stage, stream.size, stream.size)
+        if stamp_of(self.path) != self.stamp:
+            raise changed
+
+    def arrow_targets(self, start: Ints, drawn: Ints, tracks: list[Track]) -> Ints:
+        """For each loose arrow, the event among those given that starts at its time on its track, or -1."""
+        numbers = {(track.pid, track.tid): number for number, track in enumerate(self.tracks)}
+        own_track = np.array([numbers.get((track.pid, track.tid), -1) for track in tracks], np.int32)
+        targets = np.full(len(self.arrow_start), -1, np.int64)
+        rows = np.flatnonzero(np.isin(start, self.arrow_start))
+        if not len(rows):
+            return targets
+        times = np.unique(self.arrow_start)
+        keys = np.searchsorted(times, start[rows]) * (len(numbers) + 1) + own_track[drawn[rows]] + 1
+        wanted = np.searchsorted(times, self.arrow_start) * (len(numbers) + 1) + self.arrow_drawn + 1
+        order, asking = np.argsort(keys, kind="stable"), np.argsort(wanted, kind="stable")
+        keys, wanted = keys[order], wanted[asking]
+        first, last = np.searchsorted(keys, wanted), np.searchsorted(keys, wanted, "right") - 1
+        # Events that start together on one track get one arrow each.
+        turn = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
+        targets[asking] = np.where(last >= first, rows[order[np.minimum(first + turn, last)]], -1)
+        return targets
+
+
+def stamp_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
