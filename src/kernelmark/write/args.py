@@ -17,7 +17,7 @@ PREFIX = "mark."
 
 # Reserved even where an event lacks them: a reader would take a field called "bytes" for the profiler's own.
 RESERVED = frozenset(
-    {LABEL, MATCH, ORIGINAL_STREAM, ANNOTATED_STREAM}
+    {LABEL, MATCH, ORIGINAL_STREAM, ANNOTATED_STREAM, "kernelmark", "kernelmark_args"}
     | {"device", "context", "stream", "correlation", "grid", "block", "bytes", "graph id", "graph node id"}
 )
 
@@ -31,7 +31,7 @@ def gained_args(label: Label | None, match: Match, own: Container[str], options:
         gained[MATCH] = match.name.lower()
     if label is not None and label.lane is not None and options.pytorch_marks and options.lanes == "none":
         gained[ANNOTATED_STREAM] = label.lane
-    gained = {_free_key(key, own, gained): value for key, value in gained.items()}
+    gained = {_free_key(key, own, ()): value for key, value in gained.items()}
     for key, value in label.fields.items() if label is not None else ():
         if key in own and (match is Match.EMBEDDED or (match is Match.HOST_RANGE and key in COLLECTIVE_FIELDS)):
             continue  # The field was read from this very arg.

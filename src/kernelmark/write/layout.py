@@ -62,7 +62,8 @@ class Layout:
         self._scopes = ScopeTree(labelled.attribution.table, self.span_kinds)
         self._emptied: set[int] = set()
         self._replay_start, self._replay_end, replay_track = _replay_extents(labelled)
-        self._batches = self._place_events()
+        self.batches = self._place_events()
+        """The timed GPU events that are kept, by start time."""
         self._replay_spans = self._place_replays(replay_track)
         fixed_numbers = options.lanes == "none" or options.default_stream is not None
         self._row_maker = Rows(labelled.trace, self._lanes.found, fixed_numbers=fixed_numbers)
@@ -83,7 +84,7 @@ class Layout:
             yield self._replay_spans
         gpu, label = self._labelled.trace.gpu, self._labelled.attribution.label
         above = np.array([self._places.get(_scopes_above(place), -1) for place in self._places], np.int32)
-        for batch in self._batches:
+        for batch in self.batches:
             events = batch[above[self.row[batch]] >= 0]
             events = events[np.argsort(above[self.row[events]], kind="stable")]
             if (self._scopes.leaf[label[events]] >= 0).any():
@@ -191,7 +192,7 @@ class Layout:
     def _place_replays(self, track: Ints) -> Spans:
         labelled = self._labelled
         kept = np.zeros(len(labelled.replays) + 1, np.bool_)
-        for batch in self._batches:
+        for batch in self.batches:
             kept[labelled.replay[batch]] = True
         chosen = np.flatnonzero(kept[:-1])
         chosen = chosen[np.argsort(self._replay_start[chosen], kind="stable")]

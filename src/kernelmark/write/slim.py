@@ -23,6 +23,10 @@ class Window(NamedTuple):
         end, reach = start + duration, self.end - self.start
         return self.start - reach <= start <= self.end and self.start <= end <= self.end + reach
 
+    def holds_each(self, start: Ints, duration: Ints) -> Bools:
+        end, reach = start.astype(np.int64) + duration, self.end - self.start
+        return (self.start - reach <= start) & (start <= self.end) & (self.start <= end) & (end <= self.end + reach)
+
 
 def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple[Window, Bools] | None:
     """The window and the GPU events to keep, given each replay's extent. None if there is nothing to choose from."""

@@ -1,0 +1,96 @@
+"""`kernelmark annotate`: a trace and its labels in, a labelled timeline out."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import click
+
+from kernelmark.cli.terminal import progress_bar, say, show_warnings
+from kernelmark.files import check_output
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.text import counted
+from kernelmark.write.options import LANES, LARGEST_STREAM, TimelineOptions
+
+
+@click.command("annotate")
+@click.argument("trace")
+@click.option(
+    "-a",
+    "--labels",
+    "--annotations",
+    metavar="LABELS",
+    help="A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    help="Ends in .json, .json.gz, .json.zst or .pftrace.  [default: X.annotated.json[.gz], beside TRACE]",
+)
+@click.option(
+    "--lanes",
+    type=click.Choice(LANES),
+    default="logical",
+    show_default=True,
+    help="Move graph work to the lanes that the program wrote, or keep the hardware's streams.",
+)
+@click.option(
+    "--default-stream",
+    type=click.IntRange(0, LARGEST_STREAM),
+    metavar="N",
+    help="Put graph work whose scopes ask for no lane on stream N.",
+)
+@click.option(
+    "--replays", type=click.IntRange(min=1), metavar="N", help="Keep only N replays, from the middle of the trace."
+)
+@click.option("--no-python-frames", is_flag=True, help="Leave out the Python call stacks.")
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+def command(
+    trace: str,
+    labels: str | None,
+    output: str | None,
+    lanes: str,
+    default_stream: int | None,
+    replays: int | None,
+    no_python_frames: bool,
+    force: bool,
+) -> None:
+    """Write TRACE as a timeline in which the kernels of graph replays have their names."""
+    from kernelmark.match.coverage import coverage
+    from kernelmark.pipeline import load
+    from kernelmark.write.timeline import check_format, write_timeline
+
+    if lanes == "none" and default_stream is not None:
+        raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")
+    options = TimelineOptions(lanes, default_stream, replays, python_frames=not no_python_frames)
+    output = default_output(trace) if output is None else output
+    check_output(output, filter(None, [trace, labels]), overwrite=force)
+    check_format(output)
+    with progress_bar() as progress:
+        labelled = load(trace, labels, progress=progress)
+        written = write_timeline(labelled, output, options, progress=progress)
+    show_warnings(labelled.warnings + written.warnings)
+
+    total = len(labelled.trace.gpu)
+    events = ("" if written.events == total else f"{written.events:,} of ") + counted(total, "GPU event")
+    share = f", {_percent(coverage(labelled).share)} of graph time labelled" if len(labelled.replays) else ""
+    first = "Unpack it with `zstd -d` and open" if output.lower().endswith(".zst") else "Open"
+    say(
+        f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. "
+        f"{first} it at https://ui.perfetto.dev"
+    )
+
+
+def default_output(trace: str) -> str:
+    """As PyTorch's joiner named it. A compressed trace gives a gzipped timeline, which Perfetto opens as it is."""
+    path = Path(trace)
+    stem = re.sub(r"(\.json)?(\.gz|\.zst)?$", "", path.name, flags=re.IGNORECASE)
+    packed = ".gz" if path.suffix.lower() in (".gz", ".zst") else ""
+    return str(path.parent / f"{stem}.annotated.json{packed}")
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(share * 1000) / 10:g}%"

@@ -1,0 +1,127 @@
+"""The tracks of a `.pftrace`: a group per GPU, and real processes and threads for the host."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelmark.model.trace import Ints
+from kernelmark.write.drawing import Drawing
+from kernelmark.write.pftrace import wire
+
+_LAST = 2**31 - 1
+_FIRST_MADE_UP_ID = 5_000_000
+"""Above every pid that Linux gives out."""
+
+
+class Identities:
+    """Numbers that must differ across the ranks of one file."""
+
+    def __init__(self) -> None:
+        self.uuids = itertools.count(1)
+        self._made_up = itertools.count(_FIRST_MADE_UP_ID)
+        self._used: set[tuple[str, int]] = set()
+
+    def claim(self, kind: str, wish: int | str) -> int:
+        """The trace's own pid or tid, unless Perfetto cannot take it or another has it."""
+        number = int(wish) if str(wish).isdecimal() and len(str(wish)) <= 10 else 0
+        while not 0 < number <= _LAST or (kind, number) in self._used:
+            number = next(self._made_up)
+        self._used.add((kind, number))
+        return number
+
+
+class Tracks:
+    """A track is described when it is first used, so none is empty.
+
+    A thread here is anything with a sequence of slices. It becomes one track per level of overlap.
+    """
+
+    def __init__(self, drawing: Drawing, identities: Identities, title: str | None) -> None:
+        self._drawing = drawing
+        self._identities = identities
+        self._prefix = "" if title is None else f"{title}: "
+        self._uuids: dict[object, int] = {}
+        self._pids: dict[int | str, int] = {}
+        self._unwritten: list[bytes] = []
+        self._threads: dict[object, int] = {}
+        self._track_of_level: list[Callable[[int], int]] = []
+
+    def new_descriptors(self) -> bytes:
+        descriptors, self._unwritten = self._unwritten, []
+        return b"".join(descriptors)
+
+    def thread(self, pid: int | str, tid: int | str) -> int:
+        key = pid, str(tid)
+        if key in self._threads:
+            return self._threads[key]
+        return self._new_thread(key, lambda level: self._host_thread(pid, tid, level))
+
+    def row_thread(self, row: int) -> int:
+        if row in self._threads:
+            return self._threads[row]
+        return self._new_thread(row, lambda level: self.row(row, level))
+
+    def asynchronous(self, pid: int | str, name: str) -> int:
+        key = pid, name, "async"
+        if key in self._threads:
+            return self._threads[key]
+        return self._new_thread(key, lambda level: self._child(pid, name, level))
+
+    def uuids(self, thread: int, level: Ints) -> Ints:
+        levels, inverse = np.unique(level, return_inverse=True)
+        return np.array([self._track_of_level[thread](number) for number in levels.tolist()], np.int64)[inverse]
+
+    def row(self, index: int, level: int = 0) -> int:
+        """Rows that differ only in their level of overlap are shown as one."""
+        rows = self._drawing.layout.rows
+        if ("row", index, level) in self._uuids:
+            return self._uuids["row", index, level]
+        place = rows[index].place._replace(level=0)
+        first = next((row for row in rows if row.place == place), rows[index])
+        parent = self._process(first.pid)
+        return self._track(
+            ("row", index, level),
+            lambda uuid: wire.child_track(uuid, parent, first.title, first.sort_index, f"row {first.tid}"),
+        )
+
+    def counter(self, pid: int | str, name: str) -> int:
+        parent = self._process(pid)
+        return self._track(("counter", pid, name), lambda uuid: wire.counter_track(uuid, parent, name))
+
+    def _new_thread(self, key: object, track_of_level: Callable[[int], int]) -> int:
+        self._threads[key] = len(self._track_of_level)
+        self._track_of_level.append(track_of_level)
+        return self._threads[key]
+
+    def _track(self, key: object, describe: Callable[[int], bytes]) -> int:
+        if key not in self._uuids:
+            self._uuids[key] = next(self._identities.uuids)
+            self._unwritten.append(describe(self._uuids[key]))
+        return self._uuids[key]
+
+    def _process(self, pid: int | str) -> int:
+        name = self._prefix + self._drawing.process_title(pid)
+        if pid in self._drawing.gpu_titles:
+            return self._track(("process", pid), lambda uuid: wire.group_track(uuid, name))
+        if pid not in self._pids:
+            self._pids[pid] = self._identities.claim("pid", pid)
+        return self._track(("process", pid), lambda uuid: wire.process_track(uuid, self._pids[pid], name))
+
+    def _host_thread(self, pid: int | str, tid: int | str, level: int) -> int:
+        name = self._drawing.thread_titles.get((pid, tid), f"thread {tid}")
+        if level or pid in self._drawing.gpu_titles:
+            return self._child(pid, f"{name}: overlapping" if level else name, level, tid)
+        self._process(pid)
+        claim = self._identities.claim
+        return self._track(
+            ("thread", pid, str(tid)), lambda uuid: wire.thread_track(uuid, self._pids[pid], claim("tid", tid), name)
+        )
+
+    def _child(self, pid: int | str, name: str, level: int, owner: object = None) -> int:
+        parent = self._process(pid)
+        return self._track(
+            ("child", pid, name, owner, level), lambda uuid: wire.child_track(uuid, parent, name, _LAST, name)
+        )
