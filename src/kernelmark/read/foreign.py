@@ -55,7 +55,9 @@ def interpret(text: bytes, *, inline: bool) -> Foreign:
         fields.update(annotation if isinstance(annotation, dict) else {"name": annotation})
     if "stream" in fields:
         lane = whole_number(fields.pop("stream"))
-    elif (original is not None and stream != _DEFAULT_STREAM) or (joined and fields and stream is not None and stream >= _FIRST_LANE):
+    elif (original is not None and stream != _DEFAULT_STREAM) or (
+        joined and fields and stream is not None and stream >= _FIRST_LANE
+    ):
         lane = stream
     names = [fields.pop(key) for key in _NAME_KEYS if key in fields]
     path = (scope_name(str(names[0])),) if names and names[0] not in ("", None) else ()

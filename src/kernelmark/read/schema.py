@@ -12,6 +12,8 @@ from kernelmark.model.trace import RangeKind
 
 OWN_ARG = "kernelmark"
 """In the args of each event that kernelmark changed or added."""
+ADDED_ARG = "kernelmark_args"
+"""The keys that kernelmark added to an event, where the event's own made them differ from its entry's."""
 OWN_CATEGORY = "kernelmark"
 """The categories of the spans that kernelmark draws begin with this."""
 MODULE_FRAME = "nn.Module: "
@@ -123,13 +125,13 @@ def decode_odd_event(text: bytes) -> Event:
     except msgspec.ValidationError:
         members = split_object(text)
         args = members.pop("args", NULL)
-        event = _what_fits(members, Event)
+        event = what_fits(members, Event)
         if bytes(args).startswith(b"{"):
-            event.args = _what_fits(split_object(args), Args)
+            event.args = what_fits(split_object(args), Args)
         return event
 
 
-def _what_fits(members: dict[str, msgspec.Raw], struct: type[_Struct]) -> _Struct:
+def what_fits(members: dict[str, msgspec.Raw], struct: type[_Struct]) -> _Struct:
     fitting = {}
     for key in members.keys() & set(struct.__struct_encode_fields__):
         try:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Label
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.trace import Ints, Track, no_ints
 from kernelmark.read import pieces
@@ -64,8 +63,11 @@ class Source:
     gpu_drawn: Ints
     """Per GPU event, an index into `gpu_tracks`: where this file has it, which may be a lane."""
     gpu_tracks: list[Track]
-    entries: list[tuple[Label | None, frozenset[str]]] = field(default_factory=list)
-    """By the number in a GPU event's own arg: its earlier label, and the collective fields that the profiler gave it."""
+    moved: bool = False
+    """The file has been labelled, and `Trace.gpu` has its events where they were before that."""
+    first_entry: int = 0
+    added: list[list[str]] = field(default_factory=list)
+    """From `first_entry` on, by the number in a GPU event's own arg: the keys that its args gained."""
 
     def pieces(self, stage: str, progress: Progress = silent) -> Iterator[tuple[Extent, bytes]]:
         if self.stamp is None:

@@ -1,0 +1,198 @@
+"""Copying a trace's events with their labels spliced in. Bytes that need no change pass through untouched."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.model.progress import Progress
+from kernelmark.model.trace import Bools, Ints, Trace
+from kernelmark.read.columns import track_of
+from kernelmark.read.events import Members, Piece, args_of, iter_pieces, times_of, unlabel
+from kernelmark.read.keys import Keys, hashes_of
+from kernelmark.read.mend import without_duplicates
+from kernelmark.read.numbers import NO_TIME, nanoseconds, one_time
+from kernelmark.read.schema import OWN_ARG, Role, decode_odd_event, split_object
+from kernelmark.read.source import Source
+from kernelmark.write.chrome_marks import Marks
+from kernelmark.write.chrome_text import SEPARATOR, TIME, microseconds
+from kernelmark.write.layout import Bystander, Layout, Placed
+
+_ROW_METADATA = ("thread_name", "thread_sort_index")
+_THREADS = 2
+"""Most of the work is in numpy, which lets another thread run meanwhile."""
+_encode = msgspec.json.encode
+
+
+class Rewrite:
+    def __init__(self, trace: Trace, layout: Layout, marks: Marks, shift: int) -> None:
+        self._trace = trace
+        self._source: Source = trace.source
+        self._layout = layout
+        self._marks = marks
+        self._shift = shift
+        self._gained_keys = hashes_of(marks.keys())
+        # The last of each serves the index -1.
+        self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
+        self._streams = _objects(
+            [*(_encode(m.home.stream if m.stream is None else m.stream) for m in marks.found), b""]
+        )
+        self._gained = _objects([*map(marks.text, marks.found), b""])
+        self._changes = np.array([*(mark.entry >= 0 or self._source.moved for mark in marks.found), False])
+        self._restreams = np.array([*(mark.stream is not None for mark in marks.found), False])
+        self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
+        self._placed = self._place_bystanders()
+        self._held: dict[int, bytes] = {}
+        drawn = {(track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None}
+        self._retitled = layout.streams | drawn | {(row.pid, row.tid) for row in layout.rows}
+
+    def events(self, stage: str, progress: Progress) -> Iterator[bytes]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            waiting: collections.deque[Future[bytes]] = collections.deque()
+            for piece in iter_pieces(self._trace, stage, progress):
+                waiting.append(threads.submit(self._rewritten, piece))
+                if len(waiting) > _THREADS:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        for number in self._placed:
+            yield SEPARATOR + self._held[number]
+
+    def _place_bystanders(self) -> dict[int, Placed]:
+        """By index into `Source.slices`, in the order in which they are to be written."""
+        slices, tracks, layout = self._source.slices, self._source.tracks, self._layout
+        busy = layout.streams | {
+            (track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None
+        }
+        among_kernels = np.array([(track.pid, track.tid) in busy for track in tracks], np.bool_)
+        rows = np.flatnonzero((among_kernels[slices.track] | (slices.track != slices.drawn)) & (slices.duration >= 0))
+        self._bystanders[rows] = True
+        numbers, found = [], []
+        columns = slices.track, slices.start, slices.duration, slices.name, slices.external_id
+        for row, track, start, duration, *identity in zip(
+            rows.tolist(), *(c[rows].tolist() for c in columns), strict=True
+        ):
+            if layout.keeps(None, start, duration):
+                numbers.append(row)
+                found.append(Bystander(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
+        return {numbers[placed.bystander]: placed for placed in layout.place_bystanders(found)}
+
+    def _rewritten(self, piece: Piece) -> bytes:
+        listed = piece.text()
+        text = b"".join((SEPARATOR, memoryview(listed)[1:-1]))
+        keys = Keys(text)
+        is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
+        mark = np.full(len(tied), -1, np.int32)
+        mark[tied] = self._marks.index[piece.gpu[tied]]
+        aside = self._bystanders[piece.slice]
+        dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece, listed) & ~tied & ~aside)
+        for row in np.flatnonzero(piece.roles == Role.METADATA).tolist():
+            event = decode_odd_event(text[keys.starts[row] : keys.ends[row]])
+            dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
+
+        changed = self._changes[mark]
+        tid, args = keys.scalar("tid"), keys.inner_object("args")
+        stream = keys.scalar("stream", args)
+        parsed = keys.odd | aside | (changed & (tid[0] < 0))
+        parsed |= changed & is_gpu & ((stream[0] < 0) | keys.may_have_inner(self._gained_keys) | self._source.moved)
+        parsed &= ~dropped
+        spliced = ~(parsed | dropped)
+
+        edits = _Edits()
+        rows = np.flatnonzero(spliced & changed)
+        edits.add(tid[0][rows], tid[1][rows], self._tids[mark[rows]])
+        rows = rows[is_gpu[rows]]
+        edits.add(args[1][rows], args[1][rows], self._gained[mark[rows]])
+        rows = rows[self._restreams[mark[rows]]]
+        edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
+        if self._shift:
+            self._rebase(text, keys, spliced, edits)
+        # An event's separator goes with it, and lies between the end of the one before and its start.
+        before = np.append(0, keys.ends[:-1])
+        edits.add(before[dropped], keys.ends[dropped], _objects([b""] * int(dropped.sum())))
+        rows = np.flatnonzero(parsed)
+        events = [
+            self._reparsed(text[start:end], piece, row, int(mark[row]), odd=bool(keys.odd[row]))
+            for row, start, end in zip(rows.tolist(), keys.starts[rows].tolist(), keys.ends[rows].tolist(), strict=True)
+        ]
+        edits.add(before[rows], keys.ends[rows], _objects(events))
+        return edits.apply(text)
+
+    def _slimmed(self, piece: Piece, listed: bytes) -> Bools:
+        window, roles = self._layout.window, piece.roles
+        left_out: Bools = (roles == Role.FRAME) & (not self._layout.options.python_frames)
+        if window is not None:
+            start, duration = times_of(listed)
+            timed = np.flatnonzero((start != NO_TIME) & (roles != Role.METADATA))
+            begin, length = start[timed] - self._trace.origin_ns, np.maximum(duration[timed], 0)
+            near = (begin <= window.end) & (begin + length >= window.start)
+            left_out[timed[~near]] = True
+            times = zip(begin[near].tolist(), length[near].tolist(), strict=True)
+            left_out[timed[near]] |= np.array([not window.holds(*time) for time in times], np.bool_)
+            attached = np.flatnonzero(roles == Role.ARROW)
+            left_out[attached] = left_out[attached - 1]
+        return left_out
+
+    def _rebase(self, text: bytes, keys: Keys, chosen: Bools, edits: _Edits) -> None:
+        start, end = keys.scalar("ts")
+        start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
+        times = nanoseconds([text[a:b] for a, b in zip(start.tolist(), end.tolist(), strict=True)])
+        late = times >= self._shift
+        halves = np.stack(np.divmod(times[late] - self._shift, 1000), axis=1)
+        rebased = ((TIME + b" ") * len(halves)) % tuple(halves.ravel().tolist())
+        edits.add(start[late], end[late], _objects(rebased.split()))
+
+    def _reparsed(self, text: bytes, piece: Piece, row: int, number: int, *, odd: bool) -> bytes:
+        """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
+        event: Members = split_object(without_duplicates(text) if odd else text)
+        if self._shift and "ts" in event and (time := one_time(event["ts"])) >= self._shift:
+            event["ts"] = msgspec.Raw(microseconds(time - self._shift))
+        if self._changes[number]:
+            mark = self._marks.found[number]
+            event["tid"] = mark.tid
+            if piece.roles[row] == Role.GPU:
+                args = args_of(event)
+                unlabel(args, self._source, mark.home)
+                event["args"] = args | self._marks.args(mark, args)
+        elif self._bystanders[index := int(piece.slice[row])]:
+            if (placed := self._placed.get(index)) is None:
+                return b""
+            event["tid"] = self._layout.rows[placed.row].tid
+            if piece.roles[row] == Role.SLICE:
+                home = self._source.tracks[self._source.slices.track[index]]
+                event |= {
+                    "dur": msgspec.Raw(microseconds(placed.duration)),
+                    "args": args_of(event) | {OWN_ARG: home.tid},
+                }
+                self._held[index] = _encode(event)
+                return b""
+        return SEPARATOR + _encode(event)
+
+
+class _Edits:
+    """Replacements of stretches that do not overlap."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Ints, Ints, NDArray[np.object_]]] = []
+
+    def add(self, start: Ints, end: Ints, texts: NDArray[np.object_]) -> None:
+        self._parts.append((start, end, texts))
+
+    def apply(self, text: bytes) -> bytes:
+        start, end, texts = map(np.concatenate, zip(*self._parts, strict=True))
+        order = np.argsort(start, kind="stable")
+        parts = [b""] * (2 * len(order) + 1)
+        parts[0::2] = [
+            text[a:b] for a, b in zip([0, *end[order].tolist()], [*start[order].tolist(), None], strict=True)
+        ]
+        parts[1::2] = texts[order].tolist()
+        return b"".join(parts)
+
+
+def _objects(texts: list[bytes]) -> NDArray[np.object_]:
+    return np.array(texts, object)
