@@ -30,3 +30,9 @@ COLLECTIVE_FIELDS = (
     "Process Group Ranks",
 )
 """As Kineto spells them on an eager collective's kernel."""
+
+
+def op_name(op: str) -> str:
+    """One spelling for an op, without its overload: `aten::mm` and `aten.mm.default` both give `aten.mm`."""
+    parts = op.replace("::", ".", 1).split(".")
+    return ".".join(parts[:2]) if len(parts) <= 3 and all(part.isidentifier() for part in parts) else op

@@ -17,6 +17,9 @@ Dim3 = tuple[int, int, int]
 RECORDED_TYPES = frozenset({"kernel", "memcpy", "memset"})
 """Node types that leave a GPU event. A "conditional" node leaves any number, from a body that is not described."""
 
+UNDESCRIBED = "undescribed"
+"""The type of a node of which only the id is known, as in PyTorch's annotations."""
+
 REPLAY_MARKER = "kernelmark.replay "
 """A host range with this prefix and a graph's `marker` encloses each launch of that graph."""
 
