@@ -7,11 +7,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
 from kernelmark.model.trace import Ints
@@ -106,7 +106,7 @@ def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> 
     """The whole events of a piece that starts at an event."""
     events = None if final or (text := pieces.as_list(piece)) is None else _sound_events(text)
     if events is not None and text is not None:
-        batch = _columns(events, text, inline_annotated)
+        batch = _Events(events, text).batch(inline_annotated)
         batch.used = len(piece)
     else:
         found = pieces.salvage(piece, final=final)
@@ -115,7 +115,7 @@ def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> 
             events = decode_events(text)
         except msgspec.ValidationError:
             events = list(map(decode_odd_event, found.events))
-        batch = _columns(events, text, inline_annotated)
+        batch = _Events(events, text).batch(inline_annotated)
         batch.used, batch.closed, batch.repairs, batch.salvaged = found.used, found.closed, found.repairs, True
     batch.kineto_layout = piece.find(_KINETO_LAYOUT, 0, 4096) >= 0
     return batch
@@ -132,89 +132,98 @@ def _sound_events(text: bytes) -> list[Event] | None:
     return events
 
 
-def _columns(events: list[Event], text: bytes, inline_annotated: bool) -> Batch:
-    kinds = _keyed(map(attrgetter("ph", "cat"), events))
-    roles = np.array([role_of(*kind) for kind in kinds.keys], np.uint8)[kinds.rows]
+class _Events:
+    """Columns are pulled out by comprehensions, which read a struct's fields several times as fast as attrgetter."""
 
-    def pick(rows: Ints) -> list[Event]:
-        return list(map(events.__getitem__, rows.tolist()))
+    def __init__(self, events: list[Event], text: bytes) -> None:
+        self._events = events
+        self._text = text
+        self.roles = self._roles()
 
-    @functools.cache
-    def whole_events() -> list[msgspec.Raw]:
-        return split_list(text)
-
-    def all_args(row: int) -> dict[str, msgspec.Raw]:
-        return split_object(split_object(whole_events()[row])["args"])
-
-    for row in np.flatnonzero(roles == Role.METADATA).tolist():
-        if events[row].args.own is not None:
-            roles[row] = Role.OWN
-    arrows = np.flatnonzero(roles == Role.ARROW)
-    place = attrgetter("ts", "tid", "pid")
-    attached = np.fromiter(map(eq, map(place, pick(arrows)), map(place, pick(arrows - 1))), np.bool_, len(arrows))
-    loose = arrows[~attached | (arrows == 0) | (roles[arrows - 1] == Role.ARROW)]
-    roles[loose] = Role.LOOSE_ARROW
-
-    is_range = roles == Role.RANGE
-    frames = np.flatnonzero(roles == Role.FRAME)
-    is_range[frames] = [event.name.startswith(MODULE_FRAME) for event in pick(frames)]
-    range_rows, gpu_rows = np.flatnonzero(is_range), np.flatnonzero(roles == Role.GPU)
-    gpu, ranges = pick(gpu_rows), pick(range_rows)
-    calls, slices, loose_arrows = (
-        pick(np.flatnonzero(roles == Role.CALL)),
-        pick(np.flatnonzero(roles == Role.SLICE)),
-        pick(loose),
-    )
-
-    gpu_args = _get(gpu, "args")
-    spliced = inline_annotated or any(a.name or a.annotation or a.old_name for a in gpu_args)
-    extra = None
-    if spliced or any(a.collective for a in gpu_args):
-        extra = _keyed(
-            _extra(all_args(row), spliced)
-            if a.own is None and (a.collective or (spliced and a.node_id != -1))
-            else None
-            for row, a in zip(gpu_rows.tolist(), gpu_args, strict=True)
+    def batch(self, inline_annotated: bool) -> Batch:
+        calls, slices, arrows = (self._pick(self._rows(role)) for role in (Role.CALL, Role.SLICE, Role.LOOSE_ARROW))
+        call_shapes = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
+        return Batch(
+            self.roles.tobytes(),
+            self._gpu(inline_annotated),
+            CallPart(*_times(calls), _keyed(call_shapes), ids([e.args.correlation for e in calls])),
+            self._ranges(),
+            SlicePart(
+                *_times(slices),
+                _keyed([(e.name, e.pid, e.tid, e.args.own) for e in slices]),
+                ids([e.args.external_id for e in slices]),
+            ),
+            ArrowPart(nanoseconds([e.ts for e in arrows]), _keyed([(e.pid, e.tid) for e in arrows])),
+            phased=any(event.ph for event in self._events),
         )
-    range_args = _get(ranges, "args")
-    collectives = [
-        _collective(all_args(row)) if a.collective else b""
-        for row, a in zip(range_rows.tolist(), range_args, strict=True)
-    ]
-    inputs = [_texts(_get(range_args, name)) for name in ("input_dims", "old_input_dims", "input_type")]
-    gpu_shape = attrgetter(
-        "cat", "name", "args.grid", "args.block", "args.bytes", "pid", "tid", "args.device", "args.stream"
-    )
-    call_shape = attrgetter("name", "pid", "tid", "args.kernel", "args.grid", "args.block", "args.bytes", "args.size")
-    return Batch(
-        roles.tobytes(),
-        GpuPart(
-            *_times(gpu),
-            _keyed(map(gpu_shape, gpu)),
-            ids(_get(gpu_args, "correlation")),
-            *_node_ids(_get(gpu_args, "graph_id"), _get(gpu_args, "node_id")),
-            ids(_get(gpu_args, "own")),
+
+    def _rows(self, role: Role) -> list[int]:
+        rows: list[int] = np.flatnonzero(self.roles == role.value).tolist()
+        return rows
+
+    def _pick(self, rows: list[int]) -> list[Event]:
+        events = self._events
+        return [events[row] for row in rows]
+
+    def _roles(self) -> NDArray[np.uint8]:
+        events = self._events
+        kinds = _keyed([e.cat if e.ph == "X" else (e.ph,) for e in events])
+        known = [role_of("X", kind) if isinstance(kind, str) else role_of(kind[0], "") for kind in kinds.keys]
+        roles: NDArray[np.uint8] = np.array(known, np.uint8)[kinds.rows]
+        metadata, arrows = np.flatnonzero(roles == Role.METADATA.value), np.flatnonzero(roles == Role.ARROW.value)
+        roles[[row for row in metadata.tolist() if events[row].args.own != -1]] = Role.OWN
+        pairs = zip(self._pick(arrows.tolist()), self._pick((arrows - 1).tolist()), strict=True)
+        attached = np.array([a.ts == b.ts and a.tid == b.tid and a.pid == b.pid for a, b in pairs], np.bool_)
+        roles[arrows[~attached | (arrows == 0) | (roles[arrows - 1] == Role.ARROW.value)]] = Role.LOOSE_ARROW
+        return roles
+
+    @functools.cached_property
+    def _texts(self) -> list[msgspec.Raw]:
+        return split_list(self._text)
+
+    def _all_args(self, row: int) -> dict[str, msgspec.Raw]:
+        return split_object(split_object(self._texts[row])["args"])
+
+    def _gpu(self, inline_annotated: bool) -> GpuPart:
+        rows = self._rows(Role.GPU)
+        events = self._pick(rows)
+        args = [e.args for e in events]
+        shapes = [
+            (e.cat, e.name, (a := e.args).grid, a.block, a.bytes, e.pid, e.tid, a.device, a.stream) for e in events
+        ]
+        special = [a for a in args if a.collective or a.name or a.annotation or a.old_name]
+        spliced = inline_annotated or any(a.name or a.annotation or a.old_name for a in special)
+        extra = None
+        if spliced or special:
+            extra = _keyed(
+                _extra(self._all_args(row), spliced)
+                if a.own == -1 and (a.collective or (spliced and a.node_id != -1))
+                else None
+                for row, a in zip(rows, args, strict=True)
+            )
+        return GpuPart(
+            *_times(events),
+            _keyed(shapes),
+            ids([a.correlation for a in args]),
+            *_node_ids([a.graph_id for a in args], [a.node_id for a in args]),
+            ids([a.own for a in args]),
             extra,
-        ),
-        CallPart(*_times(calls), _keyed(map(call_shape, calls)), ids(_get(calls, "args.correlation"))),
-        RangePart(
-            *_times(ranges),
-            _keyed(map(attrgetter("name", "pid", "tid", "cat"), ranges)),
-            ids(_get(range_args, "sequence")),
-            _keyed(zip(*inputs, collectives, strict=True)),
-        ),
-        SlicePart(
-            *_times(slices),
-            _keyed(map(attrgetter("name", "pid", "tid", "args.own"), slices)),
-            ids(_get(slices, "args.external_id")),
-        ),
-        ArrowPart(nanoseconds(_get(loose_arrows, "ts")), _keyed(map(attrgetter("pid", "tid"), loose_arrows))),
-        phased=any(phase for phase, _ in kinds.keys),
-    )
+        )
 
-
-def _get(items: Iterable[object], name: str) -> list[Any]:
-    return list(map(attrgetter(name), items))
+    def _ranges(self) -> RangePart:
+        modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_FRAME)]
+        rows = sorted(self._rows(Role.RANGE) + modules)
+        events = self._pick(rows)
+        args = [e.args for e in events]
+        fields = zip(
+            _as_bytes([a.input_dims for a in args]),
+            _as_bytes([a.old_input_dims for a in args]),
+            _as_bytes([a.input_type for a in args]),
+            [_collective(self._all_args(row)) if a.collective else b"" for row, a in zip(rows, args, strict=True)],
+            strict=True,
+        )
+        shapes = [(e.name, e.pid, e.tid, e.cat) for e in events]
+        return RangePart(*_times(events), _keyed(shapes), ids([a.sequence for a in args]), _keyed(fields))
 
 
 def _keyed(values: Iterable[Hashable]) -> Keyed:
@@ -222,12 +231,12 @@ def _keyed(values: Iterable[Hashable]) -> Keyed:
     return Keyed(np.fromiter(map(numbers.__getitem__, values), np.int32), list(numbers))
 
 
-def _texts(values: Sequence[msgspec.Raw]) -> list[bytes]:
+def _as_bytes(values: Sequence[msgspec.Raw]) -> list[bytes]:
     return b"\0".join(values).split(b"\0") if values else []
 
 
 def _times(events: Sequence[Event]) -> tuple[Ints, Ints]:
-    return nanoseconds(_get(events, "ts")), nanoseconds(_get(events, "dur"))
+    return nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
 
 
 def _node_ids(graph_ids: Sequence[object], node_ids: Sequence[object]) -> tuple[Ints, Ints]:

@@ -159,7 +159,7 @@ class Columns:
 
     def _slice_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, first_tid = key
-        home = track_of(pid, tid if first_tid is None else first_tid)
+        home = track_of(pid, tid if first_tid == -1 else first_tid)
         return self.side_names[name], self.side_tracks[track_of(pid, tid)], self.side_tracks[home]
 
     def _extra(self, key: tuple[bytes, bytes] | None) -> tuple[int, int]:

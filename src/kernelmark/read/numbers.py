@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import decimal
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,7 +24,7 @@ Text = bytes | msgspec.Raw
 def nanoseconds(microseconds: Sequence[Text]) -> NDArray[np.int64]:
     """From valid JSON values: numbers, or numbers in quotes. Anything else gives NO_TIME."""
     joined = b",".join(microseconds) + b","
-    if joined.translate(None, b"0123456789.,") or not microseconds:
+    if not microseconds or joined.translate(None, b"0123456789.,"):
         return np.fromiter(map(one_time, microseconds), np.int64, len(microseconds))
     text = np.frombuffer(joined, np.uint8)
     ends, points = np.flatnonzero(text == ord(",")), np.flatnonzero(text == ord("."))
@@ -62,14 +64,10 @@ def whole_number(value: object) -> int | None:
     return value if type(value) is int else None
 
 
-def ids(values: Sequence[object]) -> NDArray[np.int64]:
+def ids(values: Sequence[Any]) -> NDArray[np.int64]:
     """-1 for whatever is no id."""
     try:
-        return np.maximum(np.array(values, np.int64), -1) if set(map(type, values)) <= {int} else _ids_singly(values)
-    except OverflowError:
-        return _ids_singly(values)
-
-
-def _ids_singly(values: Sequence[object]) -> NDArray[np.int64]:
-    numbers = map(whole_number, values)
-    return np.array([-1 if n is None or not 0 <= n < 1 << 63 else n for n in numbers], np.int64)
+        numbers = array.array("q", values)
+    except (TypeError, OverflowError):
+        numbers = array.array("q", [n if n is not None and 0 <= n < 1 << 63 else -1 for n in map(whole_number, values)])
+    return np.maximum(np.array(numbers, np.int64), -1)

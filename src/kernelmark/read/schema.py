@@ -92,7 +92,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     old_input_dims: msgspec.Raw = msgspec.field(default=NULL, name="Input dims")
     kernel: Scalar = None
     size: Scalar = None
-    own: Scalar = msgspec.field(default=None, name=OWN_ARG)
+    own: Scalar = msgspec.field(default=-1, name=OWN_ARG)
     # Any of these is a reason to read all of a GPU event's args.
     collective: msgspec.Raw = msgspec.field(default=ABSENT, name=COLLECTIVE)
     annotation: msgspec.Raw = ABSENT

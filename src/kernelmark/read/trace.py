@@ -13,13 +13,16 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
-from kernelmark.read import embedded, foreign, health, limits, pieces
+from kernelmark.read import embedded, foreign, health, helper, limits, pieces
 from kernelmark.read.batch import Batch, parse
 from kernelmark.read.columns import Columns
 from kernelmark.read.envelope import Envelope
 from kernelmark.read.mend import Repair, Repairs
 from kernelmark.read.source import Extent, Slices, Source, stamp_of
 from kernelmark.read.stream import BLOCK_BYTES, Stream, open_stream
+
+LARGE_BYTES = 96 << 20
+"""Below this, starting helpers takes longer than they save."""
 
 
 def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int = BLOCK_BYTES) -> Trace:
@@ -46,6 +49,7 @@ class _Reading:
         self.envelope = Envelope(path, self.repairs)
         self.columns = Columns()
         self.extents: list[Extent] = []
+        self.parsed_bytes = 0
         self.cut = False
         self.phased = False
         self.kineto_layout = False
@@ -57,16 +61,22 @@ class _Reading:
             if self.stream.fault:
                 raise KernelmarkError(f"{self.name} is damaged: {self.stream.fault}. Copy it again.") from None
             raise
-        work = functools.partial(parse, inline_annotated=bool(self.envelope.header.get(foreign.INLINE_FLAG)))
-        with contextlib.closing((piece, work(piece)) for piece in pieces.cut(blocks)) as parsed:
-            rest = self._events(parsed, work)
+        inline = bool(self.envelope.header.get(foreign.INLINE_FLAG))
+        helper.keep_buffers_warm()
+        with contextlib.closing(helper.parse_ahead(pieces.cut(blocks), inline, self._is_large)) as parsed:
+            rest = self._events(parsed, functools.partial(parse, inline_annotated=inline))
             if rest is not None:
                 self.envelope.close(itertools.chain([rest], (piece for piece, _ in parsed)))
         if self.envelope.bare and not self.phased:
             raise self.envelope.no_trace()
         self.progress(self.stream.size, self.stream.size)
 
-    def _events(self, parsed: Iterator[tuple[bytes, Batch]], work: functools.partial[Batch]) -> bytes | None:
+    def _is_large(self) -> bool:
+        """Judged by how far the bytes read so far have unpacked."""
+        stream = self.stream
+        return self.parsed_bytes * max(1, stream.size / max(stream.position, 1)) > LARGE_BYTES
+
+    def _events(self, parsed: Iterator[tuple[bytes, Batch | None]], work: functools.partial[Batch]) -> bytes | None:
         """Gives the bytes in hand after the list of events, if that has an end."""
         unfinished, tried = bytearray(), 0
         for piece, batch in parsed:
@@ -75,8 +85,8 @@ class _Reading:
                 unfinished += piece
                 if len(unfinished) < min(2 * tried, limits.MAX_EVENT_BYTES):
                     continue
-                piece = bytes(unfinished)
-                batch = work(piece)
+                piece, batch = bytes(unfinished), None
+            batch = batch or work(piece)
             self._keep(batch, piece, final=False)
             if batch.closed:
                 return piece[batch.used :]
@@ -95,6 +105,7 @@ class _Reading:
 
     def _keep(self, batch: Batch, piece: bytes, *, final: bool) -> None:
         self.columns.add(batch)
+        self.parsed_bytes += batch.used
         self.extents.append(Extent(len(piece), batch.used, batch.roles, batch.salvaged, final))
         self.repairs.update(batch.repairs)
         self.phased |= batch.phased

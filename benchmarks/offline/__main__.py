@@ -1,0 +1,147 @@
+"""Times `kernelmark annotate` and `kernelmark report` beside their peers, and says which targets hold."""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.offline import peers, traces
+from benchmarks.offline.measure import measure
+
+MB = 10**6
+KERNELMARK = [sys.executable, "-m", "kernelmark"]
+COPY = [sys.executable, "-c", "import shutil, sys; shutil.copyfile(*sys.argv[1:])"]
+HEAVY = ("torch", "cuda", "numpy", "rich")
+VARIANTS = {"ids": (True, ""), "ids-gzip": (True, ".gz"), "no-ids": (False, ""), "no-ids-gzip": (False, ".gz")}
+
+
+class Benchmark:
+    def __init__(self, folder, options):
+        self.folder, self.options = folder, options
+        self.labels, self.annotations = folder / "labels.json", folder / "annotations.pkl"
+        self.verdicts = []
+        self.peers = None if options.no_peers else (peers.joiner(), peers.hta())
+        traces.write_labels(self.labels, self.annotations)
+
+    def run(self):
+        print(f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores, {platform.machine()}")
+        first = None
+        for variant in self.options.variants:
+            path, written = self.make(variant, self.options.size)
+            ours = self.compare(variant, path)
+            if first is None:
+                first = variant, written, ours
+                self.analyses(path)
+            path.unlink()
+        if self.options.scale > 1:
+            self.scaling(*first)
+        self.start_up()
+        print("\nTargets")
+        for held, text in self.verdicts:
+            print(f"  {'met   ' if held else 'MISSED'}  {text}")
+
+    def make(self, variant, megabytes):
+        ids, suffix = VARIANTS[variant]
+        path = self.folder / "trace.json"
+        written = traces.write_trace(path, megabytes * MB, ids=ids)
+        sizes = f"{path.stat().st_size / MB:,.0f} MB"
+        if suffix:
+            path = _gzipped(path)
+            sizes += f" ({path.stat().st_size / MB:,.0f} MB gzipped)"
+        print(f"\n{variant}: {sizes}, {written.events:,} events, {written.gpu_events:,} on the GPU")
+        print(f"  {'':<34}{'seconds':>9}{'CPU s':>9}{'peak MB':>9}")
+        return path, written
+
+    def time(self, title, command, output=None):
+        cost = measure(command, self.options.repeat)
+        print(f"  {title:<34}{cost.seconds:>9.2f}{cost.cpu_seconds:>9.2f}{cost.peak_bytes / MB:>9.0f}", flush=True)
+        if output is not None:
+            output.unlink()
+        return cost
+
+    def ours(self, path):
+        out = path.with_name("out." + path.name)
+        command = [*KERNELMARK, "annotate", path, "-a", self.labels, "-o", out, "--force"]
+        annotate = self.time("kernelmark annotate", command, out)
+        if "100% of graph time labelled" not in annotate.output:
+            raise SystemExit(f"annotate left graph time unlabelled:\n{annotate.output}")
+        return annotate, self.time("kernelmark report", [*KERNELMARK, "report", path, "-a", self.labels])
+
+    def compare(self, variant, path):
+        out = path.with_name("out." + path.name)
+        copy = self.time("copying the file", [*COPY, path, out], out)
+        annotate, report = self.ours(path)
+        print(f"  annotate takes {annotate.seconds / copy.seconds:.1f} times as long as the copy")
+        self.judge(
+            annotate.peak_bytes < 300 * MB, f"{variant}: annotate in {annotate.peak_bytes / MB:.0f} MB (under 300)"
+        )
+        if self.peers:
+            joiner, hta = self.peers
+            joined = self.time("PyTorch 2.14's joiner", [*joiner, path, "-a", self.annotations, "-o", out], out)
+            analysed = self.time("Holistic Trace Analysis 0.5", [*hta, path])
+            ratio = joined.seconds / annotate.seconds
+            self.judge(ratio >= 8, f"{variant}: annotate {ratio:.1f} times as fast as the joiner (at least 8)")
+            ratio = analysed.seconds / report.seconds
+            self.judge(ratio >= 15, f"{variant}: report {ratio:.1f} times as fast as HTA (at least 15)")
+        return annotate, report
+
+    def analyses(self, path):
+        cost = measure([sys.executable, "-m", "benchmarks.offline.stages", path, self.labels], self.options.repeat)
+        seconds = json.loads(cost.output.splitlines()[-1])
+        print("  in one process: " + ", ".join(f"{stage} {value:.2f} s" for stage, value in seconds.items()))
+        share = seconds["analyses"] / seconds["read"]
+        self.judge(share <= 0.5, f"all the analyses add {share:.0%} to the time of reading (at most 50%)")
+
+    def scaling(self, variant, small, small_costs):
+        path, large = self.make(variant, self.options.size * self.options.scale)
+        growth = large.events / small.events
+        for name, before, after in zip(("annotate", "report"), small_costs, self.ours(path), strict=True):
+            slower = after.seconds / before.seconds
+            text = f"{name}: {growth:.1f} times the events take {slower:.1f} times as long (linear, within a tenth)"
+            self.judge(slower <= 1.1 * growth, text)
+            each = (after.peak_bytes - before.peak_bytes) / (large.gpu_events - small.gpu_events)
+            self.judge(each <= 100, f"{name}: {each:.0f} bytes per further GPU event (at most 100)")
+        path.unlink()
+
+    def start_up(self):
+        print("\nStart-up")
+        self.time("python -c pass", [sys.executable, "-c", "pass"])
+        probe = f"import sys, kernelmark; print(*(name for name in {HEAVY} if name in sys.modules))"
+        loaded = self.time("import kernelmark", [sys.executable, "-c", probe]).output.split()
+        self.judge(not loaded, f"import kernelmark loads {', '.join(loaded) or 'none of ' + ', '.join(HEAVY)}")
+        seconds = self.time("kernelmark --help", [*KERNELMARK, "--help"]).seconds
+        self.judge(seconds < 0.25, f"--help answers in {seconds:.2f} s (under 0.25)")
+
+    def judge(self, held, text):
+        self.verdicts.append((held, text))
+
+
+def _gzipped(path):
+    from isal import igzip
+
+    packed = path.with_name(path.name + ".gz")
+    with open(path, "rb") as source, igzip.open(packed, "wb", compresslevel=2) as target:
+        shutil.copyfileobj(source, target, 1 << 20)
+    path.unlink()
+    return packed
+
+
+def main(args=None):
+    parser = argparse.ArgumentParser("python -m benchmarks.offline", description=__doc__)
+    parser.add_argument("--size", type=float, default=400, metavar="MB", help="of the trace (default: 400)")
+    parser.add_argument("--scale", type=int, default=10, help="also run at this many times the size; 1 skips that")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--repeat", type=int, default=1, help="keep the fastest of this many runs of each command")
+    parser.add_argument("--no-peers", action="store_true", help="neither install nor run the peers")
+    parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")
+    options = parser.parse_args(args)
+    with tempfile.TemporaryDirectory(prefix="kernelmark-benchmark-", dir=options.folder) as folder:
+        Benchmark(Path(folder), options).run()
+
+
+if __name__ == "__main__":
+    main()
