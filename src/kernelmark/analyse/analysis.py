@@ -1,0 +1,160 @@
+"""One labelled trace's numbers, each computed when it is first asked for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kernelmark.analyse import communication, critical, idle, launches, parts
+from kernelmark.analyse.columns import Cover, sums
+from kernelmark.analyse.grouping import PATH, Grouping, group
+from kernelmark.analyse.parts import Part
+from kernelmark.analyse.table import Amounts, Shape, Table, place, tabulate
+from kernelmark.analyse.tree import wildcard
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Bools, Ints
+
+EAGER_WORK = "eager work"
+
+
+@dataclass
+class Totals:
+    """Of kernels, copies and memsets. An event without a valid time is counted but not timed."""
+
+    events: int
+    sum_ns: int
+    busy_ns: int
+    span_ns: int
+
+
+@dataclass
+class GraphCounts:
+    launches: int
+    events: int
+    labelled_events: int
+    """Those with at least one scope."""
+    sum_ns: int
+
+
+class Analysis:
+    def __init__(self, labelled: Labelled) -> None:
+        self.labelled = labelled
+        self.gpu = labelled.trace.gpu
+        self._groupings: dict[str, Grouping] = {}
+        self._schedules: dict[str, critical.Schedule | str] = {}
+
+    def grouping(self, by: str = PATH) -> Grouping:
+        if by not in self._groupings:
+            self._groupings[by] = group(self.labelled, by)
+        return self._groupings[by]
+
+    @cached_property
+    def totals(self) -> Totals:
+        start, duration, timed = self.gpu.start, self.gpu.duration, self.gpu.timed
+        if not timed.all():
+            start, duration = start[timed], duration[timed]
+        cover = Cover(start, duration)
+        return Totals(len(self.gpu), int(duration.sum(dtype=np.int64)), cover.length, cover.span)
+
+    @cached_property
+    def graph_counts(self) -> GraphCounts:
+        replayed = self.labelled.replay >= 0
+        named = int(np.count_nonzero(replayed & (self.grouping().key > 0)))
+        time = int(self.gpu.duration.sum(where=replayed & self.gpu.timed, dtype=np.int64))
+        return GraphCounts(len(self.labelled.replays), int(replayed.sum()), named, time)
+
+    @cached_property
+    def graphs(self) -> list[Part]:
+        return parts.graph_parts(self.labelled)
+
+    @cached_property
+    def steps(self) -> Part | None:
+        return parts.step_part(self.labelled)
+
+    @cached_property
+    def whole(self) -> Part:
+        return parts.whole_trace(self.gpu)
+
+    @property
+    def overall(self) -> Part:
+        """All work: per step where there are steps."""
+        return self.steps or self.whole
+
+    @cached_property
+    def eager(self) -> Part:
+        return self.overall.only(self.labelled.replay < 0, EAGER_WORK)
+
+    def graph(self, name: str | None) -> Part:
+        """The graph of that name; with no name, the only one."""
+        found = [part for part in self.graphs if name in (None, part.name)]
+        if len(found) == 1:
+            return found[0]
+        trace = self.labelled.trace.name
+        if not self.graphs:
+            raise KernelmarkError(
+                f"{trace} has no whole replay of a graph. Profile at least one replay from its start."
+            )
+        cause = "several graphs" if name is None else f"no whole replay of a graph named {name!r}"
+        known = ", ".join(repr(part.name) for part in self.graphs[:20]) + ", ..." * (len(self.graphs) > 20)
+        raise KernelmarkError(f"{trace} has {cause}. Name one of: {known}.")
+
+    @cached_property
+    def _amounts(self) -> Amounts:
+        return Amounts(self.labelled)
+
+    def table(self, part: Part, by: str, shape: Shape, wanted: Bools | None = None) -> Table:
+        return tabulate(part, self.grouping(by), self._amounts, shape, wanted)
+
+    def schedule(self, graph: Part) -> critical.Schedule | str:
+        if graph.name not in self._schedules:
+            self._schedules[graph.name] = critical.schedule(self.labelled, graph)
+        return self._schedules[graph.name]
+
+    def critical_path(self, graph: Part, shape: Shape) -> critical.CriticalPath | None:
+        plan = self.schedule(graph)
+        if isinstance(plan, str):
+            return None
+        events = graph.typical()
+        placed = place(self.grouping(), events, plan.running * plan.on_path, shape)
+        return critical.critical_path(graph.name, plan, placed, self.gpu.duration[events])
+
+    def predict(self, graph: Part, scope: str, speedup: float) -> int:
+        """A typical replay's elapsed time if the scope and all in it ran `speedup` times as fast."""
+        if not speedup > 0:
+            raise KernelmarkError(f"The speed-up is {speedup}. Give a number above 0: 2 means twice as fast.")
+        plan = self.schedule(graph)
+        if isinstance(plan, str):
+            raise KernelmarkError(f"Graph {graph.name!r} has no critical path to predict from: {plan}.")
+        pattern, paths = re.compile(wildcard(scope, "[^/]") + "(/|$)"), self.grouping()
+        named = np.array([bool(key and pattern.match("/".join(key))) for key in paths.keys])
+        inside = named[paths.key[graph.typical()]]
+        if not inside.any():
+            raise KernelmarkError(
+                f"Graph {graph.name!r} has no scope {scope!r}. Give its path from the outermost scope."
+            )
+        running = sums(plan.segment[inside], plan.running[inside], plan.segments)
+        removed = np.rint(running * (1 - 1 / speedup)).astype(np.int64)
+        return int(plan.elapsed_without(removed[:, None])[0])
+
+    @cached_property
+    def _launch_calls(self) -> Ints:
+        return parts.launch_calls(self.labelled.trace)
+
+    @cached_property
+    def launches(self) -> launches.Launches:
+        return launches.launches(self.labelled.trace, self._launch_calls)
+
+    @cached_property
+    def idle(self) -> idle.Idle:
+        return idle.idle(self.labelled, self.grouping(), self._launch_calls)
+
+    @cached_property
+    def is_collective(self) -> Bools:
+        return communication.collective_events(self.labelled)
+
+    def communication(self, *, folded: bool) -> communication.Communication | None:
+        return communication.communication(self.labelled, self.grouping(), self.is_collective, folded=folded)

@@ -1,0 +1,107 @@
+"""Arithmetic on whole columns of times."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelmark.model.trace import Bools, Ints
+
+
+def sums(index: Ints, values: Ints, size: int) -> Ints:
+    """The sum of `values` at each index. The doubles inside are exact up to 104 days of nanoseconds."""
+    return np.bincount(index, values, size).astype(np.int64)
+
+
+def firsts(ordered: Ints) -> Ints:
+    """Where each run of equal values begins."""
+    begins = np.ones(len(ordered), bool)
+    begins[1:] = ordered[1:] != ordered[:-1]
+    return np.flatnonzero(begins)
+
+
+def positions(mask: Bools) -> Ints:
+    """Where `mask` holds, in half the memory of `flatnonzero`'s result."""
+    return np.arange(len(mask), dtype=np.int32)[mask]
+
+
+def compact(index: Ints, size: int) -> tuple[Ints, Ints]:
+    """The values in `range(size)` that occur in `index`, and `index` renumbered to point into them."""
+    occurs = np.zeros(size, bool)
+    occurs[index] = True
+    return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - 1)[index]
+
+
+def median(values: Ints) -> int:
+    if not len(values):
+        return 0
+    ordered = np.sort(values)
+    return (int(ordered[(len(values) - 1) // 2]) + int(ordered[len(values) // 2])) // 2
+
+
+def quartiles(ordered: Ints) -> list[Ints]:
+    """The minimum, the three quartiles and the maximum of each sorted row."""
+    found = []
+    for quarter in range(5):
+        low, rest = divmod(quarter * (ordered.shape[1] - 1), 4)
+        below = ordered[:, low].astype(np.int64)
+        found.append(below + (ordered[:, low + 1] - below) * rest // 4 if rest else below)
+    return found
+
+
+class Cover:
+    """The union of some intervals, as disjoint ones in order."""
+
+    def __init__(self, start: Ints, duration: Ints) -> None:
+        # Starts and ends can be sorted apart: nothing runs just where the (n+1)th start lies after the nth end.
+        end = np.add(start, duration, dtype=np.int64)
+        end.sort(kind="stable")
+        start = np.sort(start, kind="stable").astype(np.int64, copy=False)
+        breaks = np.ones(len(start) + 1, bool)
+        breaks[1:-1] = start[1:] > end[:-1]
+        self.start: Ints = start[breaks[:-1]]
+        del start
+        self.end: Ints = end[breaks[1:]]
+
+    @property
+    def length(self) -> int:
+        return int((self.end - self.start).sum())
+
+    @property
+    def span(self) -> int:
+        return int(self.end[-1] - self.start[0]) if len(self.start) else 0
+
+    def within(self, start: Ints, end: Ints) -> Ints:
+        """How much of each given interval is covered."""
+        if not len(self.start):
+            return np.zeros(len(start), np.int64)
+        through = np.cumsum(self.end - self.start)
+
+        def before(times: Ints) -> Ints:
+            last = np.maximum(np.searchsorted(self.start, times) - 1, 0)
+            covered: Ints = through[last] - np.clip(self.end[last] - times, 0, self.end[last] - self.start[last])
+            return covered
+
+        return before(end) - before(start)
+
+
+def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
+    """For each time, the deepest of some nested intervals that holds it, or -1."""
+    count = len(start)
+    found = np.full(len(times), -1, np.int64)
+    real = np.flatnonzero(end > start)
+    if not len(real):
+        return found
+    order = real[np.lexsort((-end[real], start[real]))]
+    starts, ends = start[order], np.sort(end[real])
+    rank = np.arange(len(order))
+    depth = rank + 1 - np.searchsorted(ends, starts, "right")
+    begun = np.searchsorted(starts, times, "right")
+    open_now = begun - np.searchsorted(ends, times, "right")
+    # The holder is the last interval to have begun at the depth that is open now.
+    keys = np.sort(depth * count + rank)
+    holder = order[keys[np.maximum(np.searchsorted(keys, open_now * count + begun) - 1, 0)] % count]
+    # Where intervals cross instead of nesting, that one may be over; the last to begin is then the best guess.
+    holder = np.where(end[holder] > times, holder, order[np.maximum(begun - 1, 0)])
+    holds = (open_now > 0) & (start[holder] <= times) & (end[holder] > times)
+    found[holds] = holder[holds]
+    return found

@@ -1,0 +1,159 @@
+"""What changed between two runs, per replay, and whether it is more than noise."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.columns import compact, quartiles, sums
+from kernelmark.analyse.grouping import KERNEL
+from kernelmark.analyse.noise import Floats, noise
+from kernelmark.analyse.parts import Part, Unit
+from kernelmark.analyse.table import Placed, thinned
+from kernelmark.analyse.tree import Path, Tree
+from kernelmark.model.trace import Ints
+
+Verdict = Literal["same", "slower", "faster", "added", "removed"]
+
+
+@dataclass(slots=True)
+class Change:
+    """A row's median time per replay or step on each side. By path, a row includes its children."""
+
+    path: Path
+    verdict: Verdict
+    """"same" where the change is within the noise."""
+    before_ns: int
+    after_ns: int
+    change_ns: int
+    change_percent: float | None
+    noise_ns: int
+    before_events: float
+    after_events: float
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.path)
+
+    def exceeds(self, percent: float) -> bool:
+        return self.verdict == "slower" and 100 * self.change_ns > percent * self.before_ns
+
+
+@dataclass(slots=True)
+class KernelChange:
+    """A kernel that a scope runs more or less often than before. Counts and times are means per replay or step."""
+
+    label: str
+    kernel: str
+    before_events: float
+    after_events: float
+    before_ns: int
+    after_ns: int
+
+
+@dataclass
+class Side:
+    name: str
+    unit: Unit
+    samples: int
+
+
+@dataclass
+class Comparison:
+    before: Side
+    after: Side
+    summed: Change
+    elapsed: Change
+    unlabelled: Change
+    rows: list[Change]
+    """Depth first, with siblings by falling size of the change."""
+    kernels: list[KernelChange]
+    """The largest change in time first."""
+
+
+def compare(before: Analysis, one: Part, after: Analysis, other: Part, by: str) -> Comparison:
+    sides = (before, one), (after, other)
+    used = [compact(side.grouping(by).key[part.events], len(side.grouping(by).keys)) for side, part in sides]
+    paths = [
+        [side.grouping(by).keys[k] for k in keys.tolist()] for (side, _), (keys, _) in zip(sides, used, strict=True)
+    ]
+    tree = Tree([*paths[0], *paths[1]])
+    measured = [
+        _measure(part, Placed(tree, tree.nodes(own)[key], {}, set()))
+        for (_, part), own, (_, key) in zip(sides, paths, used, strict=True)
+    ]
+    (old, old_events), (new, new_events) = measured
+    # Old traces count in whole microseconds.
+    tick = max(1000 if not (part.durations() % 1000).any() else 1 for _, part in sides)
+    noises = noise(old, new, np.maximum(old_events, new_events), tick)
+    columns = quartiles(old)[2], quartiles(new)[2], noises, old_events, new_events
+    changes = [
+        _change(path, *values)
+        for path, *values in zip([*tree.paths, (), ()], *(c.tolist() for c in columns), strict=True)
+    ]
+    order = tree.heaviest_first([abs(change.change_ns) for change in changes])
+    return Comparison(
+        Side(one.name, one.unit, one.samples),
+        Side(other.name, other.unit, other.samples),
+        changes[0],
+        changes[-1],
+        changes[-2],
+        [changes[node] for node in order],
+        _kernel_changes(_kernels(before, one), _kernels(after, other)),
+    )
+
+
+def _measure(part: Part, placed: Placed) -> tuple[Ints, Floats]:
+    """Each node's sorted times and its events per sample; then the same for the root's own, and for elapsed time."""
+    tree = placed.tree
+    used, sample, samples = thinned(part, len(tree))
+    own = Placed(tree, placed.node[used], {}, set()).own_by_sample(part.durations()[used], sample, samples)
+    elapsed = part.timing.elapsed[np.linspace(0, part.samples - 1, samples).round().astype(int)]
+    times = np.vstack([tree.roll_up(own), own[0], elapsed])
+    times.sort(axis=1)
+    count = np.bincount(placed.node, minlength=len(tree))
+    return times, np.append(tree.roll_up(count), [count[0], len(part.events)]) / part.samples
+
+
+def _change(path: Path, old: int, new: int, noise_ns: int, old_events: float, new_events: float) -> Change:
+    verdict: Verdict = "same"
+    if bool(old_events) != bool(new_events):
+        verdict = "added" if new_events else "removed"
+    elif abs(new - old) > noise_ns:
+        verdict = "slower" if new > old else "faster"
+    percent = round(100 * (new - old) / old, 3) if old else None
+    return Change(path, verdict, old, new, new - old, percent, noise_ns, old_events, new_events)
+
+
+_Kernels = dict[tuple[str, str], tuple[float, int]]
+
+
+def _kernels(side: Analysis, part: Part) -> _Kernels:
+    paths, kernels = side.grouping(), side.grouping(KERNEL)
+    kind = paths.key[part.events].astype(np.int64) * len(kernels.keys) + kernels.key[part.events]
+    kinds, index, counts = np.unique(kind, return_inverse=True, return_counts=True)
+    times = sums(index, part.durations(), len(kinds)) // part.samples
+    found = {}
+    for each, count, time in zip(kinds.tolist(), counts.tolist(), times.tolist(), strict=True):
+        path, kernel = divmod(each, len(kernels.keys))
+        found["/".join(paths.keys[path]), kernels.keys[kernel][0]] = count / part.samples, time
+    return found
+
+
+def _kernel_changes(before: _Kernels, after: _Kernels) -> list[KernelChange]:
+    changed = []
+    balance: dict[str, float] = defaultdict(float)
+    labels = [{label for label, _ in side} for side in (before, after)]
+    shared = labels[0] & labels[1]
+    for key in dict.fromkeys([*before, *after]):
+        (old_count, old), (new_count, new) = before.get(key, (0.0, 0)), after.get(key, (0.0, 0))
+        if abs(new_count - old_count) >= 0.5:
+            changed.append(KernelChange(*key, old_count, new_count, old, new))
+            balance[key[1]] += new_count - old_count
+    # A kernel that only went with its scope to another name was neither added nor removed.
+    changed = [each for each in changed if abs(balance[each.kernel]) >= 0.5 or (each.label and each.label in shared)]
+    return sorted(changed, key=lambda each: -abs(each.after_ns - each.before_ns))

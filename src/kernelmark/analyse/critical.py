@@ -1,0 +1,194 @@
+"""The chain of dependent nodes that decides how long a replay takes, and what shortening a scope would save.
+
+The model is one typical replay. A node is ready when its last parent is done; it then waits as long as it did in
+that replay, and runs. A node that started before it was ready counts only the time after. So the model gives back
+the measured time exactly, and a prediction changes running times but never waits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from kernelmark.analyse.columns import sums
+from kernelmark.analyse.parts import Part
+from kernelmark.analyse.table import Placed
+from kernelmark.analyse.tree import Path
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import RECORDED_TYPES
+from kernelmark.model.trace import Ints
+
+Basis = Literal["edges", "stream"]
+
+_MOST_CELLS = 1_000_000
+
+
+@dataclass(slots=True)
+class CriticalScope:
+    path: Path
+    on_path_ns: int
+    sum_ns: int
+    """All its time in that replay, on the path or off."""
+    saving_2x_ns: int | None
+    """How much shorter the replay would be if the scope ran twice as fast. None for small scopes of huge graphs."""
+    saving_max_ns: int | None
+    """The same if it took no time at all."""
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.path)
+
+
+@dataclass
+class CriticalPath:
+    """Of one typical replay: `running_ns + waiting_ns = elapsed_ns`."""
+
+    graph: str
+    basis: Basis
+    """"edges" for the graph's own; "stream" where they are unknown, but the replay ran on one stream."""
+    elapsed_ns: int
+    running_ns: int
+    waiting_ns: int
+    events: int
+    events_on_path: int
+    scopes: list[CriticalScope]
+    """Depth first, with siblings by falling time on the path."""
+
+
+class Schedule:
+    """One replay's events with their dependencies. Runs of nodes without a fork or a join are merged into segments."""
+
+    def __init__(self, start: Ints, duration: Ints, nodes: Ints, parents: list[list[int]], basis: Basis) -> None:
+        """`nodes` gives each event's node, and `parents` each node's, for those that leave no record too."""
+        self.basis = basis
+        begins, lengths = (start - start.min()).tolist(), duration.tolist()
+        event_of = dict(zip(nodes.tolist(), range(len(nodes)), strict=True))
+        children = _children(parents)
+        done, segment = [0] * len(parents), [0] * len(parents)
+        running = [0] * len(nodes)
+        self._parents: list[list[int]] = []
+        self._lengths: list[int] = []
+        for node in _in_order(parents, children):
+            above = parents[node]
+            if len(above) == 1 and len(children[above[0]]) == 1:
+                segment[node], ready = segment[above[0]], done[above[0]]
+            else:
+                segment[node], ready = len(self._parents), max((done[each] for each in above), default=0)
+                self._parents.append([segment[each] for each in above])
+                self._lengths.append(0)
+            done[node] = ready
+            if (event := event_of.get(node)) is not None:
+                done[node] = max(ready, begins[event] + lengths[event])
+                running[event] = done[node] - max(ready, begins[event])
+                self._lengths[segment[node]] += done[node] - ready
+        self.running: Ints = np.array(running, np.int64)
+        self.segment: Ints = np.array(segment)[nodes]
+        self.elapsed_ns: int = max(done)
+        self.on_path = np.isin(self.segment, self._longest_chain())
+
+    @property
+    def segments(self) -> int:
+        return len(self._lengths)
+
+    def _longest_chain(self) -> list[int]:
+        done: list[int] = []
+        for above, length in zip(self._parents, self._lengths, strict=True):
+            done.append(max((done[each] for each in above), default=0) + length)
+        chain = [max(range(len(done)), key=done.__getitem__)]
+        while above := self._parents[chain[-1]]:
+            chain.append(max(above, key=done.__getitem__))
+        return chain
+
+    def elapsed_without(self, removed: Ints) -> Ints:
+        """The replay's time for each column of `removed`, which takes some time out of each segment."""
+        done = np.array(self._lengths)[:, None] - removed
+        for segment, above in enumerate(self._parents):
+            if above:
+                done[segment] += done[above[0]] if len(above) == 1 else done[above].max(axis=0)
+        elapsed: Ints = done.max(axis=0)
+        return elapsed
+
+
+def _children(parents: list[list[int]]) -> list[list[int]]:
+    children: list[list[int]] = [[] for _ in parents]
+    for node, above in enumerate(parents):
+        for parent in above:
+            children[parent].append(node)
+    return children
+
+
+def _in_order(parents: list[list[int]], children: list[list[int]]) -> list[int]:
+    missing = [len(above) for above in parents]
+    order = [node for node, count in enumerate(missing) if not count]
+    for node in order:
+        for child in children[node]:
+            missing[child] -= 1
+            if not missing[child]:
+                order.append(child)
+    return order
+
+
+def schedule(labelled: Labelled, part: Part) -> Schedule | str:
+    """The schedule of `part.typical()`, or the reason why there is none."""
+    events, gpu = part.typical(), labelled.trace.gpu
+    start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
+    nodes = labelled.attribution.node[events]
+    index = int(labelled.replays.graph[labelled.replay[events[0]]])
+    graph = labelled.attribution.labels.graphs[index] if index >= 0 else None
+    # No edges at all means parallel nodes only if the labels come from a capture, which also notes streams.
+    if graph is None or not (graph.edges or len({node.stream for node in graph.nodes}) > 1):
+        reason = "the labels do not give its edges, and it ran on several streams"
+    elif (nodes < 0).any() or len(np.unique(nodes)) < len(nodes):
+        reason = "some of its kernels could not be tied to one node each"
+    elif any(graph.nodes[node].type not in RECORDED_TYPES for node in nodes.tolist()):
+        reason = "it has a conditional node"
+    else:
+        parents: list[list[int]] = [[] for _ in graph.nodes]
+        for parent, child in dict.fromkeys(graph.edges):
+            parents[child].append(parent)
+        if len(_in_order(parents, _children(parents))) < len(parents):
+            return "its edges form a cycle"
+        return Schedule(start, duration, nodes, parents, "edges")
+    if (gpu.track[events] != gpu.track[events[0]]).any():
+        return reason
+    chain = [[node - 1] if node else [] for node in range(len(events))]
+    return Schedule(start, duration, np.argsort(np.argsort(start, kind="stable")), chain, "stream")
+
+
+def critical_path(name: str, plan: Schedule, placed: Placed, duration: Ints) -> CriticalPath:
+    """`placed` and `duration` are of the schedule's events."""
+    on_path = placed.total(plan.running * plan.on_path)
+    # Time off the path saves nothing, so only scopes on it are tried, the longest first.
+    tried = np.argsort(-on_path, kind="stable")[: min(np.count_nonzero(on_path), _MOST_CELLS // plan.segments + 1)]
+    removed = _running_by_segment(plan, placed, tried)
+    halved, gone = (plan.elapsed_ns - plan.elapsed_without(each) for each in (removed // 2, removed))
+    savings = dict(zip(tried.tolist(), zip(halved.tolist(), gone.tolist(), strict=True), strict=True))
+    times, totals = on_path.tolist(), placed.total(duration).tolist()
+    scopes = [
+        CriticalScope(
+            placed.tree.paths[node],
+            times[node],
+            totals[node],
+            *savings.get(node, (None, None) if times[node] else (0, 0)),
+        )
+        for node in placed.tree.heaviest_first(times)
+    ]
+    waiting = plan.elapsed_ns - times[0]
+    count = int(plan.on_path.sum())
+    return CriticalPath(name, plan.basis, plan.elapsed_ns, times[0], waiting, len(duration), count, scopes)
+
+
+def _running_by_segment(plan: Schedule, placed: Placed, tried: Ints) -> Ints:
+    """A matrix of segments by tried scopes. A scope's ancestors are tried before it."""
+    column = dict(zip(tried.tolist(), range(len(tried)), strict=True))
+    nearest = [0] * len(placed.tree)
+    for node in range(1, len(nearest)):
+        nearest[node] = column.get(node, nearest[placed.tree.parent[node]])
+    width = max(len(tried), 1)
+    cell = np.array(nearest)[placed.node] * plan.segments + plan.segment
+    matrix = sums(cell, plan.running, width * plan.segments).reshape(width, plan.segments)
+    for node in sorted(column.keys() - {0}, reverse=True):
+        matrix[column[placed.tree.parent[node]]] += matrix[column[node]]
+    return matrix[: len(tried)].T

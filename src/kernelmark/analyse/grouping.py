@@ -1,0 +1,87 @@
+"""Which row each GPU event belongs to."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.analyse.tree import Path, wildcard
+from kernelmark.model.labelled import Label, Labelled
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Bools, Ints
+
+PATH = "path"
+KERNEL = "kernel"
+LANE = "lane"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    by: str
+    keys: list[Path]
+    """Key 0 is the empty path, for events with no value. Only a grouping by path has keys of several steps."""
+    key: Ints
+    """Per GPU event."""
+
+    def matching(self, pattern: str) -> Bools:
+        """Per GPU event, whether its key holds `pattern`."""
+        wanted = re.compile(wildcard(pattern), re.DOTALL)
+        return np.array([bool(key and wanted.search("/".join(key))) for key in self.keys])[self.key]
+
+
+class _Keys:
+    def __init__(self) -> None:
+        self.numbers: dict[Path, int] = {(): 0}
+
+    def of(self, keys: Iterable[Path], column: Ints) -> Ints:
+        """Per event, the number of the key that `column` points to; 0 where it points nowhere."""
+        numbers = [self.numbers.setdefault(key, len(self.numbers)) for key in keys]
+        table: Ints = np.array([*numbers, 0]).astype("int16" if len(self.numbers) < 2**15 else "int32")
+        return table[column]
+
+
+def group(labelled: Labelled, by: str) -> Grouping:
+    trace, labels, label = labelled.trace, labelled.attribution.table, labelled.attribution.label
+    keys = _Keys()
+    if by == PATH:
+        choices = [keys.of((each.path for each in labels), label)]
+    elif by == KERNEL:
+        choices = [keys.of(((each.name,) for each in trace.signatures), trace.gpu.signature)]
+    elif by == LANE:
+        graphs = keys.of(((name,) for name in labelled.replays.group_names), labelled.replays.group)
+        streams = ((f"stream {each.tid if each.stream is None else each.stream}",) for each in trace.tracks)
+        choices = [
+            keys.of(map(_lane, labels), label),
+            np.append(graphs, 0)[labelled.replay],
+            keys.of(streams, trace.gpu.track),
+        ]
+    else:
+        choices = [
+            keys.of((_value(each.fields, by) for each in labels), label),
+            keys.of((_value(each, by) for each in trace.field_sets), trace.gpu.fields),
+        ]
+    key = choices[0]
+    for fallback in choices[1:]:
+        key = np.where(key > 0, key, fallback)
+    return Grouping(by, list(keys.numbers), key)
+
+
+def field_names(labelled: Labelled) -> list[str]:
+    return sorted({name for label in labelled.attribution.table for name in label.fields})
+
+
+def _lane(label: Label) -> Path:
+    if label.lane is not None:
+        return (str(label.lane),)
+    return () if label.stream is None else (f"capture stream {label.stream}",)
+
+
+def _value(fields: Fields, name: str) -> Path:
+    value = fields.get(name)
+    if value is None:
+        return ()
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),)

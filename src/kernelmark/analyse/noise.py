@@ -1,0 +1,60 @@
+"""How far two medians can differ by chance."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.analyse.columns import quartiles
+from kernelmark.model.trace import Ints
+
+Floats = NDArray[np.float64]
+
+_DEVIATIONS = 5.0
+"""Four standard errors, because thousands of labels are tested at once, and a median's is 1.25 times a mean's."""
+_MOST_SAMPLES = 25
+"""Clocks and caches drift, so further replays of one run are no independent evidence."""
+_ENOUGH_SAMPLES = 10
+_RUN_TO_RUN = 0.01
+_JITTER_NS = 150
+"""Of one kernel, from one process to the next."""
+_BLIND = 10
+"""How much wider the floor is when no side has a second sample to measure anything by."""
+
+
+def noise(before: Ints, after: Ints, events: Floats, tick_ns: int) -> Ints:
+    """Per row of two matrices of rows by samples, each row sorted. `events` is each row's count per sample."""
+    sides = before, after
+    level = np.minimum(*(quartiles(side)[2] for side in sides)).astype(np.float64)
+    freedom = sum(side.shape[1] - 1 for side in sides)
+    scale = _BLIND if not freedom else 1
+    floor = scale * _RUN_TO_RUN * level + max(min(scale, 4) * _JITTER_NS, tick_ns) * np.sqrt(events)
+    if not freedom:
+        return np.array(np.ceil(floor), np.int64)
+    # The steadier side must not vouch for the other.
+    deviation = np.maximum(*map(_deviation, sides))
+    if min(side.shape[1] for side in sides) < _ENOUGH_SAMPLES:
+        deviation = np.maximum(deviation, _of_similar_rows(deviation, level))
+    error = deviation * np.sqrt(sum(1 / min(side.shape[1], _MOST_SAMPLES) for side in sides))
+    return np.array(np.ceil(np.maximum(floor, _DEVIATIONS * error)), np.int64)
+
+
+def _deviation(ordered: Ints) -> Floats:
+    """The standard deviation; from the quartiles where there are enough samples, so that one stall does not count."""
+    if ordered.shape[1] == 1:
+        return np.zeros(len(ordered))
+    _, first, _, third, _ = quartiles(ordered)
+    found: Floats = (third - first) / 1.349 if ordered.shape[1] >= 5 else ordered.std(axis=1, ddof=1)
+    return found
+
+
+def _of_similar_rows(deviation: Floats, level: Floats) -> Floats:
+    """A few samples can agree by luck, so a row is taken to be as unsteady as most rows of about its length."""
+    octave = np.log2(np.maximum(level, 1)).astype(int)
+    relative = deviation / np.maximum(level, 1)
+    borrowed = np.zeros(len(level))
+    for each in np.unique(octave):
+        similar = np.sort(relative[(abs(octave - each) <= 1) & (level > 0)])
+        if len(similar):
+            borrowed[octave == each] = similar[3 * (len(similar) - 1) // 4]
+    return borrowed * level

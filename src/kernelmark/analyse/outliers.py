@@ -1,0 +1,50 @@
+"""The layer that takes longer than its numbered siblings for the same work."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+from kernelmark.analyse.table import Row, Table
+from kernelmark.analyse.tree import fold
+
+_FEWEST_SIBLINGS = 3
+_RATIO = 1.2
+_LEAST_SHARE = 0.01
+
+
+@dataclass
+class Outlier:
+    label: str
+    family: str
+    median_ns: int
+    usual_ns: int
+    """The median of the other members of the family."""
+
+    @property
+    def excess_ns(self) -> int:
+        return self.median_ns - self.usual_ns
+
+
+def slowest_sibling(table: Table) -> Outlier | None:
+    """In an unfolded table by path, the innermost scope that explains the largest excess."""
+    families: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for family, row in zip(fold([row.path for row in table.rows])[0], table.rows, strict=True):
+        families[family].append(row)
+    found = []
+    for family, rows in families.items():
+        if len(rows) < _FEWEST_SIBLINGS:
+            continue
+        worst, *others = sorted(rows, key=lambda row: -row.median_ns)
+        usual = int(statistics.median(row.median_ns for row in others))
+        excess = worst.median_ns - usual
+        # Siblings that all differ are not copies of one layer, and the slowest of them is no surprise.
+        alike = 4 * statistics.median(abs(row.median_ns - usual) for row in others) <= min(usual, excess) / 2
+        large = worst.median_ns > _RATIO * usual > 0 and excess > _LEAST_SHARE * table.summed.median_ns
+        if alike and large and excess > 4 * worst.spread_ns:
+            found.append(Outlier("/".join(worst.path), "/".join(family), worst.median_ns, usual))
+    if not found:
+        return None
+    most = max(each.excess_ns for each in found)
+    return max((each for each in found if each.excess_ns >= 0.8 * most), key=lambda each: each.label.count("/"))

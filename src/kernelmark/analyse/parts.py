@@ -1,0 +1,164 @@
+"""What repeats in a trace: the replays of each graph, and the profiler's steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from kernelmark.analyse.columns import Cover, compact, firsts, median, positions, sums
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
+
+Unit = Literal["replay", "step", "repeat", "trace"]
+"""A repeat is a period of the work that `diff` infers where a trace has neither replays nor steps."""
+
+STEP_PREFIX = "ProfilerStep#"
+ALL_WORK = "all GPU work"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One value per sample."""
+
+    summed: Ints
+    busy: Ints
+    elapsed: Ints
+
+
+@dataclass
+class Part:
+    """Some GPU events, divided into samples: whole replays of one graph, steps, or the trace as one."""
+
+    gpu: GpuEvents
+    name: str
+    unit: Unit
+    events: Ints
+    """Ordered by sample."""
+    sample: Ints
+    """For each of `events`."""
+    samples: int
+    left_out: int = 0
+    """Partial replays or steps, which are in no sample."""
+
+    @classmethod
+    def of(cls, gpu: GpuEvents, name: str, unit: Unit, events: Ints, repeat: Ints, left_out: int = 0) -> Part:
+        """`repeat` numbers the replay or step of each event, in order of time but with any holes."""
+        if (repeat[1:] < repeat[:-1]).any():
+            order = np.argsort(repeat, kind="stable")
+            events, repeat = events[order], repeat[order]
+        present, sample = compact(repeat, int(repeat.max(initial=0)) + 1)
+        return cls(gpu, name, unit, events, sample, len(present), left_out)
+
+    def only(self, wanted: Bools, name: str) -> Part:
+        """The same samples, with only the events that `wanted`, a column over all GPU events, selects."""
+        keep = wanted[self.events]
+        return Part(self.gpu, name, self.unit, self.events[keep], self.sample[keep], self.samples, self.left_out)
+
+    def durations(self) -> Ints:
+        return np.maximum(self.gpu.duration[self.events], 0)
+
+    @cached_property
+    def timing(self) -> Timing:
+        start, duration, sample = self.gpu.start[self.events], self.gpu.duration[self.events], self.sample
+        if (duration < 0).any():
+            timed = duration >= 0
+            start, duration, sample = start[timed], duration[timed], sample[timed]
+        busy, elapsed = np.zeros((2, self.samples), np.int64)
+        if len(start):
+            start = start.astype(np.int64, copy=False)
+            bounds = firsts(sample)
+            begin = np.minimum.reduceat(start, bounds)
+            length = np.maximum.reduceat(start + duration, bounds) - begin
+            # Samples may overlap in time. Laid end to end, one union serves them all.
+            place = np.cumsum(length + 1) - length - 1
+            start += np.repeat(place - begin, np.diff(bounds, append=len(start)))
+            cover = Cover(start, duration)
+            del start
+            busy[sample[bounds]] = np.add.reduceat(cover.end - cover.start, np.searchsorted(cover.start, place))
+            elapsed[sample[bounds]] = length
+        return Timing(sums(sample, duration, self.samples), busy, elapsed)
+
+    def typical(self) -> Ints:
+        """The events of the sample whose elapsed time is the median."""
+        middle = np.argsort(self.timing.elapsed, kind="stable")[(self.samples - 1) // 2]
+        events: Ints = self.events[self.sample == middle]
+        return events
+
+
+def whole_trace(gpu: GpuEvents) -> Part:
+    nothing = np.broadcast_to(np.int8(0), len(gpu))
+    return Part(gpu, ALL_WORK, "trace", np.arange(len(gpu), dtype=np.int32), nothing, 1)
+
+
+def graph_parts(labelled: Labelled) -> list[Part]:
+    """One for each graph that has a whole replay, the most costly first."""
+    replays, gpu = labelled.replays, labelled.trace.gpu
+    group = np.append(np.where(replays.whole, replays.group, -1), -1).astype(np.int32)[labelled.replay]
+    events = positions(group >= 0)
+    if len(replays.group_names) > 1:
+        events = events[np.argsort(group[events], kind="stable")]
+    partial = np.bincount(replays.group[~replays.whole], minlength=len(replays.group_names))
+    parts = []
+    for chunk in np.split(events, firsts(group[events]))[1:]:
+        index = int(group[chunk[0]])
+        name = replays.group_names[index]
+        parts.append(Part.of(gpu, name, "replay", chunk, labelled.replay[chunk], int(partial[index])))
+    return sorted(parts, key=lambda part: -int(part.timing.summed.sum()))
+
+
+def step_ranges(trace: Trace) -> Bools:
+    """Which host ranges are the profiler's own steps."""
+    return np.array([*(name.startswith(STEP_PREFIX) for name in trace.names), False])[trace.ranges.name]
+
+
+def launch_calls(trace: Trace) -> Ints:
+    """Per GPU event, the call that its correlation points to, or -1. Of nested calls that share one, the outer."""
+    calls = trace.calls
+    usable = np.flatnonzero((calls.correlation >= 0) & (calls.duration >= 0))
+    if not len(usable):
+        return np.full(len(trace.gpu), -1, np.int32)
+    order = usable[np.lexsort((calls.start[usable], calls.correlation[usable]))].astype(np.int32)
+    known = calls.correlation[order]
+    place = np.searchsorted(known[:-1], trace.gpu.correlation)
+    return np.where(known[place] == trace.gpu.correlation, order[place], -1)
+
+
+def step_part(labelled: Labelled) -> Part | None:
+    """All GPU work by the step that launched it, if the trace has steps."""
+    trace, ranges = labelled.trace, labelled.trace.ranges
+    steps = np.flatnonzero(step_ranges(trace) & (ranges.duration >= 0))
+    if not len(steps) or not len(trace.calls):
+        return None
+    steps = steps[np.argsort(ranges.start[steps], kind="stable")]
+    begin = ranges.start[steps].astype(np.int64)
+    step_of_call = (np.searchsorted(begin, trace.calls.start, "right") - 1).astype(np.int32)
+    step_of_call[trace.calls.start > (begin + ranges.duration[steps])[step_of_call]] = -1
+    step = np.append(step_of_call, np.int32(-1))[launch_calls(trace)]
+
+    count = np.bincount(step[step >= 0], minlength=len(steps))
+    used = np.flatnonzero(count)
+    if not len(used):
+        return None
+    whole = np.append(count > 0, False)
+    whole[step[~np.append(labelled.replays.whole, True)[labelled.replay]]] = False
+    # The profiler's window can open or close in the middle of a step.
+    for edge in used[0], used[-1]:
+        whole[edge] &= 2 * count[edge] >= median(count[used])
+    whole[used[-1]] &= not trace.partial
+    events = positions(whole[step])
+    if not len(events):
+        return None
+    return Part.of(trace.gpu, ALL_WORK, "step", events, step[events], len(used) - int(whole.sum()))
+
+
+def devices(trace: Trace) -> list[Ints]:
+    """The timed events of each GPU."""
+    numbers: dict[object, int] = {}
+    ids = (track.pid if track.device is None else track.device for track in trace.tracks)
+    device = np.array([*(numbers.setdefault(each, len(numbers)) for each in ids), len(numbers)], np.int32)
+    device = device[trace.gpu.track]
+    timed = trace.gpu.timed
+    return [positions(timed & (device == each)) for each in np.flatnonzero(np.bincount(device[timed]))]

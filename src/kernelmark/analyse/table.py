@@ -1,0 +1,226 @@
+"""The table: time by scope or by any other grouping, with statistics over replays or steps."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.analyse.columns import compact, quartiles, sums
+from kernelmark.analyse.grouping import PATH, Grouping
+from kernelmark.analyse.parts import Part, Unit
+from kernelmark.analyse.tree import Path, Tree, cut, fold
+from kernelmark.model import fields
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Bools, Ints
+
+SHORT_TABLE = 20
+"""The rows that people get unless they ask for more."""
+
+_MOST_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How to make a table smaller."""
+
+    depth: int | None = None
+    top: int | None = None
+    fold: bool | None = None
+    short: bool = False
+    """Where `fold` or `top` is None, fold and cut as far as it takes to fit a screen."""
+
+
+@dataclass(slots=True)
+class Stat:
+    """A time over all the samples, and per sample."""
+
+    sum_ns: int
+    median_ns: int
+    spread_ns: int
+    """Half the distance between the quartiles."""
+    min_ns: int
+    max_ns: int
+
+
+@dataclass(slots=True)
+class Row(Stat):
+    """A scope with its children, or one value of another grouping. Counts and sums are over all the samples."""
+
+    path: Path
+    events: int
+    self_ns: int
+    """The part of `sum_ns` that is in no child."""
+    backward_ns: int
+    flops_per_s: float | None
+    bytes_per_s: float | None
+    folded: int
+    """How many siblings the `*` in this row's name stands for; otherwise 0."""
+    rest: bool
+    """The row gathers siblings that were cut."""
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.path)
+
+
+@dataclass
+class Table:
+    """In `sum_ns`, exactly: outermost rows + unlabelled + filtered = summed; summed - overlap + gaps = elapsed."""
+
+    name: str
+    by: str
+    unit: Unit
+    samples: int
+    left_out: int
+    events: int
+    rows: list[Row]
+    """Depth first, with siblings by falling time."""
+    unlabelled: Row
+    """Events with no path, or no value for the grouping."""
+    filtered: Stat
+    summed: Stat
+    overlap: Stat
+    busy: Stat
+    gaps: Stat
+    elapsed: Stat
+
+
+class Amounts:
+    """What labels say of an event besides its place. Each column is per label, with a last entry for "no label"."""
+
+    def __init__(self, labelled: Labelled) -> None:
+        self.label = labelled.attribution.label
+        table = [label.fields for label in labelled.attribution.table]
+        self.backward: Bools = np.array([*(each.get(fields.PHASE) == fields.BACKWARD for each in table), False])
+        self.flops = np.array([*(_amount(each.get(fields.FLOPS)) for each in table), math.nan])
+        self.bytes = np.array([*(_amount(each.get(fields.MOVED_BYTES)) for each in table), math.nan])
+
+
+def _amount(value: Any) -> float:
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e30 else math.nan
+
+
+@dataclass
+class Placed:
+    """Events placed in the nodes of a tree."""
+
+    tree: Tree
+    node: Ints
+    folded: dict[Path, int]
+    rests: set[Path]
+
+    def total(self, values: Ints) -> Ints:
+        return self.tree.roll_up(sums(self.node, values, len(self.tree)))
+
+    def own_by_sample(self, values: Ints, sample: Ints, samples: int) -> Ints:
+        """A matrix of nodes by samples, without the children's share."""
+        cell = self.node.astype(np.int64)
+        cell *= samples
+        cell += sample
+        return sums(cell, values, len(self.tree) * samples).reshape(len(self.tree), samples)
+
+
+def place(grouping: Grouping, events: Ints, weight: Ints, shape: Shape) -> Placed:
+    present, key = compact(grouping.key[events], len(grouping.keys))
+    paths = [grouping.keys[index][: shape.depth] for index in present.tolist()]
+    folded: dict[Path, int] = {}
+    rests: set[Path] = set()
+    top = SHORT_TABLE if shape.top is None and shape.short else shape.top
+    crowded = shape.fold is None and shape.short and grouping.by in (PATH, fields.MODULE)
+    if shape.fold or (crowded and (len(paths) > SHORT_TABLE or len(Tree(paths)) > SHORT_TABLE)):
+        paths, folded = fold(paths) if grouping.by != fields.MODULE else _fold_dotted(paths)
+    if top is not None:
+        paths, rests = cut(paths, sums(key, weight, len(paths)), top, tidy=shape.top is None)
+    tree = Tree(paths)
+    return Placed(tree, tree.nodes(paths)[key], folded, rests)
+
+
+def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:
+    return [tuple(".".join("*" if s.isdigit() else s for s in name.split(".")) for name in p) for p in paths], {}
+
+
+def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wanted: Bools | None = None) -> Table:
+    """`wanted` is a column over all GPU events; the others count as filtered."""
+    timing = part.timing
+    shown = part if wanted is None else part.only(wanted, part.name)
+    duration = shown.durations()
+    placed = place(grouping, shown.events, duration, shape)
+    rows = _rows(shown, duration, placed, amounts)
+    weight = [-1 if row.rest else row.sum_ns for row in rows]
+    filtered = np.zeros(part.samples, np.int64)
+    if wanted is not None:
+        filtered = timing.summed - sums(shown.sample, duration, part.samples)
+    lines = filtered, timing.summed, timing.summed - timing.busy, timing.busy, timing.elapsed - timing.busy
+    return Table(
+        part.name,
+        grouping.by,
+        part.unit,
+        part.samples,
+        part.left_out,
+        len(part.events),
+        [rows[node] for node in placed.tree.heaviest_first(weight)],
+        rows[0],
+        *map(stat, (*lines, timing.elapsed)),
+    )
+
+
+def stat(values: Ints) -> Stat:
+    low, first, middle, third, high = (int(each[0]) for each in quartiles(np.sort(values)[None]))
+    return Stat(int(values.sum()), middle, (third - first) // 2, low, high)
+
+
+def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
+    """Which events to use for statistics, their samples, and how many samples: evenly spaced ones, if there are so
+    many that a matrix of them would outgrow the trace's own columns."""
+    stride = min(-(-rows * part.samples // _MOST_CELLS), max(part.samples // 100, 1))
+    if stride <= 1:
+        return slice(None), part.sample, part.samples
+    used = part.sample % stride == 0
+    return used, part.sample[used] // stride, -(-part.samples // stride)
+
+
+def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[Row]:
+    """One for each node. The root's has only its own events: the unlabelled ones."""
+    tree, size = placed.tree, len(placed.tree)
+
+    def total(own: NDArray[Any]) -> NDArray[Any]:
+        rolled = tree.roll_up(own)
+        rolled[0] = own[0]
+        return rolled
+
+    def rates(amount: NDArray[np.float64]) -> list[float | None]:
+        if np.isnan(amount).all():
+            return [None] * size
+        has = ~np.isnan(amount)[label]
+        done = total(np.bincount(placed.node[has], amount[label[has]], size)).tolist()
+        taken = total(sums(placed.node[has], duration[has], size)).tolist()
+        return [1e9 * work / time if work > 0 and time else None for work, time in zip(done, taken, strict=True)]
+
+    label = amounts.label[part.events]
+    own = sums(placed.node, duration, size)
+    backward = amounts.backward[label]
+    used, sample, samples = thinned(part, size)
+    if samples == 1:
+        matrix = total(own)[:, None]
+    else:
+        some = Placed(tree, placed.node[used], {}, set())
+        matrix = total(some.own_by_sample(duration[used], sample, samples))
+        matrix.sort(axis=1)
+    low, first, middle, third, high = quartiles(matrix)
+    times = total(own), middle, (third - first) // 2, low, high
+    counts = total(np.bincount(placed.node, minlength=size)), own
+    columns = (
+        *(column.tolist() for column in times),
+        tree.paths,
+        *(column.tolist() for column in counts),
+        total(sums(placed.node[backward], duration[backward], size)).tolist(),
+        rates(amounts.flops),
+        rates(amounts.bytes),
+        [placed.folded.get(path, 0) for path in tree.paths],
+        [path in placed.rests for path in tree.paths],
+    )
+    return [Row(*values) for values in zip(*columns, strict=True)]

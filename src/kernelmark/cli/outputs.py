@@ -1,0 +1,58 @@
+"""The options and the last step that `report` and `diff` share."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from kernelmark.cli.terminal import say
+from kernelmark.files import check_output
+from kernelmark.present.formats import FORMATS, format_for
+
+if TYPE_CHECKING:
+    from kernelmark.present.document import Document
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+by_option = click.option(
+    "--by",
+    default="path",
+    metavar="path|class|op|kernel|lane|FIELD",
+    help="What a row is. By path (the default), a row includes its children.",
+)
+
+
+def output_options(command: _Command) -> _Command:
+    options = [
+        click.option("--full", is_flag=True, help="Print every row and every section."),
+        click.option("--format", "form", type=click.Choice(FORMATS), help="[default: by OUT's suffix, else table]"),
+        click.option("-o", "--output", metavar="OUT", help="Ends in .txt, .json, .csv, .md or .html."),
+        click.option("--force", is_flag=True, help="Replace OUT if it exists."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def check(output: str | None, form: str | None, inputs: Iterable[str], force: bool) -> None:
+    """Refuse before the work."""
+    if output is not None:
+        check_output(output, inputs, overwrite=force)
+        format_for(output, form)
+
+
+def deliver(document: Document, output: str | None, form: str | None) -> None:
+    if output is not None:
+        document.save(output, form)
+        say(f"Wrote {output}." + " Open it in a browser." * (format_for(output, form) == "html"))
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    if form in (None, "table"):
+        click.echo(document._for_terminal(lambda text: click.style(text, bold=True)))
+    else:
+        sys.stdout.write(document.render(form))

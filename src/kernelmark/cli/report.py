@@ -1,0 +1,119 @@
+"""`kernelmark report`: where the time went, in one trace or across ranks."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from kernelmark.cli import outputs
+from kernelmark.cli.terminal import progress_bar, say, show_warnings
+from kernelmark.files import check_output
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.text import counted
+
+if TYPE_CHECKING:
+    from kernelmark.present.ranks import RanksReport
+    from kernelmark.present.report import Report, View
+    from kernelmark.ranks.survey import Survey
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command("report")
+@click.argument("traces", metavar="TRACE...", nargs=-1, required=True)
+@click.option(
+    "-a",
+    "--labels",
+    "--annotations",
+    metavar="LABELS",
+    multiple=True,
+    help="A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels. "
+    "For ranks: one for all, one for each, or a name with {rank} in it.",
+)
+@outputs.by_option
+@click.option("--depth", type=_POSITIVE, metavar="N", help="Count deeper scopes with their ancestor at depth N.")
+@click.option("--top", type=_POSITIVE, metavar="N", help="Keep the N rows with the most time.")
+@click.option("--filter", metavar="TEXT", help="Keep the events whose path or row holds TEXT; * stands for anything.")
+@click.option("--fold/--no-fold", default=None, help="One row, layers.*, for all layers.  [default: in long tables]")
+@click.option("--graph", metavar="NAME", help="Keep one graph.")
+@outputs.output_options
+@click.option("--merge", metavar="TIMELINE", help="Also write all ranks on one timeline (.json.gz, .pftrace, ...).")
+@click.option("-j", "--jobs", type=_POSITIVE, metavar="N", help="Read N ranks at once.  [default: one a core, up to 8]")
+@click.option("--scheduler", metavar="ADDRESS", help="Read the ranks on this Dask cluster.")
+def command(
+    traces: tuple[str, ...],
+    labels: tuple[str, ...],
+    by: str,
+    depth: int | None,
+    top: int | None,
+    filter: str | None,
+    fold: bool | None,
+    graph: str | None,
+    full: bool,
+    form: str | None,
+    output: str | None,
+    force: bool,
+    merge: str | None,
+    jobs: int | None,
+    scheduler: str | None,
+) -> None:
+    """Say where the time went in TRACE. Several traces, or a folder, are compared as ranks."""
+    from kernelmark.present.report import View
+
+    outputs.check(output, form, traces + labels, force)
+    view = View(by, depth, top, filter, fold, graph, full)
+    report: Report | RanksReport
+    if len(traces) == 1 and len(labels) <= 1 and not (os.path.isdir(traces[0]) or merge or scheduler):
+        report = _one(traces[0], labels[0] if labels else None, view)
+    else:
+        from kernelmark.ranks.survey import survey
+
+        found = survey(traces, labels)
+        inputs = [path for file in found.files for path in (file.trace, file.labels) if path]
+        outputs.check(output, form, inputs, force)
+        if len(found.files) == 1 and not (found.unreadable or merge or scheduler):
+            report = _one(found.files[0].trace, found.files[0].labels, view)
+        else:
+            if merge:
+                _check_merge(merge, output, inputs, force)
+            report = _many(found, view, jobs, scheduler, merge)
+    show_warnings(report.warnings)
+    outputs.deliver(report, output, form)
+
+
+def _one(trace: str, labels: str | None, view: View) -> Report:
+    from kernelmark.analyse.analysis import Analysis
+    from kernelmark.pipeline import load
+    from kernelmark.present.report import Report
+
+    with progress_bar() as progress:
+        return Report(Analysis(load(trace, labels, progress=progress)), view)
+
+
+def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool) -> None:
+    from kernelmark.write.timeline import check_format
+
+    check_output(merge, inputs, overwrite=force)
+    check_format(merge)
+    if output and os.path.realpath(output) == os.path.realpath(merge):
+        raise KernelmarkError(f"{merge} is named for both the report and the timeline. Give each its own name.")
+
+
+def _many(found: Survey, view: View, jobs: int | None, scheduler: str | None, merge: str | None) -> RanksReport:
+    from kernelmark.ranks.reduce import labelled_ranks, summarise_ranks
+
+    if view.graph is not None:
+        raise KernelmarkError(f"--graph is for one trace, and {found.where} gives several. Use --filter instead.")
+    with progress_bar() as progress:
+        report = summarise_ranks(found, view, jobs, scheduler, progress)
+    if merge:
+        from kernelmark.write.timeline import write_merged
+
+        with progress_bar() as progress:
+            written = write_merged(labelled_ranks(found, report, progress), merge, progress=progress)
+        show_warnings(written.warnings)
+        held = f"{counted(len(report.ranks), 'rank')}, {counted(written.events, 'GPU event')}"
+        say(f"Wrote {merge}: {held}. Open it at https://ui.perfetto.dev")
+    return report

@@ -1,0 +1,1 @@
+"""The numbers of `analyse`, put into words, tables and files."""

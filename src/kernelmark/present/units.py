@@ -1,0 +1,56 @@
+"""Numbers as people read them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+def _scaled(value: float, units: tuple[str, ...]) -> str:
+    step = 0
+    while abs(value) >= 999.5 and step < len(units) - 1:
+        value, step = value / 1000, step + 1
+    decimals = 0 if step == 0 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:,.{decimals}f} {units[step]}"
+
+
+def time(ns: float) -> str:
+    return _scaled(ns, ("ns", "µs", "ms", "s"))
+
+
+def size(count: float | None) -> str:
+    return "" if count is None else _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+
+
+def rate(per_s: float | None, unit: float) -> str:
+    if per_s is None:
+        return ""
+    return f"{per_s / unit:,.{0 if per_s >= 100 * unit else 1 if per_s >= unit else 3}f}"
+
+
+def percent(part: float, whole: float, decimals: int = 0) -> str:
+    """Never rounded to nothing or to everything."""
+    share, least = 100 * part / whole if whole else 0.0, 10.0**-decimals
+    if 0 < share < least / 2:
+        return f"<{least:.{decimals}f}%"
+    return f"{min(share, 100 - least) if share < 100 else share:.{decimals}f}%"
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) or value >= 100 else f"{value:,.1f}"
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One unit for all the times in a table, so that they compare by eye."""
+
+    unit: str
+    ns: int
+    decimals: int
+
+    @classmethod
+    def reaching(cls, longest_ns: float) -> Scale:
+        unit, ns = ("µs", 10**3) if longest_ns < 1e7 else ("ms", 10**6) if longest_ns < 1e10 else ("s", 10**9)
+        return cls(unit, ns, 2 if longest_ns < 100 * ns or (ns > 1000 and longest_ns < 1000 * ns) else 1)
+
+    def __call__(self, ns: float | None, sign: str = "") -> str:
+        return "" if ns is None else f"{ns / self.ns:{sign},.{self.decimals}f}"
