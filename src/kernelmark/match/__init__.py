@@ -1,1 +1,1 @@
-"""Decides which node, and so which label, each GPU event has."""
+"""Joining GPU events with labels. `join.label_trace` is the way in; docs/matching.md explains the rules."""

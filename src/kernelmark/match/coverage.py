@@ -1,0 +1,86 @@
+"""How much of the graphs' time has a label, and why the rest has none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.model.labelled import Labelled, Match
+from kernelmark.model.text import counted
+
+REASONS = {
+    "no_labels": "has no labels to match",
+    "unknown_graph": "is in replays that fit no labelled graph",
+    "ambiguous": "fits several nodes that share no scope",
+    "extra_record": "is in records that no node accounts for",
+    "outside_scopes": "was captured outside every scope",
+}
+_BLOCK = 1 << 18
+
+
+@dataclass(frozen=True)
+class Share:
+    events: int = 0
+    sum_ns: int = 0
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Of the events of graph replays. An event is labelled if it has a path."""
+
+    total: Share
+    labelled: Share
+    unlabelled: dict[str, Share]
+    """By key of `REASONS`, the largest first. Reasons that do not apply are left out."""
+
+    def fraction(self, part: Share) -> float:
+        """The part's share of graph time, or of graph events where nothing is timed."""
+        if self.total.sum_ns:
+            return part.sum_ns / self.total.sum_ns
+        return part.events / self.total.events if self.total.events else 0.0
+
+    @property
+    def share(self) -> float:
+        return self.fraction(self.labelled)
+
+    @property
+    def sentence(self) -> str:
+        if not self.total.events:
+            return "The trace has no graph replays."
+        events = f"{self.labelled.events:,} of {counted(self.total.events, 'event')}"
+        parts = [f"{self._percent(self.labelled)} of graph time is labelled ({events})"]
+        parts += [f"{self._percent(part)} {REASONS[reason]}" for reason, part in self.unlabelled.items()]
+        return "; ".join(parts) + "."
+
+    def _percent(self, part: Share) -> str:
+        """Rounding never turns some into all or none."""
+        if part.events in (0, self.total.events):
+            return "100%" if part.events else "0%"
+        percent = 100 * self.fraction(part)
+        return "under 0.1%" if percent < 0.1 else f"{min(percent, 99.9):.1f}%"
+
+
+def coverage(labelled: Labelled) -> Coverage:
+    attribution, names = labelled.attribution, list(REASONS)
+    reason_of = np.full(len(Match), names.index("outside_scopes"), np.int8)
+    reason_of[Match.NONE] = names.index("no_labels")
+    reason_of[Match.UNKNOWN_GRAPH] = names.index("unknown_graph" if attribution.labels.graphs else "no_labels")
+    reason_of[Match.AMBIGUOUS] = names.index("ambiguous")
+    reason_of[Match.EXTRA_RECORD] = names.index("extra_record")
+    has_path = np.array([bool(label.path) for label in attribution.table] + [False])
+    events, time = np.zeros(len(names) + 1, np.int64), np.zeros(len(names) + 1, np.int64)
+    for start in range(0, len(labelled.replay), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        graphed = labelled.replay[block] >= 0
+        reason = np.where(has_path[attribution.label[block]], len(names), reason_of[attribution.match[block]])[graphed]
+        duration = np.maximum(labelled.trace.gpu.duration[block][graphed], 0)
+        counts = np.bincount(reason, minlength=len(events))
+        events += counts
+        for index in np.flatnonzero(counts):
+            time[index] += duration[reason == index].sum(dtype=np.int64)
+    *rest, known = map(Share, events.tolist(), time.tolist())
+    reasons = sorted(zip(names, rest, strict=True), key=lambda item: -item[1].sum_ns)
+    return Coverage(
+        Share(int(events.sum()), int(time.sum())), known, {why: part for why, part in reasons if part.events}
+    )

@@ -1,0 +1,53 @@
+"""When a replay that differs from a graph is still taken to be of that graph.
+
+A graph that the labels lack can look just like a known one with records lost or added. What tells them apart is that
+damage is rare and differs from one replay to the next, while another graph differs in the same way every time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernelmark.match.fit import Fit
+
+MAX_SLACK = 2
+"""How many records of one replay may be out of order."""
+LOSSY_SHAPES = 3
+"""A graph that comes with this many different sets of records missing shows that the profiler was losing records."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of a replay and a graph, besides their records."""
+
+    identified: bool
+    """The launch names the graph, or another replay of the same executable fits it exactly."""
+    witnessed: bool
+    """Another replay fits the graph exactly."""
+    repeated: bool
+    """Another replay differs from the graph in the same way."""
+    lossy: bool
+    """Large losses are to be expected: the replay is at an end of the trace, or the profiler was losing records."""
+
+
+def convincing(fit: Fit, slack: int, evidence: Evidence) -> bool:
+    missing, extra, matched = fit.missing + slack, fit.extra + slack, fit.matched - slack
+    size = fit.pattern.size
+    if evidence.identified:
+        return matched > extra or not (missing or extra)
+    if fit.contradicted or matched < 1:
+        return False
+    if not missing and not extra:
+        return True
+    if evidence.repeated or fit.pattern.nameless:
+        return False
+    if evidence.witnessed:
+        return missing + extra <= max(1, size // 4) or (evidence.lossy and extra <= matched // 10)
+    if matched < 3 or (missing and extra):
+        return False
+    return missing + extra <= max(1, size // 10) or (evidence.lossy and not extra and 2 * matched >= size)
+
+
+def most_strangers(records: int) -> int:
+    """More records than this with unknown signatures are never `convincing`."""
+    return max(1, records // 2)

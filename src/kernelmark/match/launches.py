@@ -1,0 +1,170 @@
+"""Which GPU events belong to one graph launch, and which launches left the same records."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.match.arrays import distinct_rows, filled, find, gather, split_by
+from kernelmark.model.trace import Bools, Ints, Trace
+
+CHUNK_EVENTS = 1 << 16
+"""Replays are worked on as matrices of about this many events, which bounds every temporary."""
+
+
+@dataclass
+class Launches:
+    """One row per replay, by start time."""
+
+    trace: Trace
+    correlation: Ints
+    call: Ints
+    exec_id: Ints
+    """The graph id that the replay's events report; -1 where they report none, or several."""
+    size: Ints
+    offset: Ints
+    """Where the replay's events begin in `events`."""
+    events: Ints
+    """Indexes of GPU events: replay by replay, and in file order within each."""
+    replay: Ints
+    """Per GPU event, its row; -1 for eager work."""
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    def chunks(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """Some rows at a time, with their events as a matrix. All the rows are of one size."""
+        if len(rows):
+            size = int(self.size[rows[0]])
+            step = max(1, CHUNK_EVENTS // size)
+            for at in range(0, len(rows), step):
+                some = rows[at : at + step]
+                yield some, self.events[self.offset[some][:, None] + np.arange(size)]
+
+    def cut_off(self) -> Bools:
+        """Replays of which the profiler may have seen only a part: begun before it started, or ended by a cut."""
+        cut = np.zeros(len(self), bool)
+        if len(self):
+            cut[0] = self.call[0] < 0
+            cut[-1] |= self.trace.partial
+        return cut
+
+
+def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
+    """Group events by correlation. `known` holds correlations that are graph launches for certain."""
+    gpu = trace.gpu
+    correlation = _correlations(trace)
+    if not len(gpu):
+        none = filled(0)
+        return Launches(trace, none, none, none, none, none, none, none)
+    runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1]))
+    lengths = np.diff(runs, append=len(gpu))
+    values, owner = np.unique(correlation[runs], return_inverse=True)
+    size = np.bincount(owner, lengths).astype(np.int64)
+    call = find(trace.calls.correlation, values)
+
+    def per_launch(reduce: np.ufunc, column: Ints, initial: int) -> Ints:
+        result = np.full(len(values), initial, np.int64)
+        reduce.at(result, owner, reduce.reduceat(column, runs).astype(np.int64))
+        return result
+
+    highest_id = per_launch(np.maximum, gpu.graph_id, -1)
+    is_kernel = np.array([signature.type == "kernel" for signature in trace.signatures], np.int8)
+    has_kernel = per_launch(np.maximum, is_kernel[gpu.signature], 0) > 0
+    name = gather(trace.calls.name, call)
+    launches_graph = np.array(["GraphLaunch" in text for text in trace.names] + [False])
+    # Old profilers call every API that they do not know "INVALID".
+    unexplained = np.array([text == "INVALID" for text in trace.names] + [True])
+    is_replay = launches_graph[name] | np.isin(values, list(known)) | (highest_id > 0)
+    is_replay |= unexplained[name] & (size > 1) & has_kernel & (highest_id < 0) & (values > 0)
+    is_replay &= values != -1
+
+    never = np.iinfo(np.int64).max
+    start = per_launch(np.minimum, np.where(gpu.timed, gpu.start, np.int64(never)), never)
+    chosen = np.flatnonzero(is_replay)
+    chosen = chosen[np.argsort(start[chosen], kind="stable")]
+    lowest_id = per_launch(
+        np.minimum, np.where(gpu.graph_id > 0, gpu.graph_id, np.iinfo(gpu.graph_id.dtype).max), never
+    )
+    exec_id = np.where(lowest_id == highest_id, highest_id, -1)
+    row = filled(len(values))
+    row[chosen] = np.arange(len(chosen))
+    replay = np.repeat(row[owner], lengths)
+    size = size[chosen]
+    events = np.argsort(replay, kind="stable")[len(gpu) - int(size.sum()) :].astype(np.int32)
+    offset = np.cumsum(size) - size
+    return Launches(trace, np.maximum(values[chosen], -1), call[chosen], exec_id[chosen], size, offset, events, replay)
+
+
+def _correlations(trace: Trace) -> Ints:
+    """The column, with numbers below -1 for graph events that have none: a node's nth record is of the nth replay."""
+    gpu = trace.gpu
+    orphans = np.flatnonzero((gpu.correlation <= 0) & (gpu.graph_id > 0))
+    if not len(orphans):
+        return gpu.correlation
+    orphans = orphans[np.lexsort((gpu.start[orphans], gpu.node_id[orphans], gpu.graph_id[orphans]))]
+    graph = np.unique(gpu.graph_id[orphans], return_inverse=True)[1]
+    node = graph.astype(np.int64) << 33 | (gpu.node_id[orphans].astype(np.int64) + 1)
+    turn = np.arange(len(orphans)) - np.searchsorted(node, node)
+    correlation = gpu.correlation.astype(np.int64)
+    correlation[orphans] = -2 - (graph * len(orphans) + turn)
+    return correlation
+
+
+@dataclass
+class Census:
+    """The replays that left the same records, in whatever order. A *symbol* is one distinct record."""
+
+    rows: Ints
+    keys: Ints
+    """Sorted, one per symbol. See `record_keys`."""
+    counts: Ints
+    exec_id: int
+    named: int
+    """The graph that the launch is known to be of; -1 where that is not known."""
+
+    @property
+    def signature(self) -> Ints:
+        return (self.keys >> 1) & ((1 << _ID_SHIFT - 1) - 1)
+
+    @property
+    def node_id(self) -> Ints:
+        return (self.keys >> _ID_SHIFT) - 1
+
+    @property
+    def timed(self) -> Bools:
+        return np.equal(self.keys & 1, 0)
+
+    def symbols(self, trace: Trace, events: Ints) -> Ints:
+        return np.searchsorted(self.keys, record_keys(trace, events, self.exec_id > 0)).astype(np.int32)
+
+
+_ID_SHIFT = 30
+
+
+def record_keys(trace: Trace, events: Ints, with_ids: bool) -> Ints:
+    """Node id, signature and whether the event is untimed, packed into one number."""
+    gpu = trace.gpu
+    keys = gpu.signature[events].astype(np.int64) << 1 | (gpu.duration[events] < 0)
+    if with_ids:
+        keys |= (gpu.node_id[events].astype(np.int64) + 1) << _ID_SHIFT
+    return keys
+
+
+def take_census(launches: Launches, named: Ints) -> list[Census]:
+    """Sort the replays by what they left. `named` gives each row's `Census.named`."""
+    found: dict[tuple[int, int, bytes], list[Ints]] = {}
+    for alike in split_by(np.arange(len(launches)), launches.size * 2 + (launches.exec_id > 0)):
+        for rows, events in launches.chunks(alike):
+            keys = np.sort(record_keys(launches.trace, events, launches.exec_id[rows[0]] > 0), axis=1)
+            first, which = distinct_rows(np.column_stack([launches.exec_id[rows], named[rows], keys]))
+            for at, same in zip(first, split_by(rows, which), strict=True):
+                key = int(launches.exec_id[same[0]]), int(named[same[0]]), keys[at].tobytes()
+                found.setdefault(key, []).append(same)
+    censuses = []
+    for (exec_id, graph, content), parts in found.items():
+        keys, counts = np.unique(np.frombuffer(content, np.int64), return_counts=True)
+        censuses.append(Census(np.concatenate(parts), keys, counts, exec_id, graph))
+    return censuses

@@ -1,0 +1,107 @@
+"""From one graph's fit to each record's label, and from several graphs' labels to what they share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.match.arrays import distinct_rows, filled, gather
+from kernelmark.match.fit import Fit
+from kernelmark.match.launches import Launches
+from kernelmark.match.order import follows_record_order, in_arrival_order
+from kernelmark.match.structure import Solver
+from kernelmark.match.table import LabelTable
+from kernelmark.model.labelled import Match
+from kernelmark.model.trace import Ints
+
+
+@dataclass
+class Option:
+    """Graphs that some replays may be of. They all have the fit's pattern."""
+
+    fit: Fit
+    graphs: tuple[int, ...]
+
+
+@dataclass
+class Outcome:
+    """One row per replay, with its records in file order."""
+
+    label: Ints
+    node: Ints
+    match: Ints
+    slack: Ints
+    """Per row. See `Placement.slack`."""
+
+
+class Labeller:
+    def __init__(self, launches: Launches, table: LabelTable) -> None:
+        self._trace = launches.trace
+        self._table = table
+        self._solver = Solver()
+        self._arrival_order = bool((launches.exec_id <= 0).any()) and in_arrival_order(launches)
+        self._vertex_labels: dict[tuple[int, ...], Ints] = {}
+
+    def outcome(self, option: Option, events: Ints, symbols: Ints, max_slack: int) -> Outcome:
+        fit = option.fit
+        if fit.by_id_alone:
+            return self._known(option, fit.claimed[symbols], Match.NODE_ID)
+        start = self._trace.gpu.start[events]
+        order = fit.pattern.record_order
+        if order is None or not self._arrival_order or fit.census.exec_id > 0:
+            return self._by_structure(option, symbols, start, max_slack)
+        ordered = follows_record_order(fit, symbols, start)
+        if not ordered.any():
+            return self._by_structure(option, symbols, start, max_slack)
+        how = Match.STRUCTURE if fit.pattern.graph.record_order is None else Match.RECORD_ORDER
+        outcome = self._known(option, np.tile(order, (len(events), 1)), how)
+        if not ordered.all():
+            rest = self._by_structure(option, symbols[~ordered], start[~ordered], max_slack)
+            outcome.label[~ordered], outcome.node[~ordered] = rest.label, rest.node
+            outcome.match[~ordered], outcome.slack[~ordered] = rest.match, rest.slack
+        return outcome
+
+    def _labels(self, option: Option) -> Ints:
+        """Per vertex, what its node's labels in all the option's graphs share."""
+        if option.graphs not in self._vertex_labels:
+            graphs, positions = self._table.labels.graphs, option.fit.pattern.dag.positions
+            shared, *others = (self._table.of_nodes(graphs[index], positions) for index in option.graphs)
+            for labels in others:
+                shared = self._table.shared(shared, labels)
+            self._vertex_labels[option.graphs] = shared
+        return self._vertex_labels[option.graphs]
+
+    def _known(self, option: Option, vertices: Ints, how: Match) -> Outcome:
+        positions = np.array(option.fit.pattern.dag.positions, np.int32)
+        match = np.where(vertices < 0, np.int8(Match.EXTRA_RECORD), np.int8(how))
+        label = gather(self._labels(option), vertices)
+        return Outcome(label, gather(positions, vertices), match, filled(len(vertices), 0))
+
+    def _by_structure(self, option: Option, symbols: Ints, start: Ints, max_slack: int) -> Outcome:
+        fit, row = option.fit, np.arange(len(symbols))[:, None]
+        start = np.where(fit.census.timed[symbols], start, np.int64(np.iinfo(np.int64).max))
+        by_start = np.argsort(start, axis=1, kind="stable")
+        symbols, start = symbols[row, by_start], start[row, by_start][:, : int(fit.timed_count.sum())]
+        ticks = np.cumsum(np.diff(start, axis=1, prepend=start[:, :1]) > 0, axis=1, dtype=np.int32)
+        shapes, shape = distinct_rows(np.hstack([symbols, ticks]))
+        symbols = symbols[shapes]
+        placed = self._solver.place(fit, symbols, ticks[shapes], max_slack)
+
+        label = self._table.shared_in_runs(self._labels(option)[placed.pool], placed.first, placed.last)
+        label[placed.doubtful] = -1
+        vertex = placed.pool.take(placed.first, mode="clip")
+        certain = (placed.first == placed.last) & ~placed.doubtful
+        node = np.where(certain & ~fit.is_body[vertex], np.array(fit.pattern.dag.positions, np.int32)[vertex], -1)
+        match = np.select(
+            [certain & (fit.claimed[symbols] == vertex), certain, placed.first <= placed.last],
+            [Match.NODE_ID, Match.STRUCTURE, Match.AMBIGUOUS],
+            Match.EXTRA_RECORD,
+        )
+
+        def in_file_order(values: Ints) -> Ints:
+            result = filled(by_start.shape)
+            result[row, by_start] = values[shape]
+            return result
+
+        return Outcome(in_file_order(label), in_file_order(node), in_file_order(match), placed.slack[shape])

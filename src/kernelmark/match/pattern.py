@@ -1,0 +1,133 @@
+"""Graphs as a replay sees them. Graphs that look the same are one pattern, and are matched once."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.match.dag import CONDITIONAL, Dag
+from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID, Dim3, Graph, Labels
+from kernelmark.model.trace import Ints, Signature
+
+_DRIVER_KERNEL = re.compile(
+    r"(?:(?P<memcpy>memcpy\d*(?:_\w+)?|__amd_rocclr_copy\w+)|memset\d*(?:_\w+)?|__amd_rocclr_fill\w+)"
+)
+
+
+class Look(NamedTuple):
+    """A node's signature. A part that is None fits anything."""
+
+    type: str
+    name: str | None
+    grid: Dim3 | None
+    block: Dim3 | None
+    bytes: int | None
+
+
+def work_type(signature: Signature) -> str:
+    """The type of node behind a record. The driver runs some copies and memsets as kernels of its own."""
+    found = _DRIVER_KERNEL.fullmatch(signature.name) if signature.type == "kernel" else None
+    if found is None:
+        return signature.type
+    return "memcpy" if found["memcpy"] else "memset"
+
+
+class Pattern:
+    def __init__(self, graph: Graph, signatures: list[Signature]) -> None:
+        self.graph = graph
+        self.graphs: list[int] = []
+        """The indexes of all the graphs that look like this."""
+        types = [node.type for node in graph.nodes]
+        self.kernels = types.count("kernel")
+        self.copies = types.count("memcpy")
+        self.size = sum(kind in RECORDED_TYPES for kind in types)
+        self.conditional = CONDITIONAL in types
+        self._signatures = signatures
+        self._fitting: dict[int, tuple[int, ...]] = {}
+
+    @cached_property
+    def dag(self) -> Dag:
+        return Dag(self.graph)
+
+    @cached_property
+    def _numbered(self) -> tuple[dict[Look, int], Ints]:
+        numbers: dict[Look, int] = {}
+        nodes = map(self.graph.nodes.__getitem__, self.dag.positions)
+        column = [numbers.setdefault(Look(n.type, n.name, n.grid, n.block, n.bytes), len(numbers)) for n in nodes]
+        return numbers, np.array(column, np.int64)
+
+    @cached_property
+    def looks(self) -> list[Look]:
+        return list(self._numbered[0])
+
+    @property
+    def look(self) -> Ints:
+        """Per vertex, an index into `looks`."""
+        return self._numbered[1]
+
+    @cached_property
+    def nameless(self) -> bool:
+        """Most kernels have no name to check, so a near fit is no evidence."""
+        return 2 * sum(node.type == "kernel" and node.name is None for node in self.graph.nodes) > self.kernels
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return [self.graph.node_id(position) for position in self.dag.positions]
+
+    @cached_property
+    def vertex_by_id(self) -> dict[int, int]:
+        return {node_id: vertex for vertex, node_id in enumerate(self.ids) if node_id != UNKNOWN_ID}
+
+    @cached_property
+    def record_order(self) -> Ints | None:
+        """The vertex behind each record of a whole replay, in order of arrival."""
+        if self.conditional:
+            return None
+        if self.graph.record_order is None:
+            return np.arange(self.size) if self.dag.is_chain else None
+        order = [self.vertex_by_id.get(node_id, -1) for node_id in self.graph.record_order]
+        return np.array(order) if set(order) == set(range(self.size)) else None
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, str | None], dict[Dim3 | int | None, list[int]]]:
+        """Looks by type and name, then by grid or bytes."""
+        index: dict[tuple[str, str | None], dict[Dim3 | int | None, list[int]]] = {}
+        for number, look in enumerate(self.looks):
+            name, size = (look.name, look.grid) if look.type == "kernel" else (None, look.bytes)
+            index.setdefault((look.type, name), {}).setdefault(size, []).append(number)
+        return index
+
+    def fitting(self, signature: int) -> tuple[int, ...]:
+        """The looks of the nodes that could have left a record with this signature."""
+        if signature not in self._fitting:
+            record = self._signatures[signature]
+            if record.type != "kernel":
+                found = self._sized(record.type, None, record.bytes)
+            else:
+                work = work_type(record)
+                found = self._sized("kernel", record.name, record.grid)
+                found += self._sized(work, None, record.grid if work == "kernel" else None)
+                if record.block is not None:
+                    found = [look for look in found if self.looks[look].block in (None, record.block)]
+            self._fitting[signature] = tuple(found)
+        return self._fitting[signature]
+
+    def _sized(self, kind: str, name: str | None, size: Dim3 | int | None) -> list[int]:
+        by_size = self._index.get((kind, name), {})
+        if size is None:
+            return [look for looks in by_size.values() for look in looks]
+        return by_size.get(size, []) + by_size.get(None, [])
+
+
+def find_patterns(labels: Labels, signatures: list[Signature]) -> list[Pattern]:
+    patterns: dict[object, Pattern] = {}
+    for index, graph in enumerate(labels.graphs):
+        nodes = tuple((node.type, node.name, node.grid, node.block, node.bytes, node.id) for node in graph.nodes)
+        key = nodes, tuple(graph.edges), tuple(graph.record_order or ())
+        if key not in patterns:
+            patterns[key] = Pattern(graph, signatures)
+        patterns[key].graphs.append(index)
+    return [pattern for pattern in patterns.values() if pattern.size or pattern.conditional]

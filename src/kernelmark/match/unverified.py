@@ -1,0 +1,53 @@
+"""Joining PyTorch's annotations, which hold ids and no signatures."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelmark.match.arrays import find, gather, split_by
+from kernelmark.match.launches import Launches
+from kernelmark.match.table import LabelTable
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Attribution, Match
+from kernelmark.model.labels import UNDESCRIBED, Labels
+
+
+def is_unverifiable(labels: Labels) -> bool:
+    return any(g.nodes for g in labels.graphs) and all(n.type == UNDESCRIBED for g in labels.graphs for n in g.nodes)
+
+
+def join_by_id(launches: Launches, table: LabelTable, into: Attribution) -> str:
+    """Label what the ids name, and return the warning that says so. Raises where they name nothing."""
+    trace, labels = launches.trace, table.labels
+    events = launches.events[(trace.gpu.graph_id[launches.events] > 0) & (trace.gpu.node_id[launches.events] >= 0)]
+    if not len(events):
+        raise KernelmarkError(
+            f"{labels.source} holds PyTorch's annotations, which name nodes by id, and {trace.name} has no node ids. "
+            "Profile with PyTorch 2.12 or later or with kernelmark.profile(), or write labels that need no ids "
+            "with kernelmark.save_labels()."
+        )
+    graphs = {exec_id: graph for graph in labels.graphs for exec_id in graph.exec_ids}
+    ran, unmet = [], 0
+    for own in split_by(events, trace.gpu.graph_id[events]):
+        ran.append(int(trace.gpu.graph_id[own[0]]))
+        if graph := graphs.get(ran[-1]):
+            positions = range(len(graph.nodes))
+            node = find(np.array([graph.node_id(position) for position in positions]), trace.gpu.node_id[own])
+            if (node >= 0).any():
+                into.label[own] = gather(table.of_nodes(graph, positions), node)
+                into.match[own] = Match.UNVERIFIED_ID
+                unmet += len(graph.nodes) - len(np.unique(node[node >= 0]))
+    if not (into.match == Match.UNVERIFIED_ID).any():
+        raise KernelmarkError(
+            f"No id in {labels.source} occurs in {trace.name}: the annotations are for graph {_some(sorted(graphs))}, "
+            f"and the trace ran graph {_some(ran)}. Use the annotations that the profiled process saved."
+        )
+    doubt = f" {unmet:,} of its nodes left no record in graphs that ran, which suggests that it is." if unmet else ""
+    return (
+        f"{labels.source} holds no kernel signatures, so it was joined by id alone and the match is unverified: "
+        f"if it is from another run, labels may be wrong.{doubt} kernelmark.save_labels() writes labels that are checked."
+    )
+
+
+def _some(ids: list[int]) -> str:
+    return ", ".join(map(str, ids[:5])) + (", ..." if len(ids) > 5 else "")

@@ -1,0 +1,99 @@
+"""The rules of a label file that its types cannot express."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernelmark.model.labels import UNKNOWN_ID, Graph, Labels
+
+MAX_SCOPE_DEPTH = 1000
+MAX_VALUE_DEPTH = 32
+_MAX_NUMBER = 2**32 - 1
+
+
+def find_fault(labels: Labels) -> str | None:
+    """The first broken rule, in words."""
+    return next(_faults(labels), None)
+
+
+def _faults(labels: Labels) -> Iterator[str]:
+    yield from _scope_faults(labels)
+    for index, graph in enumerate(labels.graphs):
+        for fault in _graph_faults(graph, len(labels.scopes)):
+            yield f"graphs[{index}].{fault}"
+
+
+def _scope_faults(labels: Labels) -> Iterator[str]:
+    scopes = labels.scopes
+    for index, scope in enumerate(scopes):
+        if scope.parent is not None and not 0 <= scope.parent < len(scopes):
+            yield f"scopes[{index}].parent is {scope.parent}, and there are {len(scopes)} scopes"
+        if isinstance(scope.lane, int) and abs(scope.lane) > _MAX_NUMBER:
+            yield f"scopes[{index}].lane is too large a number"
+        if _too_deep(scope.fields):
+            yield f"scopes[{index}].fields is nested more than {MAX_VALUE_DEPTH} deep"
+    depths: dict[int | None, int] = {None: 0}
+    for index in range(len(scopes)):
+        trail: dict[int, None] = {}
+        at: int | None = index
+        while at is not None and at not in depths:
+            if at in trail:
+                yield f"scopes[{at}] is its own ancestor, so the scopes form a cycle"
+            trail[at] = None
+            at = scopes[at].parent
+        if depths[at] + len(trail) > MAX_SCOPE_DEPTH:
+            yield f"scopes[{index}] is nested more than {MAX_SCOPE_DEPTH} deep"
+        depths.update((step, depth) for depth, step in enumerate(reversed(trail), depths[at] + 1))
+
+
+def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
+    ids: set[int] = set()
+    for position, node in enumerate(graph.nodes):
+        if node.scope is not None and not 0 <= node.scope < scopes:
+            yield f"nodes[{position}].scope is {node.scope}, and there are {scopes} scopes"
+        if node.stream is not None and not 0 <= node.stream <= _MAX_NUMBER:
+            yield f"nodes[{position}].stream is out of range"
+        if node.fields and _too_deep(node.fields):
+            yield f"nodes[{position}].fields is nested more than {MAX_VALUE_DEPTH} deep"
+        node_id = position if node.id is None else node.id
+        if not UNKNOWN_ID <= node_id <= _MAX_NUMBER:
+            yield f"nodes[{position}].id is out of range"
+        if node_id != UNKNOWN_ID and node_id in ids:
+            yield f"nodes[{position}] has the id {node_id}, as another node does"
+        ids.add(node_id)
+    size = len(graph.nodes)
+    for index, (parent, child) in enumerate(graph.edges):
+        if not (0 <= parent < size and 0 <= child < size):
+            yield f"edges[{index}] is [{parent}, {child}], and there are {size} nodes"
+    if _has_cycle(graph):
+        yield "edges form a cycle"
+    if graph.record_order is not None:
+        # Nodes whose ids could not be derived still report some, so an order may hold ids that we do not know.
+        strangers = [] if UNKNOWN_ID in ids else [node_id for node_id in graph.record_order if node_id not in ids]
+        if strangers:
+            yield f"record_order holds {strangers[0]}, which is no node's id"
+
+
+def _has_cycle(graph: Graph) -> bool:
+    if all(parent < child for parent, child in graph.edges):
+        return False
+    children: list[list[int]] = [[] for _ in graph.nodes]
+    waiting = [0] * len(graph.nodes)
+    for parent, child in graph.edges:
+        children[parent].append(child)
+        waiting[child] += 1
+    ready = [position for position, count in enumerate(waiting) if not count]
+    while ready:
+        for child in children[ready.pop()]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                ready.append(child)
+    return any(waiting)
+
+
+def _too_deep(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list) and (not room or _too_deep(item, room - 1)):
+            return True
+    return False
