@@ -27,7 +27,8 @@ from kernelmark.write.options import LANES, LARGEST_STREAM, TimelineOptions
     "-o",
     "--output",
     metavar="OUT",
-    help="Ends in .json, .json.gz, .json.zst or .pftrace.  [default: X.annotated.json[.gz], beside TRACE]",
+    help="Ends in .json, .json.gz, .json.zst, .pftrace, or .html for the report's page.  "
+    "[default: X.annotated.json[.gz], beside TRACE]",
 )
 @click.option(
     "--lanes",
@@ -60,27 +61,36 @@ def command(
     """Write TRACE as a timeline in which the kernels of graph replays have their names."""
     from kernelmark.match.coverage import coverage
     from kernelmark.pipeline import load
-    from kernelmark.write.timeline import check_format, write_timeline
+    from kernelmark.write.timeline import Written, check_format, write_timeline
 
     if lanes == "none" and default_stream is not None:
         raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")
     options = TimelineOptions(lanes, default_stream, replays, python_frames=not no_python_frames)
     output = default_output(trace) if output is None else output
     check_output(output, filter(None, [trace, labels]), overwrite=force)
-    check_format(output)
+    page = output.lower().endswith((".html", ".htm"))
+    if not page:
+        check_format(output)
     with progress_bar() as progress:
         labelled = load(trace, labels, progress=progress)
-        written = write_timeline(labelled, output, options, progress=progress)
+        total = len(labelled.trace.gpu)
+        if page:
+            from kernelmark.result import Result
+
+            Result(labelled).export(output)
+        written = Written(total, []) if page else write_timeline(labelled, output, options, progress=progress)
     show_warnings(labelled.warnings + written.warnings)
 
-    total = len(labelled.trace.gpu)
     events = ("" if written.events == total else f"{written.events:,} of ") + counted(total, "GPU event")
     share = f", {_percent(coverage(labelled).share)} of graph time labelled" if len(labelled.replays) else ""
-    first = "Unpack it with `zstd -d` and open" if output.lower().endswith(".zst") else "Open"
-    say(
-        f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. "
-        f"{first} it at https://ui.perfetto.dev"
-    )
+    say(f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. {_viewer(output, page)}")
+
+
+def _viewer(output: str, page: bool) -> str:
+    if page:
+        return "Open it in a browser."
+    unpack = "Unpack it with `zstd -d` and open" if output.lower().endswith(".zst") else "Open"
+    return f"{unpack} it at https://ui.perfetto.dev"
 
 
 def default_output(trace: str) -> str:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,16 +16,19 @@ from kernelmark.model.labels import Fields
 from kernelmark.model.progress import Progress
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Bools, Calls, Ints, RangeKind, Ranges
+from kernelmark.read.columns import track_of
 from kernelmark.read.events import SourceEvent, iter_batches
 from kernelmark.read.mend import loads
+from kernelmark.read.numbers import whole_number
 from kernelmark.read.schema import Role, role_of
 from kernelmark.write.args import ORIGINAL_STREAM, gained_args
-from kernelmark.write.intervals import changes, distinct
+from kernelmark.write.intervals import distinct
 from kernelmark.write.layout import Bystander, Layout
 from kernelmark.write.slim import PYTHON_FRAME
 from kernelmark.write.spans import SpanKind
 
 _LAUNCH_FLOWS = frozenset({"ac2g", "async", "async_cpu_to_gpu"})
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 _GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
 _RANGE_CATEGORIES = {RangeKind.OP: "cpu_op", RangeKind.ANNOTATION: "user_annotation", RangeKind.MODULE: PYTHON_FRAME}
 
@@ -45,7 +48,7 @@ class Event(msgspec.Struct, gc=False):
     row: int = -1
     """Indexes `Layout.rows`; -1 for what stays on the source's track."""
     link: int = -1
-    """The correlation, on a launch and on the first GPU event that it started: an arrow joins the two."""
+    """For an end of a launch's arrows: the correlation on the launch, and its own index on a GPU event."""
 
 
 class Block(NamedTuple):
@@ -60,7 +63,7 @@ class Block(NamedTuple):
     kind: Ints
     correlation: Ints
     """One more arg, unless it is -1."""
-    linked: Bools
+    link: Ints
     """As `Event.link`."""
 
 
@@ -70,18 +73,22 @@ class Drawing:
     def __init__(self, labelled: Labelled, layout: Layout, progress: Progress, stage: str) -> None:
         self.layout = layout
         self.tracks = labelled.trace.tracks
+        self.correlation = labelled.trace.gpu.correlation
         self.gpu_titles = {
             track.pid: f"GPU {track.pid if track.device is None else track.device}"
             for track in self.tracks
             if (track.pid, track.tid) in layout.streams
         }
-        self.thread_titles: dict[tuple[int | str, int | str], str] = {}
+        self.thread_titles: dict[tuple[int | str, str], str] = {}
         self.left_out = 0
         self._process_titles: dict[int | str, str] = {}
         self._labelled = labelled
         self._progress = progress
         self._stage = stage
-        self._linked = self._first_of_each_launch()
+        self._linked = self._events_with_a_launch()
+        linked = np.flatnonzero(self._linked).astype(np.int32)
+        self._by_correlation = linked[np.argsort(self.correlation[linked], kind="stable")]
+        self._sorted_correlations = self.correlation[self._by_correlation]
         self._gained: dict[object, Fields] = {}
 
     def process_title(self, pid: int | str) -> str:
@@ -103,20 +110,19 @@ class Drawing:
             yield from self._from_file()
         for row, start, duration, kind in self.layout.spans():
             nothing = np.full(len(row), -1)
-            yield Block(True, row, start, duration, self.layout.span_kinds, kind, nothing, nothing >= 0)
+            yield Block(True, row, start, duration, self.layout.span_kinds, kind, nothing, nothing)
 
-    def _first_of_each_launch(self) -> Bools:
-        """Only these get an arrow: thousands from one graph launch would hide the kernels."""
+    def launched_by(self, correlation: int) -> Ints:
+        """The GPU events at which a launch's arrows end."""
+        # With a Python int, numpy would copy a narrow column to compare.
+        wanted = self._sorted_correlations.dtype.type(correlation)
+        first, last = (self._sorted_correlations.searchsorted(wanted, side) for side in _SIDES)
+        return self._by_correlation[first:last]
+
+    def _events_with_a_launch(self) -> Bools:
         gpu, calls = self._labelled.trace.gpu, self._labelled.trace.calls
-        launched = np.unique(calls.correlation[self._shown(calls) & (calls.correlation >= 0)])
-        linked, waiting = np.zeros(len(gpu), np.bool_), np.ones(len(launched), np.bool_)
-        for events in self.layout.batches if len(launched) else ():
-            first = events[changes(gpu.correlation[events])]
-            correlation, position = np.unique(gpu.correlation[first], return_index=True)
-            launch = np.minimum(np.searchsorted(launched, correlation), len(launched) - 1)
-            new = (launched[launch] == correlation) & waiting[launch]
-            linked[first[position[new]]], waiting[launch[new]] = True, False
-        return linked
+        launched = calls.correlation[self._shown(calls) & (calls.correlation >= 0)]
+        return np.isin(gpu.correlation, launched) & gpu.timed & (self.layout.row >= 0)
 
     def _shown(self, table: Calls | Ranges) -> Bools:
         window = self.layout.window
@@ -134,7 +140,7 @@ class Drawing:
 
     def _from_file(self) -> Iterator[list[Event]]:
         trace, layout = self._labelled.trace, self.layout
-        launches = set(trace.gpu.correlation[self._linked].tolist())
+        launches = set(np.unique(self._sorted_correlations).tolist())
         bystanders: list[Event] = []
         for batch in iter_batches(trace, progress=lambda _, done, total: self._progress(self._stage, done, total)):
             events = []
@@ -146,8 +152,11 @@ class Drawing:
                 elif event.phase == "X" and (event.pid, event.tid) in layout.streams:
                     bystanders.append(event)
                     continue
-                elif type(correlation := event.args.get("correlation")) is int and correlation in launches:
-                    event.link = correlation if role_of(event.phase, event.category) is Role.CALL else -1
+                elif role_of(event.phase, event.category) is Role.CALL:
+                    correlation = whole_number(event.args.get("correlation"))
+                    if correlation is not None and correlation in launches:
+                        event.link = correlation
+                        launches.remove(correlation)  # A driver call inside the launch can have it too.
                 events.append(event)
             yield events
         yield self._place(bystanders)
@@ -172,15 +181,17 @@ class Drawing:
         others: dict[str, object] = {}
         if phase != "X":
             others = {key: value for key, value in (("bp", source.bp), ("s", source.s)) if value}
-        args = loads(source.args)
-        return Event(phase, source.cat, source.name, source.pid, source.tid, start, duration, args, source.id, others)
+        pid, tid = source.pid, source.tid
+        if not (isinstance(pid, int) and isinstance(tid, int)):
+            pid, tid = track_of(pid, tid)[:2]
+        return Event(phase, source.cat, source.name, pid, tid, start, duration, loads(source.args), source.id, others)
 
     def _note_title(self, source: SourceEvent) -> None:
-        title = loads(source.args).get("name")
+        title, track = loads(source.args).get("name"), track_of(source.pid, source.tid)
         if isinstance(title, str) and source.name == "process_name":
-            self._process_titles[source.pid] = title
+            self._process_titles[track.pid] = title
         elif isinstance(title, str) and source.name == "thread_name":
-            self.thread_titles[source.pid, source.tid] = title.strip()
+            self.thread_titles[track.pid, str(track.tid)] = title.strip()
 
     def _move(self, event: Event, index: int) -> None:
         gpu, attribution = self._labelled.trace.gpu, self._labelled.attribution
@@ -189,7 +200,7 @@ class Drawing:
         label, match = int(attribution.label[index]), int(attribution.match[index])
         event.args = self._gpu_args(event.args, label, match, row, self.tracks[gpu.track[index]].stream)
         if self._linked[index]:
-            event.link = int(gpu.correlation[index])
+            event.link = index
 
     def _place(self, events: list[Event]) -> list[Event]:
         bystanders = [
@@ -218,9 +229,9 @@ class Drawing:
         calls, shown = trace.calls, self._shown(trace.calls)
         kinds = [SpanKind("cuda_runtime", name, {}) for name in trace.names]
         correlation = calls.correlation[shown]
-        linked = np.isin(correlation, trace.gpu.correlation[self._linked])
+        link = np.where(np.isin(correlation, self._sorted_correlations), correlation, -1)
         start, duration = calls.start[shown], calls.duration[shown]
-        return Block(False, calls.track[shown], start, duration, kinds, calls.name[shown], correlation, linked)
+        return Block(False, calls.track[shown], start, duration, kinds, calls.name[shown], correlation, link)
 
     def _ranges(self) -> Block:
         trace = self._labelled.trace
@@ -235,7 +246,7 @@ class Drawing:
         ]
         nothing = np.full(len(shown), -1)
         start, duration = ranges.start[shown], ranges.duration[shown]
-        return Block(False, ranges.track[shown], start, duration, kinds, kind, nothing, nothing >= 0)
+        return Block(False, ranges.track[shown], start, duration, kinds, kind, nothing, nothing)
 
     def _gpu_block(self, events: Ints) -> Block:
         gpu, attribution = self._labelled.trace.gpu, self._labelled.attribution
@@ -245,8 +256,8 @@ class Drawing:
         kinds = [
             self._gpu_kind(*values) for values in zip(*(column[first].tolist() for column in columns), strict=True)
         ]
-        start, duration = gpu.start[events], gpu.duration[events]
-        return Block(True, columns[-1], start, duration, kinds, kind, gpu.correlation[events], self._linked[events])
+        start, duration, link = gpu.start[events], gpu.duration[events], np.where(self._linked[events], events, -1)
+        return Block(True, columns[-1], start, duration, kinds, kind, gpu.correlation[events], link)
 
     def _gpu_kind(
         self, signature: int, track: int, graph_id: int, node_id: int, fields: int, label: int, match: int, row: int

@@ -15,6 +15,11 @@ _LARGEST_LEAD_NS = 3600 * 10**9
 _LAUNCH_FLOW = b'"cat":"ac2g","name":"ac2g"'
 
 
+def first_start(trace: Trace) -> int:
+    starts = (table.start[table.duration >= 0] for table in (trace.gpu, trace.calls, trace.ranges))
+    return min((int(start.min()) for start in starts if len(start)), default=0)
+
+
 class Clock:
     """Wall time, counted from an hour before the first trace, so that later ones may begin earlier."""
 
@@ -25,8 +30,7 @@ class Clock:
     def offset(self, trace: Trace, title: str) -> int:
         """What to add to the trace's times."""
         origin = trace.origin_ns + (whole_number(trace.header.get("baseTimeNanoseconds")) or 0)
-        starts = [table.start[table.duration >= 0] for table in (trace.gpu, trace.calls, trace.ranges)]
-        first = min((int(start.min()) for start in starts if len(start)), default=0)
+        first = first_start(trace)
         if self.zero is None:
             self.zero = origin + first - _LARGEST_LEAD_NS
         if abs(origin + first - self.zero - _LARGEST_LEAD_NS) > _LARGEST_LEAD_NS // 2:
@@ -53,6 +57,7 @@ class MergedJson:
         self._offset, self._drawing = offset, drawing
         self._pids: dict[int | str, int] = {}
         self._ids: dict[object, int] = {}
+        self._threads: dict[tuple[int | str, int | str], bytes] = {}
         for pid in drawing.gpu_titles:
             self._pid(pid)
         for part in drawing.parts():
@@ -82,15 +87,18 @@ class MergedJson:
             self._next_id += 1
         return self._ids[key]
 
-    def _where(self, pid: int | str, tid: object) -> bytes:
-        return b'"pid":%d,"tid":%b' % (self._pid(pid), msgspec.json.encode(tid))
+    def _where(self, pid: int | str, tid: int | str) -> bytes:
+        if (pid, tid) not in self._threads:
+            self._threads[pid, tid] = b'"pid":%d,"tid":%b' % (self._pid(pid), msgspec.json.encode(tid))
+        return self._threads[pid, tid]
 
     def _time(self, start: int) -> bytes:
         return b'"ts":%d.%03d' % divmod(max(start + self._offset, 0), 1000)
 
     def _arrow(self, link: int, where: bytes, start: int, *, on_gpu: bool) -> bytes:
         phase = b'"f","bp":"e"' if on_gpu else b'"s"'
-        return b'{"ph":%b,"id":%d,%b,%b,%b}' % (phase, self._id(link), where, self._time(start), _LAUNCH_FLOW)
+        flow_id = self._id(int(self._drawing.correlation[link]) if on_gpu else link)
+        return b'{"ph":%b,"id":%d,%b,%b,%b}' % (phase, flow_id, where, self._time(start), _LAUNCH_FLOW)
 
     def _events(self, events: list[Event]) -> list[bytes]:
         found = []
@@ -101,7 +109,7 @@ class MergedJson:
             if event.args:
                 members["args"] = event.args
             where = self._where(event.pid, event.tid)
-            duration = b',"dur":%d.%03d' % divmod(event.duration, 1000) if event.phase == "X" else b""
+            duration = _duration(event.duration) if event.phase == "X" else b""
             found.append(b"%b,%b,%b%b}" % (msgspec.json.encode(members)[:-1], where, self._time(event.start), duration))
             if event.link >= 0:
                 found.append(self._arrow(event.link, where, event.start, on_gpu=event.row >= 0))
@@ -110,21 +118,20 @@ class MergedJson:
     def _block(self, block: Block) -> list[bytes]:
         threads = self._drawing.layout.rows if block.on_gpu else self._drawing.tracks
         wheres = {thread: self._where(*threads[thread][:2]) for thread in set(block.thread.tolist())}
-        heads = {}
+        heads: dict[int, tuple[bytes, bytes]] = {}
         for index in set(block.kind.tolist()):
             category, name, args = block.kinds[index]
             head = msgspec.json.encode({"ph": "X", "cat": category, "name": name, "args": args})[:-2]
             heads[index] = head, b"," if args else b""
         found = []
-        columns = block.thread, block.start, block.duration, block.kind, block.correlation, block.linked
-        for thread, start, duration, kind, correlation, linked in zip(*(c.tolist() for c in columns), strict=True):
+        columns = block.thread, block.start, block.duration, block.kind, block.correlation, block.link
+        for thread, start, duration, kind, correlation, link in zip(*(c.tolist() for c in columns), strict=True):
             head, comma = heads[kind]
-            head += b'%b"correlation":%d' % (comma, correlation) if correlation >= 0 else b""
-            found.append(
-                b'%b},%b,%b,"dur":%d.%03d}' % (head, wheres[thread], self._time(start), *divmod(duration, 1000))
-            )
-            if linked:
-                found.append(self._arrow(correlation, wheres[thread], start, on_gpu=block.on_gpu))
+            if correlation >= 0:
+                head += comma + b'"correlation":%d' % correlation
+            found.append(b"%b},%b,%b%b}" % (head, wheres[thread], self._time(start), _duration(duration)))
+            if link >= 0:
+                found.append(self._arrow(link, wheres[thread], start, on_gpu=block.on_gpu))
         return found
 
     def _names(self, title: str) -> list[bytes]:
@@ -133,8 +140,9 @@ class MergedJson:
         for pid, number in self._pids.items():
             facts.append(("process_name", pid, 0, {"name": f"{title}: {drawing.process_title(pid)}"}))
             facts.append(("process_sort_index", pid, 0, {"sort_index": number}))
-        for (pid, tid), name in drawing.thread_titles.items():
-            if pid in self._pids and (pid, tid) not in drawing.layout.streams:
+        rows = {row[:2] for row in drawing.layout.rows}
+        for pid, tid in [thread for thread in self._threads if thread not in rows]:
+            if name := drawing.thread_titles.get((pid, str(tid))):
                 facts.append(("thread_name", pid, tid, {"name": name}))
         for row in drawing.layout.rows:
             facts.append(("thread_name", row.pid, row.tid, {"name": row.title}))
@@ -143,3 +151,7 @@ class MergedJson:
             msgspec.json.encode({"ph": "M", "name": name, "pid": self._pid(pid), "tid": tid, "args": args})
             for name, pid, tid, args in facts
         ]
+
+
+def _duration(ns: int) -> bytes:
+    return b',"dur":%d.%03d' % divmod(ns, 1000)

@@ -16,7 +16,7 @@ from kernelmark.model.trace import Trace
 from kernelmark.write.chrome import write_chrome
 from kernelmark.write.drawing import Drawing
 from kernelmark.write.layout import Layout, lay_out
-from kernelmark.write.merged import Clock, MergedJson
+from kernelmark.write.merged import Clock, MergedJson, first_start
 from kernelmark.write.options import TimelineOptions
 from kernelmark.write.pftrace.writer import Pftrace
 
@@ -53,7 +53,7 @@ def write_timeline(
         with atomic_output(path) as file:
             drawing = Drawing(labelled, layout, progress, _stage(path))
             # The source's own times, unless some are negative, which Perfetto would drop.
-            Pftrace(file).add(drawing, max(labelled.trace.origin_ns, 0))
+            Pftrace(file).add(drawing, max(labelled.trace.origin_ns, -first_start(labelled.trace)))
         return Written(_kept(layout), layout.warnings + drawing.warnings())
     write_chrome(labelled, layout, path, progress=progress)
     return Written(_kept(layout), layout.warnings)

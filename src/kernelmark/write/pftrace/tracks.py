@@ -15,6 +15,9 @@ _LAST = 2**31 - 1
 _FIRST_MADE_UP_ID = 5_000_000
 """Above every pid that Linux gives out."""
 
+Thread = int | tuple[int | str, str, bool]
+"""Anything with a sequence of slices: a row's index, (pid, tid, False), or (pid, title, True) for asynchronous ones."""
+
 
 class Identities:
     """Numbers that must differ across the ranks of one file."""
@@ -34,10 +37,7 @@ class Identities:
 
 
 class Tracks:
-    """A track is described when it is first used, so none is empty.
-
-    A thread here is anything with a sequence of slices. It becomes one track per level of overlap.
-    """
+    """A track is described when it is first used, so none is empty. A thread has one per level of overlap."""
 
     def __init__(self, drawing: Drawing, identities: Identities, title: str | None) -> None:
         self._drawing = drawing
@@ -46,33 +46,22 @@ class Tracks:
         self._uuids: dict[object, int] = {}
         self._pids: dict[int | str, int] = {}
         self._unwritten: list[bytes] = []
-        self._threads: dict[object, int] = {}
-        self._track_of_level: list[Callable[[int], int]] = []
+        self._numbers: dict[Thread, int] = {}
+        self._threads: list[Thread] = []
 
     def new_descriptors(self) -> bytes:
         descriptors, self._unwritten = self._unwritten, []
         return b"".join(descriptors)
 
-    def thread(self, pid: int | str, tid: int | str) -> int:
-        key = pid, str(tid)
-        if key in self._threads:
-            return self._threads[key]
-        return self._new_thread(key, lambda level: self._host_thread(pid, tid, level))
-
-    def row_thread(self, row: int) -> int:
-        if row in self._threads:
-            return self._threads[row]
-        return self._new_thread(row, lambda level: self.row(row, level))
-
-    def asynchronous(self, pid: int | str, name: str) -> int:
-        key = pid, name, "async"
-        if key in self._threads:
-            return self._threads[key]
-        return self._new_thread(key, lambda level: self._child(pid, name, level))
+    def thread(self, key: Thread) -> int:
+        if (number := self._numbers.get(key)) is None:
+            number = self._numbers[key] = len(self._threads)
+            self._threads.append(key)
+        return number
 
     def uuids(self, thread: int, level: Ints) -> Ints:
         levels, inverse = np.unique(level, return_inverse=True)
-        return np.array([self._track_of_level[thread](number) for number in levels.tolist()], np.int64)[inverse]
+        return np.array([self._level(self._threads[thread], each) for each in levels.tolist()], np.int64)[inverse]
 
     def row(self, index: int, level: int = 0) -> int:
         """Rows that differ only in their level of overlap are shown as one."""
@@ -91,10 +80,11 @@ class Tracks:
         parent = self._process(pid)
         return self._track(("counter", pid, name), lambda uuid: wire.counter_track(uuid, parent, name))
 
-    def _new_thread(self, key: object, track_of_level: Callable[[int], int]) -> int:
-        self._threads[key] = len(self._track_of_level)
-        self._track_of_level.append(track_of_level)
-        return self._threads[key]
+    def _level(self, thread: Thread, level: int) -> int:
+        if isinstance(thread, int):
+            return self.row(thread, level)
+        pid, name, asynchronous = thread
+        return self._child(pid, name, level) if asynchronous else self._host_thread(pid, name, level)
 
     def _track(self, key: object, describe: Callable[[int], bytes]) -> int:
         if key not in self._uuids:
@@ -110,14 +100,14 @@ class Tracks:
             self._pids[pid] = self._identities.claim("pid", pid)
         return self._track(("process", pid), lambda uuid: wire.process_track(uuid, self._pids[pid], name))
 
-    def _host_thread(self, pid: int | str, tid: int | str, level: int) -> int:
+    def _host_thread(self, pid: int | str, tid: str, level: int) -> int:
         name = self._drawing.thread_titles.get((pid, tid), f"thread {tid}")
         if level or pid in self._drawing.gpu_titles:
             return self._child(pid, f"{name}: overlapping" if level else name, level, tid)
         self._process(pid)
         claim = self._identities.claim
         return self._track(
-            ("thread", pid, str(tid)), lambda uuid: wire.thread_track(uuid, self._pids[pid], claim("tid", tid), name)
+            ("thread", pid, tid), lambda uuid: wire.thread_track(uuid, self._pids[pid], claim("tid", tid), name)
         )
 
     def _child(self, pid: int | str, name: str, level: int, owner: object = None) -> int:

@@ -53,6 +53,10 @@ def flow(flow_id: int) -> bytes:
     return _FLOW_TAG + flow_id.to_bytes(8, "little")
 
 
+def flows(flow_ids: Ints) -> list[bytes]:
+    return _rows(_beside(len(flow_ids), _FLOW_TAG, flow_ids.astype("<i8").view(np.uint8).reshape(-1, 8)))
+
+
 _FLOW_TAG = varint(47 << 3 | _FIXED64)
 _SEQUENCE = number(10, 1)
 _USES_STATE = _SEQUENCE + number(13, _NEEDS_STATE)
@@ -122,8 +126,11 @@ def _heads(kind: int, track: Ints, time: Ints, body_size: Ints) -> list[bytes]:
     packet = _beside(
         len(time), varint(8 << 3), _varints(time), _USES_STATE + varint(11 << 3 | _BYTES), event_size, event
     )
-    heads = _beside(len(time), varint(1 << 3 | _BYTES), _varints(body_size + packet.shape[1]), packet)
-    found: list[bytes] = heads.view(f"V{heads.shape[1]}").ravel().tolist()
+    return _rows(_beside(len(time), varint(1 << 3 | _BYTES), _varints(body_size + packet.shape[1]), packet))
+
+
+def _rows(matrix: NDArray[np.uint8]) -> list[bytes]:
+    found: list[bytes] = matrix.view(f"V{matrix.shape[1]}").ravel().tolist()
     return found
 
 

@@ -74,8 +74,12 @@ class _Rank:
     def _times(self, start: Ints) -> Ints:
         return np.maximum(start.astype(np.int64) + self._offset, 0)
 
-    def _flow(self, correlation: int) -> bytes:
-        return wire.flow(self._first_flow + correlation % 2**47)
+    def _thread(self, pid: int | str, tid: int | str) -> int:
+        return self._tracks.thread((pid, str(tid), False))
+
+    def _launch_flows(self, correlation: int) -> bytes:
+        """A flow joins two slices, so a launch has one for each of its GPU events, numbered as the event is."""
+        return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(correlation).astype(np.int64)))
 
     def _block(self, block: Block) -> bytes:
         kinds, kind = np.unique(block.kind, return_inverse=True)
@@ -86,13 +90,16 @@ class _Rank:
         correlations, correlation = np.unique(block.correlation, return_inverse=True)
         tails = [encode.args({"correlation": value}) if value >= 0 else b"" for value in correlations.tolist()]
         bodies = [heads[head] + tails[tail] for head, tail in zip(kind.tolist(), correlation.tolist(), strict=True)]
-        for index in np.flatnonzero(block.linked).tolist():
-            bodies[index] += self._flow(int(block.correlation[index]))
+        linked = np.flatnonzero(block.link >= 0)
+        links = block.link[linked].astype(np.int64)
+        flows = wire.flows(self._first_flow + links) if block.on_gpu else map(self._launch_flows, links.tolist())
+        for index, flow in zip(linked.tolist(), flows, strict=True):
+            bodies[index] += flow
         used, thread = np.unique(block.thread, return_inverse=True)
         if block.on_gpu:
             uuids = np.array([self._tracks.row(row) for row in used.tolist()], np.int64)
             return wire.slices(uuids[thread], self._times(block.start), block.duration, bodies)
-        threads = [self._tracks.thread(*self._drawing.tracks[track][:2]) for track in used.tolist()]
+        threads = [self._thread(*self._drawing.tracks[track][:2]) for track in used.tolist()]
         self._pile.extend(np.array(threads, np.int64)[thread], block.start, block.duration, bodies)
         return b""
 
@@ -101,7 +108,7 @@ class _Rank:
         if phase == "X" or phase in _INSTANTS:
             self._keep(event)
         elif phase in ("s", "t", "f"):
-            end = self._tracks.thread(event.pid, event.tid), event.start
+            end = self._thread(event.pid, event.tid), event.start
             self._arrows.setdefault((event.category, event.id), []).append(end)
         elif phase in ("B", "b"):
             self._open.setdefault(_pair(event), []).append(event)
@@ -117,13 +124,13 @@ class _Rank:
     def _keep(self, event: Event) -> None:
         body = self._bodies.title(event.category, event.name) + self._bodies.args(event.args)
         if event.link >= 0:
-            body += self._flow(event.link)
+            body += wire.flow(self._first_flow + event.link) if event.row >= 0 else self._launch_flows(event.link)
         if event.row >= 0:
-            thread = self._tracks.row_thread(event.row)
+            thread = self._tracks.thread(event.row)
         elif event.phase in ("b", "n"):
-            thread = self._tracks.asynchronous(event.pid, event.category or event.name)
+            thread = self._tracks.thread((event.pid, event.category or event.name, True))
         else:
-            thread = self._tracks.thread(event.pid, event.tid)
+            thread = self._thread(event.pid, event.tid)
         self._pile.append(thread, event.start, event.duration, body)
 
     def _sample(self, event: Event) -> None:
