@@ -91,6 +91,15 @@ class Replays:
 
 
 @dataclass
+class Verdict:
+    """What the match that labelled a file decided beyond its `Attribution`."""
+
+    replays: Replays
+    """`call` is empty, since the file may have been saved again in another order."""
+    warnings: list[str]
+
+
+@dataclass
 class Labelled:
     trace: Trace
     attribution: Attribution

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kernelmark.model.labels import Dim3, Fields
 
 if TYPE_CHECKING:
-    from kernelmark.model.labelled import Attribution
+    from kernelmark.model.labelled import Attribution, Verdict
 
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
@@ -137,6 +137,8 @@ class Trace:
     """Whether `gpu` is in the order in which the profiler got the records. None where the source cannot tell."""
     embedded: Attribution | None = None
     """Labels that the file already carries, from kernelmark or from PyTorch."""
+    verdict: Verdict | None = None
+    """Goes with `embedded`, where kernelmark wrote the file and it still has all its GPU events."""
     source: Any = None
     """The reader's record of where each event lies in the file, for the rewrite. None if there is no file."""
     warnings: list[str] = field(default_factory=list)
