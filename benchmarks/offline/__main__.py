@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 import tempfile
@@ -67,7 +68,8 @@ class Benchmark:
         out = path.with_name("out." + path.name)
         command = [*KERNELMARK, "annotate", path, "-a", self.labels, "-o", out, "--force"]
         annotate = self.time("kernelmark annotate", command, out)
-        if "100% of graph time labelled" not in annotate.output:
+        share = re.search(r"([\d.]+)% of graph time labelled", annotate.output)
+        if not share or float(share[1]) < traces.LABELLED_PERCENT:
             raise SystemExit(f"annotate left graph time unlabelled:\n{annotate.output}")
         return annotate, self.time("kernelmark report", [*KERNELMARK, "report", path, "-a", self.labels])
 

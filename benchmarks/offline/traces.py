@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 RECORDINGS = Path(__file__).parents[2] / "tests" / "data" / "recordings"
 GRAPHS = ("llama_infer", "resnet18_train")
+LABELLED_PERCENT = 97
+"""Of graph time. The rest is the loss and the optimizer, which were captured outside any scope."""
 EAGER_LAUNCHES = 80
 """Per step, beside the graphs' 777 events."""
 EAGER_OPS = (

@@ -1,8 +1,15 @@
 """Small traces in the profiler's own layout, and the totals that the samples' `expected.json` files hold."""
 
 import json
+from decimal import Decimal
 
 import numpy as np
+
+from kernelmark.pipeline import load
+from kernelmark.read.stream import read_bytes
+from kernelmark.write.options import TimelineOptions
+from kernelmark.write.timeline import write_timeline
+from tests.support.environment import RECORDINGS
 
 START = 7319374036000
 
@@ -48,3 +55,52 @@ def saved(folder, content, name="trace.json", **header):
 
 def kernel_names(trace):
     return [trace.signatures[index].name for index in trace.gpu.signature]
+
+
+def strict(data):
+    """Parse as the strictest reader would, with exact times."""
+
+    def no_duplicates(pairs):
+        assert len({key for key, _ in pairs}) == len(pairs), pairs
+        return dict(pairs)
+
+    def no_constants(word):
+        raise AssertionError(word)
+
+    return json.loads(data.decode(), object_pairs_hook=no_duplicates, parse_constant=no_constants, parse_float=Decimal)
+
+
+def annotated(source, target, labels=None, **options):
+    """Write `source` as a timeline, and parse that."""
+    write_timeline(load(source, labels), target, TimelineOptions(**options))
+    return strict(read_bytes(target))
+
+
+def gpu_events(written):
+    return [e for e in written["traceEvents"] if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+
+
+def resaved(source, target, change=lambda document: document, **options):
+    """As Python's json saves it again."""
+    target.write_text(json.dumps(change(json.loads(read_bytes(source))), **options))
+    return target
+
+
+def by_time(document):
+    return {**document, "traceEvents": sorted(document["traceEvents"], key=lambda e: e.get("ts", 0))}
+
+
+def recording(name):
+    return RECORDINGS / f"{name}.trace.json.gz", RECORDINGS / f"{name}.labels.json.gz"
+
+
+def chain_labels(folder, names, name="labels.json", **scope):
+    """One graph of `event`'s kernels, all in one scope."""
+    nodes = [{"type": "kernel", "name": kernel, "scope": 0} for kernel in names]
+    graph = {"name": "g", "nodes": nodes, "edges": [[n, n + 1] for n in range(len(nodes) - 1)]}
+    content = {"kernelmark": 1, "scopes": [{"name": "top", "parent": None, **scope}], "graphs": [graph]}
+    return saved(folder, json.dumps(content).encode(), name)
+
+
+def launch():
+    return event(b"cudaGraphLaunch", -1, cat=b"cuda_runtime", tid=40).replace(b'"pid": 0', b'"pid": 40')

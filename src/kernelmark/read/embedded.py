@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Attribution, Label, Match
+from kernelmark.model.labelled import Attribution, Label, Match, Replays, Verdict
 from kernelmark.model.labels import Fields, Labels
 from kernelmark.model.text import counted
-from kernelmark.model.trace import Ints, Trace, Track
+from kernelmark.model.trace import Ints, Trace, Track, no_ints
 from kernelmark.read import foreign
 from kernelmark.read.columns import Table
+from kernelmark.read.labels import parse_labels
 from kernelmark.read.mend import loads
 from kernelmark.read.numbers import whole_number
 from kernelmark.read.schema import Role, split_list, split_object
@@ -43,6 +44,18 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     added: _Index
 
 
+class SavedVerdict(msgspec.Struct):
+    """A `Verdict`, which holds while the file has this many GPU events. The middle lists have an item per replay."""
+
+    gpu_events: int
+    correlation: list[Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]]
+    graph: list[_Index]
+    group: list[_Index]
+    whole: list[bool]
+    group_names: list[str]
+    warnings: list[str]
+
+
 class Header(msgspec.Struct):
     trace: int
     """The version of this format."""
@@ -59,6 +72,7 @@ class Header(msgspec.Struct):
     labels: msgspec.Raw
     """A label file."""
     partial: bool = False
+    verdict: SavedVerdict | None = None
 
 
 class _Version(msgspec.Struct):
@@ -105,8 +119,6 @@ def _covers(header: Header, own: Ints) -> bool:
 
 
 def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
-    from kernelmark.read.labels import parse_labels
-
     labels = parse_labels(bytes(header.labels), trace.name)
     _check(header, labels, trace.name)
     entry = np.where(own >= 0, own - np.int64(header.first_entry), -1).astype(np.int32)
@@ -123,6 +135,8 @@ def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
         column([item.node for item in entries]),
         column([Match[item.match.upper()] for item in entries], Match.NONE).astype(np.int8),
     )
+    if header.verdict is not None and header.verdict.gpu_events == len(own):
+        trace.verdict = _verdict(header.verdict, labels, trace.name)
     if header.fields:
         fields = column([item.fields for item in entries])
         trace.gpu.fields = np.where(fields >= 0, fields + len(trace.field_sets), trace.gpu.fields)
@@ -130,6 +144,18 @@ def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
     _move(trace, header.tracks, column([item.track for item in entries]))
     trace.source.first_entry = header.first_entry
     trace.source.added = [header.added[item.added] for item in entries]
+
+
+def _verdict(saved: SavedVerdict, labels: Labels, name: str) -> Verdict:
+    if (
+        len({len(saved.correlation), len(saved.graph), len(saved.group), len(saved.whole)}) > 1
+        or max(saved.graph, default=-1) >= len(labels.graphs)
+        or not set(saved.group) <= set(range(len(saved.group_names)))
+    ):
+        raise _damaged(name, "its replays do not fit together")
+    correlation, whole = np.array(saved.correlation, np.int64), np.array(saved.whole, np.bool_)
+    graph, group = np.array(saved.graph, np.int32), np.array(saved.group, np.int32)
+    return Verdict(Replays(correlation, no_ints(), graph, group, whole, saved.group_names), saved.warnings)
 
 
 def _check(header: Header, labels: Labels, name: str) -> None:
@@ -153,7 +179,7 @@ def _restore_from_args(trace: Trace, own: Ints) -> None:
     """Some programs keep the events and drop the header. The paths are still there."""
     source: Source = trace.source
     found: Table[tuple[object, int | None] | None] = Table()
-    rows = []
+    rows: list[int] = []
     for extent, piece in source.pieces("Reading labels"):
         for role, event in zip(extent.roles, split_list(extent.events(piece)), strict=True):
             if role == Role.GPU:
@@ -177,7 +203,7 @@ def _path_and_stream(event: msgspec.Raw) -> tuple[object, int | None]:
 
 def _restore_found(trace: Trace, found: list[foreign.Foreign], rows: Ints) -> None:
     numbers: Table[bytes | None] = Table()
-    label = np.array([*(numbers[item.label and msgspec.json.encode(item.label)] for item in found), -1], np.int32)[rows]
+    label = np.array([*(numbers[_key(item.label)] for item in found), -1], np.int32)[rows]
     if numbers:
         nothing = np.broadcast_to(np.int32(-1), len(label))
         table = [msgspec.json.decode(text, type=Label) for text in numbers if text]
@@ -195,6 +221,10 @@ def _restore_found(trace: Trace, found: list[foreign.Foreign], rows: Ints) -> No
         home = np.full(len(rows), -1, np.int32)
         home[moved] = inverse
         _move(trace, homes, home)
+
+
+def _key(label: Label | None) -> bytes | None:
+    return None if label is None else msgspec.json.encode(label, order="deterministic")
 
 
 def _move(trace: Trace, homes: list[Track], home: Ints) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kernelmark.model.trace import Bools, Ints
+from kernelmark.model.trace import Bools, Ints, no_ints
 from kernelmark.read.mend import skip_space
 
 Hashes = NDArray[np.uint64]
@@ -113,12 +114,19 @@ class Keys:
         return positions
 
     def _repeats(self) -> Bools:
-        placed = self._hash + (self._event << 8 | self._depth).view(np.uint64) * _OTHER_MIX
-        ordered = np.sort(placed)
+        placed = (self._hash + (self._event << 8 | self._depth).view(np.uint64) * _OTHER_MIX) * _MIX
+        # Sorting half of each hash is three times as fast, and leaves next to none to look at in full.
+        halves = (placed >> np.uint64(32)).astype(np.uint32)
         found = np.zeros(len(self.starts), np.bool_)
-        if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-            found[self._event[np.isin(placed, twice)]] = True
+        suspects = _repeated(halves)
+        found[self._event[suspects[_repeated(placed[suspects])]]] = True
         return found
+
+
+def _repeated(values: NDArray[Any]) -> Ints:
+    ordered = np.sort(values)
+    twice = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.flatnonzero(np.isin(values, twice)) if len(twice) else no_ints()
 
 
 def hashes_of(names: Iterable[str]) -> Hashes:

@@ -57,7 +57,8 @@ _BEFORE_EVENT_KEY = re.compile(rb'\s*,\s*"(?:pid|tid|ts|dur|ph|cat|args)"\s*:')
 _CLOSERS = rb'(?:\s*[\]}]){1,%d}\s*(?:,\s*(?:["\[\]{}\d-]|true|false|null|\Z)|\{\s*"|\Z|\0)' % (limits.MAX_DEPTH + 2)
 _IN_OBJECT = re.compile(rb"\s*(?:,\s*){0,4}%s|(?:\s*,)?(?=\s*\})%s" % (_NEXT_KEY, _CLOSERS))
 _IN_LIST = re.compile(rb"\s*,|(?=\s*\])" + _CLOSERS)
-_NEW_EVENT = re.compile(rb'\n\s*\{\s*"ph"\s*:')
+_LEFT_THE_EVENT = re.compile(rb'\n[ \t]*\{\s*"ph"\s*:|\}[ \t\r]*\n[ \t]*\]')
+"""A string that runs over the start of another event, or over the end of the list, has lost its closing quote."""
 _ESCAPES = re.compile(rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _CONTROL = re.compile(rb"[\x00-\x1f]")
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
@@ -225,10 +226,8 @@ class _Mender:
                 raise Incomplete
             part = data[previous + 1 : end]
             unclosed += part.count(b"{") + part.count(b"[") - part.count(b"}") - part.count(b"]")
-            if part.endswith(b"{") or part[-1:].isspace():
-                line = part.rfind(b"\n", 0, len(part.rstrip()))
-                if line >= 0 and _NEW_EVENT.match(data, previous + 1 + line):
-                    raise Hopeless
+            if b"\n" in part and _LEFT_THE_EVENT.search(data, previous, end + len(b'"ph" :')):
+                raise Hopeless
             if _BEFORE_EVENT_KEY.match(data, end + 1):
                 return end
             if (len(part) - len(part.rstrip(b"\\"))) % 2:

@@ -35,7 +35,7 @@ def nanoseconds(microseconds: Sequence[Text]) -> NDArray[np.int64]:
     digits = np.fromstring(joined[:-1].replace(b".", b""), np.int64, sep=",")
     scale = _SCALES[np.minimum(decimals, 3)]
     values: NDArray[np.int64] = digits * scale
-    for row in np.flatnonzero((decimals > 3) | (digits >= _MAX_NS // scale)):
+    for row in np.flatnonzero((decimals > 3) | (digits >= _MAX_NS // scale)).tolist():
         values[row] = one_time(microseconds[row])
     return values
 

@@ -90,7 +90,7 @@ class Stream:
                         member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
                     yield member.decompress(block, self._block_bytes)
                     block = member.unused_data if member.eof else b""
-        except igzip_lib.IsalError:
+        except igzip_lib.IsalError:  # type: ignore[misc]  # Its stub makes it an instance.
             self.fault = "its gzip data is corrupt"
         else:
             if not member.eof:

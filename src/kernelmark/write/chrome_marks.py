@@ -13,7 +13,7 @@ from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Track
 from kernelmark.read.columns import Table
-from kernelmark.read.embedded import TRACE_VERSION, Entry, Header
+from kernelmark.read.embedded import TRACE_VERSION, Entry, Header, SavedVerdict
 from kernelmark.read.schema import ADDED_ARG, OWN_ARG
 from kernelmark.write.args import ORIGINAL_STREAM, gained_args
 from kernelmark.write.intervals import distinct
@@ -64,7 +64,15 @@ class Marks:
             [list(keys) for keys in self._added],
             msgspec.Raw(msgspec.json.encode(labelled.attribution.labels.document())),
             labelled.trace.partial,
+            self._verdict() if self._layout.window is None else None,
         )
+
+    def _verdict(self) -> SavedVerdict:
+        trace, replays = self._labelled.trace, self._labelled.replays
+        columns = replays.correlation, replays.graph, replays.group, replays.whole
+        correlation, graph, group, whole = (column.tolist() for column in columns)
+        warnings = [warning for warning in self._labelled.warnings if warning not in trace.warnings]
+        return SavedVerdict(len(trace.gpu), correlation, graph, group, whole, replays.group_names, warnings)
 
     def keys(self) -> set[str]:
         """All that `text` may add."""
