@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from kernelmark.analyse import communication, critical, idle, launches, parts
-from kernelmark.analyse.columns import Cover, sums
+from kernelmark.analyse.columns import extent, sums
 from kernelmark.analyse.grouping import PATH, Grouping, group
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Amounts, Shape, Table, place, tabulate
-from kernelmark.analyse.tree import wildcard
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, Ints
@@ -45,6 +43,7 @@ class Analysis:
         self.labelled = labelled
         self.gpu = labelled.trace.gpu
         self._groupings: dict[str, Grouping] = {}
+        self._tables: dict[tuple[Part, str, Shape], Table] = {}
         self._schedules: dict[str, critical.Schedule | str] = {}
 
     def grouping(self, by: str = PATH) -> Grouping:
@@ -54,11 +53,10 @@ class Analysis:
 
     @cached_property
     def totals(self) -> Totals:
-        start, duration, timed = self.gpu.start, self.gpu.duration, self.gpu.timed
-        if not timed.all():
-            start, duration = start[timed], duration[timed]
-        cover = Cover(start, duration)
-        return Totals(len(self.gpu), int(duration.sum(dtype=np.int64)), cover.length, cover.span)
+        busy, begin, end = extent(self.gpu.start, self.gpu.duration)
+        return Totals(
+            len(self.gpu), int(self.gpu.duration.sum(where=self.gpu.timed, dtype=np.int64)), busy, end - begin
+        )
 
     @cached_property
     def graph_counts(self) -> GraphCounts:
@@ -107,7 +105,11 @@ class Analysis:
         return Amounts(self.labelled)
 
     def table(self, part: Part, by: str, shape: Shape, wanted: Bools | None = None) -> Table:
-        return tabulate(part, self.grouping(by), self._amounts, shape, wanted)
+        if wanted is not None:
+            return tabulate(part, self.grouping(by), self._amounts, shape, wanted)
+        if (part, by, shape) not in self._tables:
+            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self._amounts, shape)
+        return self._tables[part, by, shape]
 
     def schedule(self, graph: Part) -> critical.Schedule | str:
         if graph.name not in self._schedules:
@@ -118,7 +120,7 @@ class Analysis:
         plan = self.schedule(graph)
         if isinstance(plan, str):
             return None
-        events = graph.typical()
+        events = graph.typical
         placed = place(self.grouping(), events, plan.running * plan.on_path, shape)
         return critical.critical_path(graph.name, plan, placed, self.gpu.duration[events])
 
@@ -129,16 +131,14 @@ class Analysis:
         plan = self.schedule(graph)
         if isinstance(plan, str):
             raise KernelmarkError(f"Graph {graph.name!r} has no critical path to predict from: {plan}.")
-        pattern, paths = re.compile(wildcard(scope, "[^/]") + "(/|$)"), self.grouping()
-        named = np.array([bool(key and pattern.match("/".join(key))) for key in paths.keys])
-        inside = named[paths.key[graph.typical()]]
+        inside = self.grouping().within(scope)[graph.typical]
         if not inside.any():
             raise KernelmarkError(
                 f"Graph {graph.name!r} has no scope {scope!r}. Give its path from the outermost scope."
             )
         running = sums(plan.segment[inside], plan.running[inside], plan.segments)
         removed = np.rint(running * (1 - 1 / speedup)).astype(np.int64)
-        return int(plan.elapsed_without(removed[:, None])[0])
+        return max(plan.finishes(removed))
 
     @cached_property
     def _launch_calls(self) -> Ints:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from kernelmark.model.trace import Bools, Ints
 
+BLOCK = 1 << 17
+"""Long columns are worked on this many values at a time, so that temporaries stay small beside the trace."""
 
-def sums(index: Ints, values: Ints, size: int) -> Ints:
-    """The sum of `values` at each index. The doubles inside are exact up to 104 days of nanoseconds."""
-    return np.bincount(index, values, size).astype(np.int64)
+
+def blocks(length: int, size: int = BLOCK) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))
+
+
+def sums(index: Ints, values: Ints | None, size: int) -> Ints:
+    """The sum of `values` at each index, or without them the count. The doubles inside are exact up to 104 days."""
+    total = np.zeros(size, np.int64)
+    for block in blocks(len(index), max(BLOCK, size // 4)):
+        total += np.bincount(index[block], None if values is None else values[block], size).astype(np.int64)
+    return total
 
 
 def firsts(ordered: Ints) -> Ints:
@@ -48,6 +60,19 @@ def quartiles(ordered: Ints) -> list[Ints]:
     return found
 
 
+def extent(start: Ints, duration: Ints) -> tuple[int, int, int]:
+    """Of the intervals that have a time: the length of their union, their first start and their last end."""
+    timed = duration >= 0
+    start = start[timed].astype(np.int64, copy=False)
+    if not len(start):
+        return 0, 0, 0
+    end = start + duration[timed]
+    start.sort(kind="stable")
+    end.sort(kind="stable")
+    gaps = sum(int(np.maximum(start[1:][block] - end[:-1][block], 0).sum()) for block in blocks(len(start)))
+    return int(end[-1] - start[0]) - gaps, int(start[0]), int(end[-1])
+
+
 class Cover:
     """The union of some intervals, as disjoint ones in order."""
 
@@ -65,10 +90,6 @@ class Cover:
     @property
     def length(self) -> int:
         return int((self.end - self.start).sum())
-
-    @property
-    def span(self) -> int:
-        return int(self.end[-1] - self.start[0]) if len(self.start) else 0
 
     def within(self, start: Ints, end: Ints) -> Ints:
         """How much of each given interval is covered."""

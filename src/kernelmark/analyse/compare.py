@@ -15,6 +15,7 @@ from kernelmark.analyse.noise import Floats, noise
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.table import Placed, thinned
 from kernelmark.analyse.tree import Path, Tree
+from kernelmark.model.fields import OP, op_name
 from kernelmark.model.trace import Ints
 
 Verdict = Literal["same", "slower", "faster", "added", "removed"]
@@ -81,6 +82,9 @@ def compare(before: Analysis, one: Part, after: Analysis, other: Part, by: str) 
     paths = [
         [side.grouping(by).keys[k] for k in keys.tolist()] for (side, _), (keys, _) in zip(sides, used, strict=True)
     ]
+    if by == OP:
+        # A capture knows an op's overload, and an eager trace does not.
+        paths = [[tuple(map(op_name, path)) for path in side] for side in paths]
     tree = Tree([*paths[0], *paths[1]])
     measured = [
         _measure(part, Placed(tree, tree.nodes(own)[key], {}, set()))

@@ -7,6 +7,8 @@ the measured time exactly, and a prediction changes running times but never wait
 
 from __future__ import annotations
 
+import functools
+import graphlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,7 +77,7 @@ class Schedule:
             if len(above) == 1 and len(children[above[0]]) == 1:
                 segment[node], ready = segment[above[0]], done[above[0]]
             else:
-                segment[node], ready = len(self._parents), max((done[each] for each in above), default=0)
+                segment[node], ready = len(self._parents), max(map(done.__getitem__, above), default=0)
                 self._parents.append([segment[each] for each in above])
                 self._lengths.append(0)
             done[node] = ready
@@ -92,21 +94,27 @@ class Schedule:
     def segments(self) -> int:
         return len(self._lengths)
 
+    def finishes(self, removed: Ints) -> list[int]:
+        """When each segment is done, if `removed` takes some time out of each."""
+        done: list[int] = (np.array(self._lengths) - removed).tolist()
+        for segment, above in enumerate(self._parents):
+            if above:
+                done[segment] += max(map(done.__getitem__, above))
+        return done
+
     def _longest_chain(self) -> list[int]:
-        done: list[int] = []
-        for above, length in zip(self._parents, self._lengths, strict=True):
-            done.append(max((done[each] for each in above), default=0) + length)
+        done = self.finishes(np.zeros(self.segments, np.int64))
         chain = [max(range(len(done)), key=done.__getitem__)]
         while above := self._parents[chain[-1]]:
             chain.append(max(above, key=done.__getitem__))
         return chain
 
     def elapsed_without(self, removed: Ints) -> Ints:
-        """The replay's time for each column of `removed`, which takes some time out of each segment."""
+        """The last of `finishes`, for each column of `removed` at once."""
         done = np.array(self._lengths)[:, None] - removed
         for segment, above in enumerate(self._parents):
             if above:
-                done[segment] += done[above[0]] if len(above) == 1 else done[above].max(axis=0)
+                done[segment] += functools.reduce(np.maximum, map(done.__getitem__, above))
         elapsed: Ints = done.max(axis=0)
         return elapsed
 
@@ -127,12 +135,14 @@ def _in_order(parents: list[list[int]], children: list[list[int]]) -> list[int]:
             missing[child] -= 1
             if not missing[child]:
                 order.append(child)
+    if len(order) < len(parents):
+        raise graphlib.CycleError
     return order
 
 
 def schedule(labelled: Labelled, part: Part) -> Schedule | str:
-    """The schedule of `part.typical()`, or the reason why there is none."""
-    events, gpu = part.typical(), labelled.trace.gpu
+    """The schedule of `part.typical`, or the reason why there is none."""
+    events, gpu = part.typical, labelled.trace.gpu
     start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
     nodes = labelled.attribution.node[events]
     index = int(labelled.replays.graph[labelled.replay[events[0]]])
@@ -148,9 +158,10 @@ def schedule(labelled: Labelled, part: Part) -> Schedule | str:
         parents: list[list[int]] = [[] for _ in graph.nodes]
         for parent, child in dict.fromkeys(graph.edges):
             parents[child].append(parent)
-        if len(_in_order(parents, _children(parents))) < len(parents):
+        try:
+            return Schedule(start, duration, nodes, parents, "edges")
+        except graphlib.CycleError:
             return "its edges form a cycle"
-        return Schedule(start, duration, nodes, parents, "edges")
     if (gpu.track[events] != gpu.track[events[0]]).any():
         return reason
     chain = [[node - 1] if node else [] for node in range(len(events))]
@@ -163,7 +174,7 @@ def critical_path(name: str, plan: Schedule, placed: Placed, duration: Ints) -> 
     # Time off the path saves nothing, so only scopes on it are tried, the longest first.
     tried = np.argsort(-on_path, kind="stable")[: min(np.count_nonzero(on_path), _MOST_CELLS // plan.segments + 1)]
     removed = _running_by_segment(plan, placed, tried)
-    halved, gone = (plan.elapsed_ns - plan.elapsed_without(each) for each in (removed // 2, removed))
+    halved, gone = np.split(plan.elapsed_ns - plan.elapsed_without(np.hstack([removed // 2, removed])), 2)
     savings = dict(zip(tried.tolist(), zip(halved.tolist(), gone.tolist(), strict=True), strict=True))
     times, totals = on_path.tolist(), placed.total(duration).tolist()
     scopes = [

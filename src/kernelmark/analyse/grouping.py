@@ -32,6 +32,11 @@ class Grouping:
         wanted = re.compile(wildcard(pattern), re.DOTALL)
         return np.array([bool(key and wanted.search("/".join(key))) for key in self.keys])[self.key]
 
+    def within(self, scope: str) -> Bools:
+        """Per GPU event, whether it is in the scope with that whole path, in which `*` is any part of one name."""
+        wanted = re.compile(wildcard(scope, "[^/]") + r"(/|\Z)")
+        return np.array([bool(key and wanted.match("/".join(key))) for key in self.keys])[self.key]
+
 
 class _Keys:
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.analyse.columns import Cover, innermost, sums
+from kernelmark.analyse.columns import BLOCK, Cover, blocks, innermost, sums
 from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.parts import devices, step_ranges
 from kernelmark.analyse.table import Shape, place
@@ -20,7 +20,6 @@ UNLABELLED_EAGER = "(unlabelled eager work)"
 _LONGEST_DISPATCH_NS = 250_000
 """A longer wait is other work on the host, such as loading data, which a graph would not remove."""
 _FEWEST_LAUNCHES = 10
-_CHUNK = 1 << 18
 
 
 @dataclass
@@ -66,8 +65,8 @@ def idle(labelled: Labelled, paths: Grouping, call: Ints) -> Idle:
         events = events[np.argsort(gpu.start[events], kind="stable")]
         replay_begin = _replay_begins(labelled, events)
         first = reached = int(gpu.start[events[0]])
-        for offset in range(0, len(events), _CHUNK):
-            chunk = events[offset : offset + _CHUNK]
+        for block in blocks(len(events), BLOCK):
+            chunk = events[block]
             start = gpu.start[chunk].astype(np.int64)
             until = np.maximum.accumulate(np.append(reached, start + gpu.duration[chunk]))
             reached = int(until[-1])

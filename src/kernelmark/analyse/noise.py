@@ -16,8 +16,8 @@ _MOST_SAMPLES = 25
 """Clocks and caches drift, so further replays of one run are no independent evidence."""
 _ENOUGH_SAMPLES = 10
 _RUN_TO_RUN = 0.01
-_JITTER_NS = 150
-"""Of one kernel, from one process to the next."""
+_JITTER_NS = 330
+"""How much a single tiny kernel differs between replays, as recorded on an H200."""
 _BLIND = 10
 """How much wider the floor is when no side has a second sample to measure anything by."""
 
@@ -28,13 +28,13 @@ def noise(before: Ints, after: Ints, events: Floats, tick_ns: int) -> Ints:
     level = np.minimum(*(quartiles(side)[2] for side in sides)).astype(np.float64)
     freedom = sum(side.shape[1] - 1 for side in sides)
     scale = _BLIND if not freedom else 1
-    floor = scale * _RUN_TO_RUN * level + max(min(scale, 4) * _JITTER_NS, tick_ns) * np.sqrt(events)
+    floor = scale * _RUN_TO_RUN * level + max(min(scale, 2) * _JITTER_NS, tick_ns) * np.sqrt(events)
     if not freedom:
         return np.array(np.ceil(floor), np.int64)
     # The steadier side must not vouch for the other.
     deviation = np.maximum(*map(_deviation, sides))
     if min(side.shape[1] for side in sides) < _ENOUGH_SAMPLES:
-        deviation = np.maximum(deviation, _of_similar_rows(deviation, level))
+        deviation = np.maximum(deviation, _of_similar_rows(deviation, level, 90 if freedom <= 2 else 75))
     error = deviation * np.sqrt(sum(1 / min(side.shape[1], _MOST_SAMPLES) for side in sides))
     return np.array(np.ceil(np.maximum(floor, _DEVIATIONS * error)), np.int64)
 
@@ -48,7 +48,7 @@ def _deviation(ordered: Ints) -> Floats:
     return found
 
 
-def _of_similar_rows(deviation: Floats, level: Floats) -> Floats:
+def _of_similar_rows(deviation: Floats, level: Floats, percentile: int) -> Floats:
     """A few samples can agree by luck, so a row is taken to be as unsteady as most rows of about its length."""
     octave = np.log2(np.maximum(level, 1)).astype(int)
     relative = deviation / np.maximum(level, 1)
@@ -56,5 +56,5 @@ def _of_similar_rows(deviation: Floats, level: Floats) -> Floats:
     for each in np.unique(octave):
         similar = np.sort(relative[(abs(octave - each) <= 1) & (level > 0)])
         if len(similar):
-            borrowed[octave == each] = similar[3 * (len(similar) - 1) // 4]
+            borrowed[octave == each] = similar[percentile * (len(similar) - 1) // 100]
     return borrowed * level

@@ -17,7 +17,7 @@ _LEAST_SHARE = 0.01
 @dataclass
 class Outlier:
     label: str
-    family: str
+    siblings: int
     median_ns: int
     usual_ns: int
     """The median of the other members of the family."""
@@ -33,7 +33,7 @@ def slowest_sibling(table: Table) -> Outlier | None:
     for family, row in zip(fold([row.path for row in table.rows])[0], table.rows, strict=True):
         families[family].append(row)
     found = []
-    for family, rows in families.items():
+    for rows in families.values():
         if len(rows) < _FEWEST_SIBLINGS:
             continue
         worst, *others = sorted(rows, key=lambda row: -row.median_ns)
@@ -43,7 +43,7 @@ def slowest_sibling(table: Table) -> Outlier | None:
         alike = 4 * statistics.median(abs(row.median_ns - usual) for row in others) <= min(usual, excess) / 2
         large = worst.median_ns > _RATIO * usual > 0 and excess > _LEAST_SHARE * table.summed.median_ns
         if alike and large and excess > 4 * worst.spread_ns:
-            found.append(Outlier("/".join(worst.path), "/".join(family), worst.median_ns, usual))
+            found.append(Outlier("/".join(worst.path), len(others), worst.median_ns, usual))
     if not found:
         return None
     most = max(each.excess_ns for each in found)

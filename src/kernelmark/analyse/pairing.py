@@ -80,7 +80,7 @@ def _pair_graphs(before: Analysis, after: Analysis) -> list[tuple[Part, Part]]:
 
 def _traits(side: Analysis, part: Part) -> list[set[Hashable]]:
     """A graph's paths, its kernels' names, their whole signatures, and its labels' fields."""
-    events, labelled = part.typical(), side.labelled
+    events, labelled = part.typical, side.labelled
     labels = [labelled.attribution.table[each] for each in np.unique(labelled.attribution.label[events]) if each >= 0]
     signatures = [labelled.trace.signatures[each] for each in np.unique(side.gpu.signature[events])]
     return [

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from kernelmark.analyse.columns import Cover, compact, firsts, median, positions, sums
+from kernelmark.analyse.columns import BLOCK, Cover, blocks, compact, extent, firsts, median, positions, sums
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
 
@@ -26,9 +26,10 @@ class Timing:
     summed: Ints
     busy: Ints
     elapsed: Ints
+    end: Ints
 
 
-@dataclass
+@dataclass(eq=False)
 class Part:
     """Some GPU events, divided into samples: whole replays of one graph, steps, or the trace as one."""
 
@@ -62,25 +63,31 @@ class Part:
 
     @cached_property
     def timing(self) -> Timing:
-        start, duration, sample = self.gpu.start[self.events], self.gpu.duration[self.events], self.sample
-        if (duration < 0).any():
-            timed = duration >= 0
-            start, duration, sample = start[timed], duration[timed], sample[timed]
-        busy, elapsed = np.zeros((2, self.samples), np.int64)
-        if len(start):
-            start = start.astype(np.int64, copy=False)
-            bounds = firsts(sample)
-            begin = np.minimum.reduceat(start, bounds)
-            length = np.maximum.reduceat(start + duration, bounds) - begin
-            # Samples may overlap in time. Laid end to end, one union serves them all.
-            place = np.cumsum(length + 1) - length - 1
-            start += np.repeat(place - begin, np.diff(bounds, append=len(start)))
-            cover = Cover(start, duration)
-            del start
-            busy[sample[bounds]] = np.add.reduceat(cover.end - cover.start, np.searchsorted(cover.start, place))
-            elapsed[sample[bounds]] = length
-        return Timing(sums(sample, duration, self.samples), busy, elapsed)
+        busy, elapsed, end = np.zeros((3, self.samples), np.int64)
+        if self.samples == 1:
+            events = slice(None) if len(self.events) == len(self.gpu) else self.events
+            busy[0], begin, end[0] = extent(self.gpu.start[events], self.gpu.duration[events])
+            elapsed[0] = end[0] - begin
+        else:
+            cuts = np.unique(np.searchsorted(self.sample, self.sample[::BLOCK]))[1:]
+            for chunk, sample in zip(np.split(self.events, cuts), np.split(self.sample, cuts), strict=True):
+                timed = self.gpu.duration[chunk] >= 0
+                if timed.any():
+                    present, *times = self._times(chunk[timed], sample[timed])
+                    busy[present], elapsed[present], end[present] = times
+        return Timing(sums(self.sample, self.durations(), self.samples), busy, elapsed, end)
 
+    def _times(self, events: Ints, sample: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """The samples that occur, and the busy time, elapsed time and end of each."""
+        start, duration, bounds = self.gpu.start[events].astype(np.int64), self.gpu.duration[events], firsts(sample)
+        begin, end = np.minimum.reduceat(start, bounds), np.maximum.reduceat(start + duration, bounds)
+        # Samples may overlap in time. Laid end to end, one union serves them all.
+        place = np.cumsum(end - begin + 1) - (end - begin + 1)
+        cover = Cover(start + np.repeat(place - begin, np.diff(bounds, append=len(start))), duration)
+        busy = np.add.reduceat(cover.end - cover.start, np.searchsorted(cover.start, place))
+        return sample[bounds], busy, end - begin, end
+
+    @cached_property
     def typical(self) -> Ints:
         """The events of the sample whose elapsed time is the median."""
         middle = np.argsort(self.timing.elapsed, kind="stable")[(self.samples - 1) // 2]
@@ -116,14 +123,16 @@ def step_ranges(trace: Trace) -> Bools:
 
 def launch_calls(trace: Trace) -> Ints:
     """Per GPU event, the call that its correlation points to, or -1. Of nested calls that share one, the outer."""
-    calls = trace.calls
+    calls, found = trace.calls, np.full(len(trace.gpu), -1, np.int32)
     usable = np.flatnonzero((calls.correlation >= 0) & (calls.duration >= 0))
     if not len(usable):
-        return np.full(len(trace.gpu), -1, np.int32)
+        return found
     order = usable[np.lexsort((calls.start[usable], calls.correlation[usable]))].astype(np.int32)
     known = calls.correlation[order]
-    place = np.searchsorted(known[:-1], trace.gpu.correlation)
-    return np.where(known[place] == trace.gpu.correlation, order[place], -1)
+    for block in blocks(len(found)):
+        place = np.searchsorted(known[:-1], trace.gpu.correlation[block])
+        found[block] = np.where(known[place] == trace.gpu.correlation[block], order[place], -1)
+    return found
 
 
 def step_part(labelled: Labelled) -> Part | None:
@@ -138,7 +147,7 @@ def step_part(labelled: Labelled) -> Part | None:
     step_of_call[trace.calls.start > (begin + ranges.duration[steps])[step_of_call]] = -1
     step = np.append(step_of_call, np.int32(-1))[launch_calls(trace)]
 
-    count = np.bincount(step[step >= 0], minlength=len(steps))
+    count = sums(step[step >= 0], None, len(steps))
     used = np.flatnonzero(count)
     if not len(used):
         return None
@@ -161,4 +170,4 @@ def devices(trace: Trace) -> list[Ints]:
     device = np.array([*(numbers.setdefault(each, len(numbers)) for each in ids), len(numbers)], np.int32)
     device = device[trace.gpu.track]
     timed = trace.gpu.timed
-    return [positions(timed & (device == each)) for each in np.flatnonzero(np.bincount(device[timed]))]
+    return [positions(timed & (device == each)) for each in np.flatnonzero(sums(device[timed], None, len(numbers) + 1))]

@@ -10,10 +10,10 @@ from typing import Literal
 import numpy as np
 
 from kernelmark.analyse.analysis import Analysis, GraphCounts, Totals
-from kernelmark.analyse.columns import Cover
+from kernelmark.analyse.columns import extent, sums
 from kernelmark.analyse.table import Shape, place
 from kernelmark.analyse.tree import Path, Tree, cut, fold
-from kernelmark.model.trace import Bools
+from kernelmark.model.trace import UNTIMED, Bools
 
 _NOTABLE = 0.05
 
@@ -49,8 +49,7 @@ class Summary:
 
 def summarise(analysis: Analysis, rank: int, by: str, wanted: Bools | None) -> Summary:
     gpu, totals, talking = analysis.gpu, analysis.totals, analysis.is_collective
-    working = gpu.timed & ~talking
-    computing = Cover(gpu.start[working], gpu.duration[working]).length
+    computing = extent(gpu.start, np.where(talking, UNTIMED, gpu.duration))[0]
     steps = analysis.steps.samples + analysis.steps.left_out if analysis.steps else 0
     times = computing, totals.busy_ns - computing, totals.span_ns - totals.busy_ns
     about = Rank(rank, f"rank {rank}", analysis.labelled.trace.name, totals, analysis.graph_counts, steps, *times)
@@ -58,7 +57,7 @@ def summarise(analysis: Analysis, rank: int, by: str, wanted: Bools | None) -> S
     duration = part.durations()
     placed = place(analysis.grouping(by), part.events, duration, Shape())
     weights = None, duration, duration * talking[part.events]
-    columns = (np.bincount(placed.node, each, len(placed.tree)).astype(np.int64).tolist() for each in weights)
+    columns = (sums(placed.node, each, len(placed.tree)).tolist() for each in weights)
     own = {path: (n, ns, talk) for path, n, ns, talk in zip(placed.tree.paths, *columns, strict=True) if n}
     return Summary(about, own, list(analysis.labelled.warnings))
 
@@ -143,19 +142,25 @@ class Spread:
             [getattr(rank, name) // repeats for rank, repeats in zip(self.ranks, self.repeats, strict=True)]
             for name in ("computing_ns", "communication_ns", "idle_ns")
         )
-        busiest, latest = computing.index(max(computing)), talking.index(min(talking))
-        slow = _excess(computing, busiest) > _NOTABLE * computing[busiest]
+        summed = [
+            sum(time - talk for _, time, talk in summary.own.values()) // repeats
+            for summary, repeats in zip(self.summaries, self.repeats, strict=True)
+        ]
+        latest = talking.index(min(talking))
+        # Kernels that are slow behind other kernels show only in the sum.
+        for work in computing, summed:
+            busiest = work.index(max(work))
+            if slow := _excess(work, busiest) > _NOTABLE * work[busiest]:
+                break
         waited_for = -_excess(talking, latest) > _NOTABLE * (computing[latest] + talking[latest] + idle[latest])
         lateness = _excess(idle, latest)
         held_up = waited_for and lateness > -_excess(talking, latest) / 2
-        if held_up and not (slow and lateness < 4 * _excess(computing, busiest)):
+        if held_up and not (slow and lateness < 4 * _excess(work, busiest)):
             rank = self.ranks[latest]
             return Straggler(rank.rank, rank.name, "host", lateness, -_excess(talking, latest), None)
         if slow:
             rank, wait = self.ranks[busiest], max(-_excess(talking, busiest), 0)
-            return Straggler(
-                rank.rank, rank.name, "computation", _excess(computing, busiest), wait, self._cause(busiest)
-            )
+            return Straggler(rank.rank, rank.name, "computation", _excess(work, busiest), wait, self._cause(busiest))
         return None
 
     def _cause(self, column: int) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.analyse.columns import compact, quartiles, sums
+from kernelmark.analyse.columns import blocks, compact, median, quartiles, sums
 from kernelmark.analyse.grouping import PATH, Grouping
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
@@ -87,6 +87,8 @@ class Table:
     busy: Stat
     gaps: Stat
     elapsed: Stat
+    period_ns: int | None
+    """The median time from the end of one sample to the end of the next."""
 
 
 class Amounts:
@@ -117,11 +119,13 @@ class Placed:
         return self.tree.roll_up(sums(self.node, values, len(self.tree)))
 
     def own_by_sample(self, values: Ints, sample: Ints, samples: int) -> Ints:
-        """A matrix of nodes by samples, without the children's share."""
-        cell = self.node.astype(np.int64)
-        cell *= samples
-        cell += sample
-        return sums(cell, values, len(self.tree) * samples).reshape(len(self.tree), samples)
+        """A matrix of nodes by samples, without the children's share. `sample` is in order."""
+        matrix = np.zeros((len(self.tree), samples), np.int64)
+        for block in blocks(len(sample)):
+            first, width = int(sample[block][0]), int(sample[block][-1] - sample[block][0]) + 1
+            cell = self.node[block].astype(np.int64) * width + (sample[block] - first)
+            matrix[:, first : first + width] += sums(cell, values[block], len(self.tree) * width).reshape(-1, width)
+        return matrix
 
 
 def place(grouping: Grouping, events: Ints, weight: Ints, shape: Shape) -> Placed:
@@ -154,7 +158,8 @@ def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wan
     filtered = np.zeros(part.samples, np.int64)
     if wanted is not None:
         filtered = timing.summed - sums(shown.sample, duration, part.samples)
-    lines = filtered, timing.summed, timing.summed - timing.busy, timing.busy, timing.elapsed - timing.busy
+    overlap, gaps = timing.summed - timing.busy, timing.elapsed - timing.busy
+    stats = stat(filtered), stat(timing.summed), stat(overlap), stat(timing.busy), stat(gaps), stat(timing.elapsed)
     return Table(
         part.name,
         grouping.by,
@@ -164,7 +169,8 @@ def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wan
         len(part.events),
         [rows[node] for node in placed.tree.heaviest_first(weight)],
         rows[0],
-        *map(stat, (*lines, timing.elapsed)),
+        *stats,
+        median(np.diff(np.sort(timing.end))) if part.samples > 1 else None,
     )
 
 
@@ -193,12 +199,14 @@ def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[
         return rolled
 
     def rates(amount: NDArray[np.float64]) -> list[float | None]:
-        if np.isnan(amount).all():
+        known = ~np.isnan(amount)
+        if not known.any():
             return [None] * size
-        has = ~np.isnan(amount)[label]
-        done = total(np.bincount(placed.node[has], amount[label[has]], size)).tolist()
-        taken = total(sums(placed.node[has], duration[has], size)).tolist()
-        return [1e9 * work / time if work > 0 and time else None for work, time in zip(done, taken, strict=True)]
+        done, amount = np.zeros(size), np.nan_to_num(amount)
+        for block in blocks(len(label)):
+            done += np.bincount(placed.node[block], amount[label[block]], size)
+        columns = total(done).tolist(), total(sums(placed.node, duration * known[label], size)).tolist()
+        return [1e9 * work / time if work > 0 and time else None for work, time in zip(*columns, strict=True)]
 
     label = amounts.label[part.events]
     own = sums(placed.node, duration, size)
@@ -212,7 +220,7 @@ def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[
         matrix.sort(axis=1)
     low, first, middle, third, high = quartiles(matrix)
     times = total(own), middle, (third - first) // 2, low, high
-    counts = total(np.bincount(placed.node, minlength=size)), own
+    counts = total(sums(placed.node, None, size)), own
     columns = (
         *(column.tolist() for column in times),
         tree.paths,

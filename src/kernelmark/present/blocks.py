@@ -101,9 +101,10 @@ def _padded(text: str, width: int, left: bool) -> str:
 
 
 def _fitted(text: str, width: int) -> str:
-    """Cut in the middle, because both ends of a path or a kernel's name tell more."""
-    keep = width
-    short = text
+    """A path loses its outer scopes; a single name is cut in the middle, because both its ends tell more."""
+    while _cells(text) > width and "/" in text.removeprefix("…/"):
+        text = "…/" + text.removeprefix("…/").partition("/")[2]
+    short, keep = text, width
     while _cells(short) > width and keep > 2:
         keep -= 1
         short = text[: keep // 2] + "…" + text[keep // 2 - keep :]

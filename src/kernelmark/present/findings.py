@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.columns import sums
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.idle import OUTSIDE
 from kernelmark.analyse.outliers import slowest_sibling
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Row, Shape, Table
+from kernelmark.model.fields import OP
 from kernelmark.model.text import counted
 from kernelmark.present.names import short_kernel
 from kernelmark.present.units import count, percent, time
 
+WORTH_A_WORD = 0.02
+"""The share of the time below which exposed communication or a launch-bound region is no finding."""
+
 _MOST = 4
+_LONGEST_LABEL = 60
 _NOTABLE = 0.1
-"""The share of the time below which idling or communication is no finding."""
+"""The share of the time below which idling is no finding."""
 
 
 @dataclass
@@ -42,56 +50,71 @@ def findings(analysis: Analysis, parts: list[Part]) -> list[Finding]:
         *_idling(analysis),
         *_communication(analysis),
     ]
-    return sorted(found, key=lambda finding: -finding.stake_ns)[:_MOST]
+    # A layer that is slower than its twins is likely a fault, whereas some scope has to be the hot spot.
+    return sorted(found, key=lambda finding: (finding.kind != "outlier", -finding.stake_ns))[:_MOST]
+
+
+def _brief(label: str) -> str:
+    """The end of a long path tells the most."""
+    steps = label.split("/")
+    while len(steps) > 1 and len("/".join(steps)) > _LONGEST_LABEL:
+        steps.pop(0)
+    return label if "/".join(steps) == label else "…/" + "/".join(steps)
 
 
 def _hot_row(table: Table) -> Row | None:
-    """Go down from the heaviest outermost scope for as long as one child holds much of its parent."""
+    """Go down the heaviest scopes for as long as a child holds much of its parent, or the parent is nearly all."""
     hot = None
     for row in table.rows:
-        if hot and (row.path[:-1] != hot.path or row.sum_ns < 0.4 * hot.sum_ns):
+        if hot and (row.path[:-1] != hot.path or row.rest or row.sum_ns < hot.self_ns):
+            break
+        if hot and row.sum_ns < 0.4 * hot.sum_ns and hot.sum_ns < 0.8 * table.summed.sum_ns:
             break
         hot = row
-    return hot
+    return hot if hot and hot.median_ns and not hot.rest else None
 
 
 def _in_part(analysis: Analysis, part: Part, where: str) -> Iterator[Finding]:
-    shape = Shape(short=True)
-    table = analysis.table(part, PATH, shape)
+    table = analysis.table(part, PATH, Shape(short=True))
     if 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
-        table = analysis.table(part, KERNEL, shape)
-    elif any(row.folded for row in table.rows) and (odd := slowest_sibling(analysis.table(part, PATH, Shape()))):
+        table = analysis.table(part, KERNEL, Shape(short=True))
+    elif odd := slowest_sibling(analysis.table(part, PATH, Shape())):
         text = (
             f"{odd.label} takes {time(odd.median_ns)}, {odd.median_ns / odd.usual_ns:.1f} times as long as its "
-            f"counterpart in the other layers ({time(odd.usual_ns)})."
+            f"{odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
         )
-        # An oddity is more likely to be a fault than a hot spot is, and so more likely to be mended.
         yield Finding("outlier", text, odd.label, odd.excess_ns * part.samples)
+    if hot := _hot_row(table):
+        yield _hot_spot(analysis, part, table, hot, where)
+    yield from _unevenness(part, table, where)
 
-    hot = _hot_row(table)
-    if hot and not hot.rest and hot.sum_ns:
-        name = f"The kernel {short_kernel(hot.label)}" if table.by == KERNEL else hot.label
-        text = f"{name} takes {percent(hot.sum_ns, table.summed.sum_ns)} of the GPU time in {where}"
-        text += f" ({time(hot.median_ns)})."
-        kind, stake = "hot_spot", hot.sum_ns // 2
-        path = (
-            analysis.critical_path(part, Shape(fold=any(row.folded for row in table.rows)))
-            if part.unit == "replay"
-            else None
-        )
-        scope = next((each for each in path.scopes if each.path == hot.path), None) if path else None
-        if path and scope and scope.saving_2x_ns is not None and table.by == PATH:
-            stake = scope.saving_2x_ns * part.samples
-            text += f" Twice as fast, it would save about {time(scope.saving_2x_ns)}"
-            text += f" ({percent(scope.saving_2x_ns, path.elapsed_ns)})."
-            if not scope.on_path_ns:
-                kind, text = (
-                    "off_path",
-                    text.partition(" Twice as fast")[0]
-                    + " It is off the critical path: making it faster would save nothing.",
-                )
-        yield Finding(kind, text, hot.label, stake)
 
+def _hot_spot(analysis: Analysis, part: Part, table: Table, hot: Row, where: str) -> Finding:
+    name = f"The kernel {short_kernel(hot.label)}" if table.by == KERNEL else _brief(hot.label)
+    text = f"{name} takes {percent(hot.median_ns, table.summed.median_ns)} of the GPU time in {where}"
+    text += f" ({time(hot.median_ns)})"
+    if table.by == KERNEL:
+        return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
+    inside = analysis.grouping().within(hot.label)
+    events = part.typical[inside[part.typical]]
+    duration = np.maximum(analysis.gpu.duration[events], 0)
+    for grouping in map(analysis.grouping, (OP, KERNEL)) if duration.any() else ():
+        times = sums(grouping.key[events], duration, len(grouping.keys))
+        if (most := int(times.argmax())) and times.sum() / 4 < times[most] < times.sum():
+            text += f", {percent(times[most], times.sum())} of that in {short_kernel(grouping.keys[most][0])}"
+            break
+    plan = analysis.schedule(part) if part.unit == "replay" else "only a graph has edges"
+    if isinstance(plan, str) or not len(events):
+        return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
+    saved = plan.elapsed_ns - analysis.predict(part, hot.label, 2)
+    if not saved:
+        text += ", but it is off the critical path: making it faster would save nothing."
+        return Finding("off_path", text, hot.label, 0)
+    text += f". Twice as fast, it would save about {time(saved)} ({percent(saved, plan.elapsed_ns)} of the replay)."
+    return Finding("hot_spot", text, hot.label, saved * part.samples)
+
+
+def _unevenness(part: Part, table: Table, where: str) -> Iterator[Finding]:
     elapsed = table.elapsed
     if part.unit == "replay" and table.gaps.median_ns > _NOTABLE * elapsed.median_ns:
         kernels = table.events / table.samples
@@ -125,11 +148,12 @@ def _idling(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("host_wait", text, None, waited)
     if idle.between_launches_ns > _NOTABLE * idle.span_ns:
         lost = idle.between_launches_ns
-        text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) between launches."
+        text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) with its next work launched "
+        text += "but not begun: queued behind an event, another process, or the launch latency."
         yield Finding("between_launches", text, None, lost)
-    if idle.launch_bound and (region := idle.launch_bound[0]).wait_ns > _NOTABLE / 5 * idle.span_ns:
+    if idle.launch_bound and (region := idle.launch_bound[0]).wait_ns > WORTH_A_WORD * idle.span_ns:
         text = (
-            f"{region.label} is launch-bound: its {counted(region.events, 'eager kernel')} run for "
+            f"{_brief(region.label)} is launch-bound: its {counted(region.events, 'eager kernel')} run for "
             f"{time(region.sum_ns)} and wait {time(region.wait_ns)} for their launches. "
             "A CUDA graph could remove that wait."
         )
@@ -138,12 +162,12 @@ def _idling(analysis: Analysis) -> Iterator[Finding]:
 
 def _communication(analysis: Analysis) -> Iterator[Finding]:
     talk = analysis.communication(folded=True)
-    if talk and talk.exposed_ns > _NOTABLE / 5 * analysis.totals.span_ns:
+    if talk and talk.exposed_ns > WORTH_A_WORD * analysis.totals.span_ns:
         worst = talk.collectives[0]
         text = (
             f"{percent(talk.exposed_ns, talk.busy_ns)} of communication is exposed: {time(talk.exposed_ns)}, or "
             f"{percent(talk.exposed_ns, analysis.totals.span_ns)} of the trace, with no computation beside it."
         )
         if len(talk.collectives) > 1:
-            text += f" The largest part is {worst.label or worst.name} ({time(worst.exposed_ns)})."
+            text += f" The largest part is {_brief(worst.label) or worst.name} ({time(worst.exposed_ns)})."
         yield Finding("communication", text, worst.label or None, talk.exposed_ns)

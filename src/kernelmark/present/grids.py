@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
+from kernelmark.analyse.analysis import EAGER_WORK
 from kernelmark.analyse.communication import Communication
 from kernelmark.analyse.critical import CriticalPath
 from kernelmark.analyse.grouping import KERNEL, PATH
@@ -22,7 +23,7 @@ from kernelmark.present.units import Scale, count, percent, rate, size, time
 _Row = TypeVar("_Row", Row, SpreadRow)
 
 _BAR = 10
-_LONGEST_CHAIN = 36
+_LONGEST_CHAIN = 56
 
 
 def no_value(by: str) -> str:
@@ -81,15 +82,18 @@ def table_heading(table: Table, scale: Scale) -> str:
 
 def table_blocks(table: Table) -> list[Block]:
     samples, whole = table.samples, table.summed.sum_ns
-    scale = Scale.reaching(max(table.elapsed.median_ns, table.summed.median_ns))
+    # The gaps of eager work alone are mostly the replays.
+    has_gaps = table.name != EAGER_WORK or table.unit == "replay"
+    scale = Scale.reaching(max(table.elapsed.median_ns * has_gaps, table.summed.median_ns))
     lines = outline_of([*table.rows, table.unlabelled], table.by)
     rows, names = [row for row, _, _ in lines], [name for _, name, _ in lines]
     account = [("(filtered out)", table.filtered)] if table.filtered.sum_ns else []
     rule = len(rows) + len(account)
     account.append(("summed", table.summed))
-    if table.overlap.sum_ns:
+    if scale(table.overlap.sum_ns / samples) != scale(0):
         account += [("- overlap", table.overlap), ("= busy", table.busy)]
-    account += [("+ gaps", table.gaps), ("= elapsed", table.elapsed)]
+    if has_gaps:
+        account += [("+ gaps", table.gaps), ("= elapsed", table.elapsed)]
     stats: list[Stat] = [*rows, *(stat for _, stat in account)]
     blank = [""] * len(account)
     parents = {row.path[:-1] for row in rows if len(row.path) > 1}
@@ -103,11 +107,15 @@ def table_blocks(table: Table) -> list[Block]:
     if samples > 1:
         columns += [
             Column("±", [scale(stat.spread_ns) for stat in stats], 2),
-            Column("mean", [scale(stat.sum_ns / samples) for stat in stats], 4),
+            Column("mean", [scale(stat.sum_ns / samples) for stat in stats], 5),
         ]
     columns += [
-        Column("self", means([row.self_ns if row.path in parents and row.self_ns else None for row in rows]), 5),
-        Column("forward", means([row.sum_ns - row.backward_ns if row.backward_ns else None for row in rows]), 1),
+        Column("self", means([row.self_ns if row.path in parents and row.self_ns else None for row in rows]), 4),
+        Column(
+            "forward",
+            means([row.sum_ns - row.backward_ns if 0 < row.backward_ns < row.sum_ns else None for row in rows]),
+            1,
+        ),
         Column("backward", means([row.backward_ns or None for row in rows]), 1),
         Column("kernels", kernels),
         Column("TFLOP/s", [*(rate(row.flops_per_s, 1e12) for row in rows), *blank], 3),
@@ -117,7 +125,11 @@ def table_blocks(table: Table) -> list[Block]:
     ]
     names += [name for name, _ in account]
     grid = Grid(title_of(table.by), names, columns, [indent for _, _, indent in lines], {rule})
-    return [Heading(table_heading(table, scale)), grid]
+    blocks: list[Block] = [Heading(table_heading(table, scale)), grid]
+    if has_gaps and table.period_ns is not None and table.period_ns < 0.9 * table.elapsed.median_ns:
+        overlapping = f"These {table.unit}s overlap on the GPU, where one ends every {time(table.period_ns)}"
+        blocks.append(Sentence(f"{overlapping}: the gaps of one may hold the work of another."))
+    return blocks
 
 
 def graph_list_blocks(tables: Sequence[Table], others: int) -> list[Block]:
@@ -158,12 +170,13 @@ def critical_blocks(path: CriticalPath, top: int | None) -> list[Block]:
     return [heading, Sentence(told), *([grid] if scopes else [])]
 
 
-def idle_blocks(idle: Idle, top: int | None) -> list[Block]:
+def idle_blocks(idle: Idle, top: int | None, least: float = 0) -> list[Block]:
+    """`least` is the share of the idle time below which a host range or a region is left out."""
     lines = [
         ("inside replays", idle.inside_replays_ns, 0),
         ("between replays or kernels already launched", idle.between_launches_ns, 0),
         ("waiting for the host", idle.waiting_for_host_ns, 0),
-        *((wait.name, wait.wait_ns, 1) for wait in idle.host[:top]),
+        *((wait.name, wait.wait_ns, 1) for wait in idle.host[:top] if wait.wait_ns >= least * idle.idle_ns),
     ]
     lines = [line for line in lines if line[1]]
     columns = [
@@ -172,7 +185,7 @@ def idle_blocks(idle: Idle, top: int | None) -> list[Block]:
     ]
     heading = Heading(f"Idle: {time(idle.idle_ns)} of {time(idle.span_ns)} ({percent(idle.idle_ns, idle.span_ns)})")
     blocks: list[Block] = [heading, Grid("cause", [line[0] for line in lines], columns, [line[2] for line in lines])]
-    if regions := idle.launch_bound[:top]:
+    if regions := [region for region in idle.launch_bound[:top] if region.wait_ns >= least * idle.idle_ns]:
         columns = [
             Column("kernels", [count(region.events) for region in regions]),
             Column("running", [time(region.sum_ns) for region in regions]),

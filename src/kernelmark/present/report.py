@@ -25,7 +25,7 @@ from kernelmark.model.trace import Bools
 from kernelmark.present import grids
 from kernelmark.present.blocks import Block, Heading, Numbered, Sentence
 from kernelmark.present.document import DATA_VERSION, Document, Record, plain
-from kernelmark.present.findings import Finding, findings
+from kernelmark.present.findings import WORTH_A_WORD, Finding, findings
 from kernelmark.present.units import percent, time
 
 _MOST_GRAPH_TABLES = 4
@@ -174,7 +174,7 @@ class Report(Document):
         """A typical replay or step of one of `tables`; None if it has no events, or too many to draw."""
         analysis, gpu = self._analysis, self._analysis.gpu
         part = analysis.graph(table.name) if table.unit == "replay" else analysis.overall
-        events = part.typical()
+        events = part.typical
         plan = analysis.schedule(part) if table.unit == "replay" else "only a graph has edges"
         critical = np.zeros(len(events), bool) if isinstance(plan, str) else plan.on_path
         order = np.argsort(gpu.start[events], kind="stable")
@@ -271,7 +271,9 @@ class Report(Document):
         if self._view.graph is not None:
             return graphs
         eager = 1 - self.graphs.sum_ns / (self.gpu.sum_ns or 1)
-        if not graphs or len(graphs) > _MOST_GRAPH_TABLES or (eager >= 0.1 and analysis.steps):
+        # Several graphs with much eager work between them are pieces of one step.
+        piecewise = len(graphs) > 1 and eager >= 0.01 and self.graphs.events < 0.9 * self.gpu.events
+        if not graphs or len(graphs) > _MOST_GRAPH_TABLES or piecewise or (eager >= 0.1 and analysis.steps):
             return [analysis.overall, *(graphs if self._view.full else [])]
         worth_showing = eager >= 0.01 or (self._view.full and self.graphs.events < self.gpu.events)
         return [*graphs, analysis.eager] if worth_showing and len(analysis.eager.events) else graphs
@@ -323,6 +325,6 @@ class Report(Document):
             yield from grids.communication_blocks(talk, top)
         outside_replays = self.idle.idle_ns - self.idle.inside_replays_ns
         if self.idle.idle_ns and (full or outside_replays > 0.1 * self.idle.span_ns):
-            yield from grids.idle_blocks(self.idle, 20 if full else 3)
+            yield from grids.idle_blocks(self.idle, 20 if full else 3, 0 if full else WORTH_A_WORD)
         if full and self.launches.launches:
             yield from grids.launch_blocks(self.launches)
