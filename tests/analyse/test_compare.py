@@ -128,7 +128,7 @@ def test_graphs_with_default_names_pair_by_content():
 def test_graphs_that_users_named_pair_by_name():
     before = several(("a", "x", 10 * US, {}), ("b", "x", 80 * US, {}))
     after = several(("b", "x", 80 * US, {}), ("a", "x", 20 * US, {}))
-    assert [(each.label, each.graph) for each in diff(before, after, fail_above=5).regressions][0] == ("x", "a")
+    assert {each.graph for each in diff(before, after, fail_above=5).regressions} == {"a"}
 
 
 def test_eager_work_beside_graphs_is_gated_too():

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from kernelmark.model.errors import KernelmarkError
@@ -88,9 +89,9 @@ def test_no_path_is_invented_where_nodes_are_unknown():
     made = replayed(["a", "b", "b", "c"], DIAMOND, [(0, 10), (10, 100), (10, 70), (112, 10)])
     result = made.result()
     labelled = result._labelled
-    labelled.attribution.node = labelled.attribution.node * [1, -1, 0, 1] - [0, 0, 1, 0]
+    labelled.attribution.node = np.array([0, -1, -1, 3])
     labelled.trace.tracks.append(labelled.trace.tracks[0]._replace(tid=8, stream=8))
-    labelled.trace.gpu.track = labelled.trace.gpu.track + [0, 0, 1, 0]
+    labelled.trace.gpu.track = np.array([0, 0, 1, 0])
     assert result.report().critical_paths == []
     with pytest.raises(KernelmarkError, match="could not be tied to one node"):
         result.predict_replay_ns("b", 2)

@@ -98,7 +98,7 @@ def test_a_planted_slowdown_fails_the_gate_and_is_named_in_full(cli, tmp_path, m
     assert (done.status, scope in done.out.partition("FAILED")[2]) == (1, True)
     quiet = cli("diff", *args, "--fail-above", 10, "--format", "json")
     failed = [each["label"] for each in json.loads(quiet.out)["regressions"]]
-    assert (quiet.status, scope in failed, scope in quiet.err) == (1, True, True)
+    assert (quiet.status, failed[0], scope in quiet.err) == (1, scope, True)
     assert all(label.startswith(scope) or scope.startswith(label) for label in failed)
     assert cli("diff", *args, "--fail-above", 100 * factor - 95).status == cli("diff", *args).status == 0
     assert cli("diff", args[1], args[0], *args[2:], "--fail-above", 0).status == 0

@@ -156,3 +156,8 @@ def test_a_rank_held_up_by_its_host_is_the_straggler_though_another_computes_lon
 
 def test_even_ranks_have_no_straggler():
     assert in_step([1000, 1010, 990], [5, 0, 12]).straggler() is None
+
+
+def test_a_rank_whose_peer_waits_in_the_all_reduce_is_the_straggler():
+    late = report_ranks([recorded(f"nccl_rank{rank}", "trace") for rank in (0, 1)], jobs=1).straggler
+    assert (late.rank, late.cause) == (1, "unknown")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -88,7 +88,8 @@ class SpreadRow:
 class Straggler:
     rank: int
     name: str
-    cause: Literal["computation", "host"]
+    cause: Literal["computation", "host", "unknown"]
+    """Unknown where the others wait for it, but its own trace does not show why."""
     excess_ns: int
     """Per step or replay: how much longer it computes, or idles, than the median of the others."""
     peers_wait_ns: int
@@ -147,12 +148,13 @@ class Spread:
             for summary, repeats in zip(self.summaries, self.repeats, strict=True)
         ]
         latest = talking.index(min(talking))
-        # Kernels that are slow behind other kernels show only in the sum.
-        for work in computing, summed:
-            busiest = work.index(max(work))
-            if slow := _excess(work, busiest) > _NOTABLE * work[busiest]:
-                break
         waited_for = -_excess(talking, latest) > _NOTABLE * (computing[latest] + talking[latest] + idle[latest])
+        busiest, work = computing.index(max(computing)), computing
+        # Kernels that are slow behind other kernels show only in the sum. But a collective that waits slows the
+        # kernels beside it too, so the sum must not accuse a rank that is kept waiting.
+        if _excess(work, busiest) <= _NOTABLE * work[busiest] and (not waited_for or summed[latest] == max(summed)):
+            busiest, work = summed.index(max(summed)), summed
+        slow = _excess(work, busiest) > _NOTABLE * work[busiest]
         lateness = _excess(idle, latest)
         held_up = waited_for and lateness > -_excess(talking, latest) / 2
         if held_up and not (slow and lateness < 4 * _excess(work, busiest)):
@@ -161,10 +163,18 @@ class Spread:
         if slow:
             rank, wait = self.ranks[busiest], max(-_excess(talking, busiest), 0)
             return Straggler(rank.rank, rank.name, "computation", _excess(work, busiest), wait, self._cause(busiest))
+        if waited_for:
+            return Straggler(
+                self.ranks[latest].rank, self.ranks[latest].name, "unknown", 0, -_excess(talking, latest), None
+            )
         return None
 
     def _cause(self, column: int) -> str | None:
-        excess = {row.path: _excess(row.by_rank_ns, column) for row in self.rows() if row.path and not row.collective}
+        computation = [
+            replace(summary, own={path: (n, time - talk, 0) for path, (n, time, talk) in summary.own.items()})
+            for summary in self.summaries
+        ]
+        excess = {row.path: _excess(row.by_rank_ns, column) for row in Spread(computation).rows() if row.path}
         most = max(excess.values(), default=0)
         found = [path for path, each in excess.items() if each >= 0.7 * most > 0]
         return "/".join(max(found, key=lambda path: (len(path), excess[path]))) if found else None

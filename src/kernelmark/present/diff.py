@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.analysis import EAGER_WORK, Analysis
+from kernelmark.analyse.causes import causes
 from kernelmark.analyse.compare import Change, Comparison, compare
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.pairing import pair
 from kernelmark.analyse.table import SHORT_TABLE
-from kernelmark.analyse.tree import Path, fold
+from kernelmark.analyse.tree import fold
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.present import grids
@@ -26,6 +27,7 @@ TOTAL = "(all kernels)"
 
 _SHORT_LIST = 8
 _MOST_TABLES = 4
+_MOST_REGRESSIONS = 40
 
 
 @dataclass
@@ -75,13 +77,15 @@ class Diff(Document):
         found = []
         for each in self.comparisons if self.by == PATH else [*self.comparisons, *self._compare(PATH)]:
             grown = [row for row in each.rows if row.exceeds(self.fail_above)]
-            grown.sort(key=lambda row: (-len(row.path), -row.change_ns))
-            causes = [row for row in _causes(each.rows) if row.verdict == "added"]
+            explaining = {row.path: row for row in causes(each.rows)}
+            grown.sort(key=lambda row: (row.path not in explaining, -row.change_ns))
+            added = defaultdict(list)
+            for row in explaining.values():
+                added[row.path[:-1]] += [row.label] * (row.verdict == "added")
             for row in grown + [each.summed] * each.summed.exceeds(self.fail_above):
                 text = f"{row.label or TOTAL} {_told(row)} per {each.after.unit}"
                 text += f" of {each.after.name}" * (len(self.comparisons) > 1 and each.after.unit == "replay")
-                new = [cause.label for cause in causes if cause.path[:-1] == row.path][:3]
-                text += f"; new in it: {', '.join(new)}" * bool(new)
+                text += f"; new in it: {', '.join(added[row.path][:3])}" * bool(added[row.path])
                 times = row.before_ns, row.after_ns, row.noise_ns
                 found.append(Regression(row.label or TOTAL, each.after.name, *times, text))
         return list({each.text: each for each in found}.values())
@@ -110,13 +114,14 @@ class Diff(Document):
     @cached_property
     def findings(self) -> list[str]:
         """The outcome in a few sentences: the total, then the scopes that explain it."""
-        found = []
-        for each in self._worth_showing()[:_MOST_TABLES]:
+        found = [] if any(map(_changed, self.comparisons)) else ["Nothing changed beyond its noise."]
+        for position, each in enumerate(self._worth_showing()[:_MOST_TABLES]):
             what = each.after.name if len(self.comparisons) > 1 else "Summed GPU time"
             found.append(f"{what} {_told(each.summed)} per {each.after.unit}.")
-            if each.elapsed.verdict != each.summed.verdict or each.before.unit != each.after.unit:
+            telling = each.elapsed.verdict != each.summed.verdict or each.before.unit != each.after.unit
+            if telling and each.after.name != EAGER_WORK:
                 found[-1] += f" Elapsed time {_told(each.elapsed)}."
-            if len(found) == 1:
+            if not position:
                 found += self._explanations(each)
         return found
 
@@ -124,7 +129,7 @@ class Diff(Document):
         rows = comparison.rows
         families = defaultdict(list)
         family_of = dict(zip((row.path for row in rows), fold([row.path for row in rows])[0], strict=True))
-        for row in _causes(rows):
+        for row in causes(rows):
             families[family_of[row.path], row.verdict].append(row)
         ranked = sorted(families.items(), key=lambda item: -abs(sum(row.change_ns for row in item[1])))
         for (family, verdict), members in ranked[:3]:
@@ -168,11 +173,7 @@ class Diff(Document):
         """The comparisons in which anything changed, the largest change first; if there is none, the first."""
         if self._full:
             return self.comparisons
-        changed = [
-            each
-            for each in self.comparisons
-            if each.kernels or any(row.verdict != "same" for row in (each.summed, each.elapsed, *each.rows))
-        ]
+        changed = filter(_changed, self.comparisons)
         return (
             sorted(changed, key=lambda each: -abs(each.summed.change_ns) * each.after.samples) or self.comparisons[:1]
         )
@@ -191,7 +192,8 @@ class Diff(Document):
         if self.fail_above is not None:
             limit = f"by more than {self.fail_above:g}%, beyond its noise"
             blocks.append(Heading(f"FAILED: grown {limit}" if self.regressions else f"Passed: no label grew {limit}"))
-            blocks += [Numbered([each.text for each in self.regressions])] * bool(self.regressions)
+            if listed := self.regressions[: None if self._full else _MOST_REGRESSIONS]:
+                blocks += [Numbered([each.text for each in listed]), *grids.more(len(self.regressions) - len(listed))]
         return blocks
 
     def _table(self, comparison: Comparison) -> list[Block]:
@@ -212,7 +214,9 @@ class Diff(Document):
         if comparison.unlabelled.before_events or comparison.unlabelled.after_events:
             named.append((grids.no_value(self.by), comparison.unlabelled))
         rule = len(named)
-        named += [("summed", comparison.summed), ("elapsed", comparison.elapsed)]
+        named.append(("summed", comparison.summed))
+        if comparison.after.name != EAGER_WORK:
+            named.append(("elapsed", comparison.elapsed))
         changes = [change for _, change in named]
         scale = Scale.reaching(max(max(each.before_ns, each.after_ns) for each in changes))
         columns = [
@@ -237,6 +241,11 @@ class Diff(Document):
         return [Heading(f"{name}: median {scale.unit} per {other.unit}, {sizes}"), grid, *note]
 
 
+def _changed(comparison: Comparison) -> bool:
+    rows = comparison.summed, comparison.elapsed, *comparison.rows
+    return bool(comparison.kernels) or any(row.verdict != "same" for row in rows)
+
+
 def _growth(change: Change) -> str:
     return "" if change.change_percent is None or not change.after_events else f"{change.change_percent:+,.1f}%"
 
@@ -251,20 +260,6 @@ def _told(change: Change) -> str:
         return f"is the same within its noise of {time(change.noise_ns)} ({span})"
     growth = f" ({_growth(change)})" if change.before_ns else ""
     return f"{'grew' if change.verdict == 'slower' else 'shrank'} from {span}{growth}"
-
-
-def _causes(rows: list[Change]) -> list[Change]:
-    """The changed rows whose change is not mostly that of changed children."""
-    below: Counter[Path] = Counter()
-    verdicts = {row.path: row.verdict for row in rows}
-    causes = []
-    for row in reversed(rows):
-        whole = row.verdict in ("added", "removed")
-        own = row.verdict != "same" and (whole or abs(row.change_ns - below[row.path]) > abs(row.change_ns) / 2)
-        if own and not (whole and verdicts.get(row.path[:-1]) == row.verdict):
-            causes.append(row)
-        below[row.path[:-1]] += row.change_ns if own else below[row.path]
-    return sorted(causes, key=lambda row: -abs(row.change_ns))
 
 
 def _kernel_blocks(comparison: Comparison, top: int | None) -> list[Block]:
@@ -282,5 +277,5 @@ def _kernel_blocks(comparison: Comparison, top: int | None) -> list[Block]:
     return [
         Heading(f"Kernels added or removed, per {comparison.after.unit}"),
         Grid("kernel", [short_kernel(each.kernel) for each in kernels], columns),
-        *([Sentence(f"({hidden:,} more)")] if hidden else []),
+        *grids.more(hidden),
     ]

@@ -68,7 +68,7 @@ def _hot_row(table: Table) -> Row | None:
     for row in table.rows:
         if hot and (row.path[:-1] != hot.path or row.rest or row.sum_ns < hot.self_ns):
             break
-        if hot and row.sum_ns < 0.4 * hot.sum_ns and hot.sum_ns < 0.8 * table.summed.sum_ns:
+        if hot and row.sum_ns < (0.4 if hot.sum_ns < 0.8 * table.summed.sum_ns else 0.15) * hot.sum_ns:
             break
         hot = row
     return hot if hot and hot.median_ns and not hot.rest else None

@@ -30,6 +30,10 @@ def no_value(by: str) -> str:
     return "(unlabelled)" if by == PATH else f"(no {by})"
 
 
+def more(hidden: int) -> list[Block]:
+    return [Sentence(f"({hidden:,} more)")] if hidden else []
+
+
 def title_of(by: str) -> str:
     return "scope" if by == PATH else by
 
@@ -142,8 +146,11 @@ def graph_list_blocks(tables: Sequence[Table], others: int) -> list[Block]:
         Column("busy", [scale(table.busy.median_ns) for table in tables], 2),
         Column("summed", [scale(table.summed.median_ns) for table in tables], 2),
     ]
-    more = [Sentence(f"({others:,} more)")] if others else []
-    return [Heading(f"Graphs: median {scale.unit} per replay"), Grid("graph", [t.name for t in tables], columns), *more]
+    return [
+        Heading(f"Graphs: median {scale.unit} per replay"),
+        Grid("graph", [t.name for t in tables], columns),
+        *more(others),
+    ]
 
 
 def critical_blocks(path: CriticalPath, top: int | None) -> list[Block]:
@@ -234,5 +241,5 @@ def communication_blocks(talk: Communication, top: int | None) -> list[Block]:
     return [
         Heading(f"Communication: {time(talk.busy_ns)} in the whole trace, {exposed}"),
         Grid("scope", [each.label or each.name for each in shown], columns),
-        *([Sentence(f"({hidden:,} more)")] if hidden else []),
+        *more(hidden),
     ]

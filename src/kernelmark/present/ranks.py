@@ -77,6 +77,11 @@ class RanksReport(Document):
         late, per = self.straggler, "" if self.unit == "trace" else f" per {self.unit}"
         if late is None:
             return "No rank stands out." if len(self.ranks) > 1 else "There is no other rank to compare with."
+        if late.cause == "unknown":
+            return (
+                f"The straggler is {late.name}: the others wait {time(late.peers_wait_ns)} longer{per} in collectives. "
+                "Its own trace does not show why; it may have started late."
+            )
         doing = "computes" if late.cause == "computation" else "leaves its GPU idle"
         text = f"The straggler is {late.name}: it {doing} {time(late.excess_ns)} longer{per} than the others"
         if late.label:

@@ -50,7 +50,7 @@ class Scale:
     @classmethod
     def reaching(cls, longest_ns: float) -> Scale:
         unit, ns = ("µs", 10**3) if longest_ns < 1e7 else ("ms", 10**6) if longest_ns < 1e10 else ("s", 10**9)
-        return cls(unit, ns, 2 if longest_ns < 100 * ns or (ns > 1000 and longest_ns < 1000 * ns) else 1)
+        return cls(unit, ns, 1 + (longest_ns < 100 * ns) + (ns > 1000 and longest_ns < 1000 * ns))
 
     def __call__(self, ns: float | None, sign: str = "") -> str:
         return "" if ns is None else f"{ns / self.ns:{sign},.{self.decimals}f}"
