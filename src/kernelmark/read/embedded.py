@@ -14,7 +14,6 @@ import numpy as np
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Attribution, Label, Match, Replays, Verdict
 from kernelmark.model.labels import Fields, Labels
-from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints, Trace, Track, no_ints
 from kernelmark.read import foreign
 from kernelmark.read.columns import Table
@@ -190,8 +189,8 @@ def _restore_from_args(trace: Trace, own: Ints) -> None:
         labels.append(foreign.Foreign(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
     _restore_found(trace, labels, np.array(rows, np.int32))
     trace.warnings.append(
-        f'{trace.name} has lost the "kernelmark" key that goes with its {counted(int((own >= 0).sum()), "marked event")}'
-        ", so only their paths are known. Give the label file with -a for fields and the critical path."
+        f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, so only their paths are known. '
+        "Give the label file with -a for fields and the critical path."
     )
 
 

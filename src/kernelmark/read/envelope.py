@@ -18,6 +18,7 @@ OWN_KEY = "kernelmark"
 
 _EVENTS_KEY = "traceEvents"
 _SNIFF_BYTES = 512
+_MAX_STEP_BYTES = 64 << 20
 _MAX_KEYS = 100_000
 _KEY = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*){0,256}")\s*:\s*')
 _AFTER_VALUE = re.compile(rb'\s*(?:,\s*(?:["}]|\Z)|\}|\Z)')
@@ -82,9 +83,9 @@ class Envelope:
         return KernelmarkError(f'{self.path} is JSON, but has no list under "traceEvents". {_GIVE_A_TRACE}')
 
     def _more(self) -> bool:
-        """At least double what is unread, so that trying a long value again and again stays linear."""
+        """Double what is unread, so that a long value is tried only a few times."""
         parts = [self._data[self._position :]]
-        wanted = max(1, len(parts[0]))
+        wanted = min(max(1, len(parts[0])), _MAX_STEP_BYTES)
         for block in self._blocks:
             parts.append(block)
             wanted -= len(block)

@@ -12,6 +12,8 @@ MAX_HEADER_BYTES = 32 << 20
 MAX_EMBEDDED_BYTES = 512 << 20
 """For the top-level key "kernelmark"."""
 MAX_DEPTH = 128
+MAX_MENDED_VALUES = 250_000
+"""For one damaged event. Mending is a hundred times slower than parsing."""
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _CASE_BIT = 0x20

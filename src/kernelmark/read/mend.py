@@ -47,7 +47,8 @@ SPACE = re.compile(rb"[ \t\r\n]*")
 _CLEAN = rb'"[ !#-\[\]-~]*"'
 _NUMBER = rb"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _SCALAR = re.compile(_NUMBER + rb"|true|false|null")
-_SCALAR_RUN = re.compile(rb"(?:(?:%s|%s|true|false|null)[ \t\r\n]*,[ \t\r\n]*){1,256}" % (_NUMBER, _CLEAN))
+_PLAIN = rb"(?:%s|%s|\[[1-9][0-9]*(?:, ?[1-9][0-9]*){0,8}\])" % (_NUMBER, _CLEAN)
+_SOUND_MEMBERS = re.compile(rb"(?:%s: ?%s,[ \t\r\n]*(?=%s:)){1,64}" % (_CLEAN, _PLAIN, _CLEAN))
 _WORD = re.compile(rb'[^\s,:\[\]{}"\0]+')
 _KEY = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*){0,256}")[ \t\r\n]*:[ \t\r\n]*', re.DOTALL)
 _KEY_SO_FAR = re.compile(rb'"[^"]*(?:\\"[^"]*){0,256}(?:"\s*)?\Z')
@@ -152,6 +153,12 @@ class _Mender:
         self.data = data
         self.final = final
         self.repairs: Repairs = Counter()
+        self._steps = 0
+
+    def _step(self, count: int = 1) -> None:
+        self._steps += count
+        if self._steps > limits.MAX_MENDED_VALUES:
+            raise limits.LimitError(f"has damage in an event of more than {limits.MAX_MENDED_VALUES:,} values")
 
     def value(self, position: int, after_string: re.Pattern[bytes], depth: int) -> tuple[bytes, int]:
         first = self._byte(position)
@@ -181,9 +188,11 @@ class _Mender:
         """Pass the commas. Gives the position after them, and whether the container ends there."""
         commas = 0
         while (byte := self._byte(position := skip_space(self.data, position))) == b",":
+            self._step()
             commas += 1
             position += 1
         if commas != (0 if first or byte == closer else 1):
+            self._step()
             self.repairs[Repair.COMMA] += 1
         return position, byte == closer
 
@@ -193,6 +202,9 @@ class _Mender:
             position, closed = self._next_item(position, b"}", first=not members)
             if closed:
                 return b"{%s}" % b", ".join(members), position + 1
+            sound = run[0] if (run := _SOUND_MEMBERS.match(self.data, position)) else b""
+            position += len(sound)
+            self._step(sound.count(b","))
             key = _KEY.match(self.data, position)
             if not key:
                 raise Incomplete if _KEY_SO_FAR.match(self.data, position) else Hopeless
@@ -202,7 +214,7 @@ class _Mender:
                 text = b"null"
             else:
                 text, position = self.value(position, _IN_OBJECT, depth + 1)
-            members.append(b"%s: %s" % (self._string(key[1][1:-1]), text))
+            members.append(b"%s%s: %s" % (sound, self._string(key[1][1:-1]), text))
 
     def _list(self, position: int, depth: int) -> tuple[bytes, int]:
         items: list[bytes] = []
@@ -210,17 +222,14 @@ class _Mender:
             position, closed = self._next_item(position, b"]", first=not items)
             if closed:
                 return b"[%s]" % b", ".join(items), position + 1
-            if run := _SCALAR_RUN.match(self.data, position):
-                text = run[0].rstrip()[:-1]
-                position += len(text)
-            else:
-                text, position = self.value(position, _IN_LIST, depth + 1)
+            text, position = self.value(position, _IN_LIST, depth + 1)
             items.append(text)
 
     def _string_end(self, start: int, follows: re.Pattern[bytes]) -> int:
         """The first quote after which the text goes on as JSON, unless it lies in JSON that the string holds."""
         data, end, unclosed, inner_quotes = self.data, start, 0, 0
         while inner_quotes < _MAX_INNER_QUOTES:
+            self._step()
             previous, end = end, data.find(b'"', end + 1)
             if end < 0:
                 raise Incomplete

@@ -16,7 +16,8 @@ from kernelmark.read.mend import Hopeless, Incomplete, Repair, Repairs, strict_v
 
 _EVENT_START = rb'\{\s*"(?:ph|name|cat|args|bp|pid|tid|ts|dur|id)"\s*:'
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=%s)" % _EVENT_START)
-_RESUME = re.compile(rb'\}\s*,\s*(?=%s)|(?=\{\s*"ph"\s*:)' % _EVENT_START)
+_RESUME = re.compile(rb'[{}](?:(?<=\})\s*,\s*(?=%s)\{|(?<=\{)(?=\s*"ph"\s*:))' % _EVENT_START)
+"""Ends just after the brace that opens an event."""
 _BETWEEN = re.compile(rb"[ \t\r\n,]*")
 _AFTER_EVENT = re.compile(rb"\s*(?:[,\]{\0]|\Z)")
 _LIST_END = re.compile(rb'\]\s*(?:\}\s*\Z|,\s*"[^"]*"\s*:|\Z)')
@@ -84,12 +85,11 @@ def salvage(piece: bytes, *, final: bool) -> Salvaged:
                 raise Hopeless
             event, found.used = strict_value(piece, start, _AFTER_EVENT, found.repairs, final=final)
         except (Hopeless, Incomplete) as failure:
-            resume = _RESUME.search(piece, start + 1)
-            if not final and (isinstance(failure, Incomplete) or not resume):
+            if isinstance(failure, Incomplete) and not final:
                 return found
-            if resume:
-                found.used = resume.end()
-            elif isinstance(failure, Hopeless) and (end := _list_end(piece, start)):
+            if resume := _RESUME.search(piece, start + 1):
+                found.used = resume.end() - 1
+            elif final and isinstance(failure, Hopeless) and (end := _list_end(piece, start)):
                 found.used = end
             else:
                 return found

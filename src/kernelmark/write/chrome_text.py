@@ -14,7 +14,7 @@ from kernelmark.write.intervals import distinct
 
 SEPARATOR = b",\n  "
 """Comes before every event. The writer takes the first one's comma off."""
-TIME = b"%a.%03d"
+TIME = b"%d.%03d"
 
 _EXACT_NS = 2**43 * 1000
 """Past this, a viewer that holds microseconds in a double loses nanoseconds."""
@@ -61,15 +61,15 @@ def fill(form: Callable[..., bytes], kinds: Sequence[Ints], values: Sequence[Tim
         text = b"".join(map(forms.__getitem__, kind[part].tolist()))
         cells: list[NDArray[Any]] = []
         for value in values:
-            cells += (
-                _halves(value.column[part].astype(np.int64) + value.offset)
-                if isinstance(value, Time)
-                else [value[part]]
-            )
-        yield text % tuple(np.stack(cells, axis=1).ravel().tolist())
+            cells += _halves(value, part) if isinstance(value, Time) else [value[part]]
+        table = np.stack(cells, axis=1)
+        if table.dtype == object:
+            text = b"%%".join(stretch.replace(TIME, b"%a.%03d") for stretch in text.split(b"%%"))
+        yield text % tuple(table.ravel().tolist())
 
 
-def _halves(ns: Ints) -> list[NDArray[Any]]:
+def _halves(time: Time, part: slice) -> list[NDArray[Any]]:
+    ns = time.column[part].astype(np.int64) + time.offset
     whole, rest = np.divmod(np.abs(ns), 1000)
     if ns.min() >= 0:
         return [whole, rest]
@@ -78,7 +78,7 @@ def _halves(ns: Ints) -> list[NDArray[Any]]:
 
 
 class _Negative(int):
-    """Writes itself with a minus, which an integer cannot do for the 0 of -0.250."""
+    """Has a minus under `%a`, which no integer can give to the 0 of -0.250."""
 
     def __repr__(self) -> str:
         return f"-{int(self)}"
