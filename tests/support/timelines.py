@@ -65,5 +65,5 @@ def labelled_from(kernels, graph=None, *, origin_ns=10**9, header=None):
         match=each(lambda k: Match.NONE if k.label is None else Match.NODE_ID),
     )
     rows = np.arange(count)
-    replays = Replays(rows + 1, rows, rows * 0 - 1, rows * 0, rows >= 0, ["step"])
+    replays = Replays(rows + 1, rows, rows * 0 - (graph is None), rows * 0, rows >= 0, ["step"])
     return Labelled(trace, attribution, each(lambda k: k.replay), replays)

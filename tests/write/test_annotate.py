@@ -73,10 +73,14 @@ def test_annotating_its_own_output_changes_nothing(cli, trace):
     once, twice = trace.with_name("once.json"), trace.with_name("twice.json")
     cli("annotate", trace, "-a", LABELS, "-o", once)
     assert cli("annotate", once, "-o", twice).status == 0
-    first, second = (json.loads(path.read_text())["traceEvents"] for path in (once, twice))
-    assert sorted(json.dumps(event, sort_keys=True) for event in first) == sorted(
-        json.dumps(event, sort_keys=True) for event in second
-    )
+
+    def events(path):
+        found = json.loads(path.read_text())["traceEvents"]
+        for event in found:
+            event.get("args", {}).pop("kernelmark", None)  # It points into that file's own header.
+        return sorted(json.dumps(event, sort_keys=True) for event in found)
+
+    assert events(once) == events(twice)
 
 
 def test_html_gives_the_reports_page(cli, trace):

@@ -95,7 +95,7 @@ def test_pytorchs_lanes_keep_their_numbers_and_the_rest_joins_the_default_stream
 def test_tids_rise_down_the_page_because_perfetto_sorts_by_them():
     kernels = [Kernel(0, 9, "a"), Kernel(8, 5, "b"), Kernel(20, 5, Label(("c",), lane=3))]
     layout = laid_out(kernels)
-    layout.place_bystanders([Bystander(0, 7, 0, 30, None)])
+    layout.place_bystanders([Bystander(0, 7, 0, 30, ("step", 1))])
     expected = ["ranges", "replays", "graph: scopes", "graph", "graph (2)", "lane 3: scopes", "lane 3"]
     assert [row.title for row in sorted(layout.rows, key=lambda row: row.tid)] == expected
     assert [row.title for row in sorted(layout.rows, key=lambda row: row.sort_index)] == expected
@@ -193,10 +193,11 @@ def test_forking_again_reuses_a_branch_and_the_longest_path_is_the_main_one():
 
 def test_a_ranges_copies_on_deserted_streams_become_one_and_an_eager_streams_stays_above_it():
     layout = laid_out([Kernel(0, 9, stream=20), Kernel(5, 9, stream=21), Kernel(30, 5, replay=-1)])
-    ranges = [(20, 0, 9, "step"), (21, 5, 9, "step"), (21, 12, 9, "other"), (7, 30, 5, "step")]
+    step, wait = ("step", 1), ("wait", -1)
+    ranges = [(20, 0, 9, step), (21, 5, 9, step), (21, 12, 9, wait), (20, 50, 1, wait), (7, 30, 5, step)]
     placed = layout.place_bystanders([Bystander(0, *values) for values in ranges])
     found = {(layout.rows[row].title, start, duration) for _, row, start, duration in placed}
-    assert found == {("ranges", 0, 14), ("ranges (2)", 12, 9), ("stream 7: ranges", 30, 5)}
+    assert found == {("ranges", 0, 14), ("ranges (2)", 12, 9), ("ranges", 50, 1), ("stream 7: ranges", 30, 5)}
 
 
 def test_slimming_keeps_replays_from_the_middle_and_the_eager_work_between_them():

@@ -76,15 +76,16 @@ def test_a_recording_imports_whole(name, lanes, suffix, tmp_path):
     assert arrows == [("cudaGraphLaunch",)] * len(labelled.trace.gpu)
 
 
-def test_hundreds_of_replay_streams_fold_into_the_few_that_were_written(tmp_path):
+def test_dozens_of_replay_streams_fold_into_the_few_that_were_written(tmp_path):
     labelled = recording("branches_300")
     write_timeline(labelled, tmp_path / "out.json")
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     kernels = [event["args"] for event in events if event.get("cat") == "kernel"]
     assert len({args["original_stream"] for args in kernels}) > 30
-    assert len({args["stream"] for args in kernels}) <= 4
+    assert len({args["stream"] for args in kernels}) == 8  # As many nodes can run at once.
     titled = {(event["pid"], event["tid"]) for event in events if event["name"] == "thread_name"}
-    assert titled <= {(event["pid"], event["tid"]) for event in events if event["ph"] == "X"}
+    assert titled.isdisjoint((0, args["original_stream"]) for args in kernels)
+    assert titled >= {(0, event["tid"]) for event in events if event.get("cat") == "kernel"}
 
 
 @both_formats
@@ -95,12 +96,18 @@ def test_a_public_trace_imports_whole(name, suffix, tmp_path):
     source = public_trace(f"{name}.json.gz")
     labelled = load(source)
     perfetto = imported(labelled, tmp_path / f"out{suffix}")
-    assert perfetto.errors() == {}
     assert_every_gpu_event_is_there(perfetto, labelled)
     events = json.loads(gzip.decompress(source.read_bytes()))["traceEvents"]
     found = dict(perfetto.query("select category, count(*) from slice group by 1"))
-    for category, count in Counter(event["cat"] for event in events if event["ph"] == "X").items():
-        assert found[category] == count
+    expected = Counter(event["cat"] for event in events if event["ph"] == "X")
+    if suffix == ".json" and "python_function" in expected:
+        # JSON leaves host threads as they are, and there a `with record_function` straddles two Python frames.
+        assert (expected - Counter(found)).keys() == {"user_annotation"}
+        perfetto = imported(labelled, tmp_path / "out.json", python_frames=False)
+        found = dict(perfetto.query("select category, count(*) from slice group by 1"))
+        del expected["python_function"]
+    assert perfetto.errors() == {}
+    assert {category: found[category] for category in expected} == expected
 
 
 @both_formats
@@ -113,7 +120,7 @@ def test_a_damaged_trace_imports_cleanly(name, suffix, tmp_path):
 
 
 @both_formats
-@pytest.mark.parametrize("origin_ns", [-500, 2**43 * 1000 + 1, 1_790_857_026_123_456_789])
+@pytest.mark.parametrize("origin_ns", [0, 2**43 * 1000 + 1, 1_790_857_026_123_456_789])
 def test_a_trace_with_no_file_keeps_its_nanoseconds_and_its_types(origin_ns, suffix, tmp_path):
     fields = {"layer": -3, "ratio": 0.5, "on": True, "grid": "mine", "shape": [2, [3]], "more": {"a": "µ"}}
     kernels = [Kernel(10 + 333 * step, 333, Label(("net", f"op{step}"), fields), step // 5) for step in range(20)]

@@ -81,8 +81,11 @@ def command(
         written = Written(total, []) if page else write_timeline(labelled, output, options, progress=progress)
     show_warnings(labelled.warnings + written.warnings)
 
+    covered = coverage(labelled)
+    if covered.unlabelled:
+        say(covered.sentence + " Give the capture's labels with -a." * ("no_labels" in covered.unlabelled))
     events = ("" if written.events == total else f"{written.events:,} of ") + counted(total, "GPU event")
-    share = f", {_percent(coverage(labelled).share)} of graph time labelled" if len(labelled.replays) else ""
+    share = f", {_percent(covered.share)} of graph time labelled" if len(labelled.replays) else ""
     say(f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. {_viewer(output, page)}")
 
 

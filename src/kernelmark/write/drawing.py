@@ -60,6 +60,7 @@ class Block(NamedTuple):
     start: Ints
     duration: Ints
     kinds: Sequence[SpanKind]
+    """Blocks can share this list, which only grows."""
     kind: Ints
     correlation: Ints
     """One more arg, unless it is -1."""
@@ -90,6 +91,8 @@ class Drawing:
         self._by_correlation = linked[np.argsort(self.correlation[linked], kind="stable")]
         self._sorted_correlations = self.correlation[self._by_correlation]
         self._gained: dict[object, Fields] = {}
+        self._gpu_kinds: list[SpanKind] = []
+        self._gpu_kind_numbers: dict[tuple[int, ...], int] = {}
 
     def process_title(self, pid: int | str) -> str:
         fallback = pid if isinstance(pid, str) and pid else "profiler" if pid in ("", -1) else "CPU"
@@ -203,11 +206,10 @@ class Drawing:
             event.link = index
 
     def _place(self, events: list[Event]) -> list[Event]:
+        ids = (whole_number(event.args.get("External id")) or -1 for event in events)
         bystanders = [
-            Bystander(
-                event.pid, event.tid, event.start, event.duration, (event.name, str(event.args.get("External id")))
-            )
-            for event in events
+            Bystander(event.pid, event.tid, event.start, event.duration, (event.name, external_id))
+            for event, external_id in zip(events, ids, strict=True)
         ]
         placed = []
         for index, row, start, duration in self.layout.place_bystanders(bystanders):
@@ -253,9 +255,13 @@ class Drawing:
         own = gpu.signature, gpu.track, gpu.graph_id, gpu.node_id, gpu.fields
         columns = [column[events] for column in (*own, attribution.label, attribution.match, self.layout.row)]
         first, kind = distinct(*columns)
-        kinds = [
-            self._gpu_kind(*values) for values in zip(*(column[first].tolist() for column in columns), strict=True)
-        ]
+        kinds, known, numbers = self._gpu_kinds, self._gpu_kind_numbers, []
+        for values in zip(*(column[first].tolist() for column in columns), strict=True):
+            if values not in known:
+                known[values] = len(kinds)
+                kinds.append(self._gpu_kind(*values))
+            numbers.append(known[values])
+        kind = np.array(numbers, np.int64)[kind]
         start, duration, link = gpu.start[events], gpu.duration[events], np.where(self._linked[events], events, -1)
         return Block(True, columns[-1], start, duration, kinds, kind, gpu.correlation[events], link)
 

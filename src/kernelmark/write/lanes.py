@@ -27,11 +27,35 @@ class Kind(enum.IntEnum):
     HARDWARE = 5
 
 
+_TITLES = {
+    Kind.MAIN: "graph",
+    Kind.CAPTURE_STREAM: "side stream {}",
+    Kind.BRANCH: "branch {}",
+    Kind.NAMED: "{}",
+    Kind.NUMBERED: "lane {}",
+    Kind.HARDWARE: "stream {}",
+}
+
+
 class Lane(NamedTuple):
     pid: int | str
     kind: Kind
     key: int | str
     """The number, the name, or the hardware track's tid."""
+
+    def title(self, stream: int | None = None) -> str:
+        """`stream` is a hardware track's, where its tid is spelled otherwise."""
+        return _TITLES[self.kind].format(self.key if stream is None or self.kind is not Kind.HARDWARE else stream)
+
+
+def lane_titles(labelled: Labelled, events: Ints) -> list[str]:
+    """The logical lane of each of some events, for drawing them elsewhere."""
+    lanes = Lanes(labelled, TimelineOptions())
+    numbers, _ = lanes.assign(events)
+    streams = {(track.pid, track.tid): track.stream for track in labelled.trace.tracks}
+    several = len({lane.pid for lane in lanes.found}) > 1
+    titles = [f"GPU {lane.pid}: " * several + lane.title(streams.get((lane.pid, lane.key))) for lane in lanes.found]
+    return [titles[number] for number in numbers.tolist()]
 
 
 class Lanes:

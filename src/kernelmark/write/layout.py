@@ -32,8 +32,8 @@ class Bystander(NamedTuple):
     tid: int | str
     start: int
     duration: int
-    identity: object
-    """Equal for the copies of one range on several streams: its name and "External id"."""
+    identity: tuple[object, int]
+    """Its name in any form, and its "External id" or -1. With an id, equal for a range's copies on several streams."""
 
 
 class Placed(NamedTuple):
@@ -103,19 +103,21 @@ class Layout:
         shown = set(self._lanes.found)
         homes: dict[Place, list[Placed]] = {}
         latest: dict[tuple[Place, object], int] = {}
+        seen = set()
         for index in sorted(range(len(bystanders)), key=lambda index: bystanders[index].start):
             pid, tid, start, duration, identity = bystanders[index]
             lane = Lane(pid, Kind.HARDWARE, tid)
             stays = lane in shown and (pid, tid) not in emptied
             home = Place(pid, lane if stays else None, Part.RANGES)
             slices = homes.setdefault(home, [])
-            twin = latest.get((home, identity)) if identity is not None and not stays else None
-            if twin is not None and bystanders[slices[twin].bystander].tid != tid:
+            twin = latest.get((home, identity)) if identity[1] > 0 and (pid, tid) in emptied else None
+            if twin is not None and (identity, pid, tid) not in seen:
                 longest = max(slices[twin].duration, start + duration - slices[twin].start)
                 slices[twin] = slices[twin]._replace(duration=longest)
             else:
                 latest[home, identity] = len(slices)
                 slices.append(Placed(index, -1, start, max(duration, 0)))
+            seen.add((identity, pid, tid))
         placed = []
         for home, slices in homes.items():
             slices.sort(key=lambda found: (found.start, -found.duration))

@@ -12,13 +12,6 @@ from kernelmark.model.trace import Trace
 from kernelmark.write.lanes import Kind, Lane
 
 TID_BLOCK = 1000
-_TITLES = {
-    Kind.MAIN: "graph",
-    Kind.CAPTURE_STREAM: "side stream {}",
-    Kind.BRANCH: "branch {}",
-    Kind.NAMED: "{}",
-    Kind.NUMBERED: "lane {}",
-}
 
 
 class Part(enum.IntEnum):
@@ -78,12 +71,6 @@ class Rows:
         tids = {place: self._tid_above(place) for place in reversed(ordered) if place.part is not Part.KERNELS}
         made = {place: self._row(place, tids.get(place)) for place in ordered}
         return [made[place] for place in places]
-
-    def lane_title(self, lane: Lane) -> str:
-        if lane.kind is Kind.HARDWARE:
-            stream = self._hardware_stream(lane)
-            return f"stream {lane.key if stream is None else stream}"
-        return _TITLES[lane.kind].format(lane.key)
 
     def _row(self, place: Place, tid: int | str | None) -> Row:
         lane, stream = place.lane, None
@@ -149,9 +136,9 @@ class Rows:
         if place.lane is None:
             title = place.part.name.lower()
         elif place.part is Part.KERNELS:
-            title = self.lane_title(place.lane)
+            title = place.lane.title(self._hardware_stream(place.lane))
         else:
-            title = f"{self.lane_title(place.lane)}: {place.part.name.lower()}"
+            title = f"{place.lane.title(self._hardware_stream(place.lane))}: {place.part.name.lower()}"
         self._titles[place.pid, title] += 1
         copy = self._titles[place.pid, title]
         return title if copy == 1 else f"{title} ({copy})"

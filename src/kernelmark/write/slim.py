@@ -20,11 +20,11 @@ class Window(NamedTuple):
 
     def holds(self, start: int, duration: int) -> bool:
         """Whether an event belongs with the window. One that reaches far outside would open the viewer zoomed out."""
-        end, reach = start + duration, self.end - self.start
+        end, reach = start + duration, (self.end - self.start) // 2
         return self.start - reach <= start <= self.end and self.start <= end <= self.end + reach
 
     def holds_each(self, start: Ints, duration: Ints) -> Bools:
-        end, reach = start.astype(np.int64) + duration, self.end - self.start
+        end, reach = start.astype(np.int64) + duration, (self.end - self.start) // 2
         return (self.start - reach <= start) & (start <= self.end) & (self.start <= end) & (end <= self.end + reach)
 
 

@@ -14,6 +14,7 @@ from kernelmark.present import grids
 from kernelmark.present.names import short_kernel
 
 MOST_VIEWS = 24
+FOLDED = ", folded"
 
 Kind = Literal["time", "change", "growth", "count", "rate", "share", "words"]
 
@@ -84,7 +85,7 @@ class Charts:
         names = [path[-1] if path else grids.no_value(by) for path in paths]
         whole = [self.string(name) for name in names]
         return Tree(
-            grids.title_of(by) + ", folded" * folded,
+            grids.title_of(by) + FOLDED * folded,
             by,
             [position.get(path[:-1], -1) for path in paths] if by == PATH else [-1] * len(paths),
             [self.string(short_kernel(name)) for name in names] if by == KERNEL else whole,

@@ -39,6 +39,7 @@ const SPELLINGS = {
   words: (index) => strings[index],
 };
 const cell = (column, row) => (column.values[row] === null ? "" : SPELLINGS[column.kind](column.values[row]));
+const isTime = (column) => ["time", "change"].includes(column?.kind);
 const cut = (text, length) => (text.length > length ? `${text.slice(0, length)}…` : text);
 
 // One grouping's rows, with what the icicle chart and the table need to walk them.
@@ -52,11 +53,13 @@ class Tree {
     });
     for (const rows of this.kids.values()) rows.sort((a, b) => this.size[b] - this.size[a]);
     this.total = this.sizeOf(this.children(ROOT));
+    [this.unit, this.ns] = this.total < 1e8 ? ["µs", 1e3] : ["ms", 1e6];
+    this.digits = this.total < 1000 * this.ns ? (this.unit === "ms" ? 3 : 2) : 1;
   }
 
   children(row) { return this.kids.get(row) ?? []; }
   sizeOf(rows) { return rows.reduce((sum, row) => sum + this.size[row], 0); }
-  text(row) { return row === ROOT ? "all" : strings[this.name[row]]; }
+  text(row) { return row === ROOT ? "All" : strings[this.name[row]]; }
   wholeText(row) { return strings[this.whole_name[row] ?? this.name[row]]; }
   label(row) { return this.lineage(row).map((each) => this.text(each)).join("/"); }
 
@@ -66,14 +69,22 @@ class Tree {
     return rows.reverse();
   }
 
+  // In a table all times have one unit, so that they compare by eye.
+  tableCell(column, row) {
+    const value = column.values[row];
+    if (value === null || !isTime(column)) return cell(column, row);
+    const spell = (ns) => decimal(ns / this.ns, this.digits);
+    return column.kind === "change" ? signed(value, spell) : spell(value);
+  }
+
   colour(row) {
-    if (row === ROOT) return theme.neutral;
     return this.tint ? theme.tint(this.tint[row]) : theme.named(this.text(row));
   }
 }
 
 const theme = {
-  HUES: [214, 160, 262, 42, 190, 328, 96, 236, 14, 292, 128, 58],
+  HUES: [255, 205, 160, 295, 85, 350, 230, 125, 45, 320, 182],
+  stems: new Map(),
 
   read() {
     const style = getComputedStyle(document.documentElement);
@@ -81,16 +92,16 @@ const theme = {
       this[name] = style.getPropertyValue(`--${name}`).trim();
     }
     const number = (name) => Number(style.getPropertyValue(name));
-    this.fills = this.HUES.map((hue) => `hsl(${hue} ${number("--fill-saturation")}% ${number("--fill-lightness")}%)`);
+    this.fills = this.HUES.map((hue) => `oklch(${style.getPropertyValue("--fill")} ${hue})`);
     [this.tintFrom, this.tintTo] = [number("--tint-from"), number("--tint-to")];
     this.font = `12px ${getComputedStyle(document.body).fontFamily}`;
   },
 
-  // Repeated layers differ only in their digits, and so share a colour.
+  // Names take the hues in turn, as they are first seen. Repeated layers differ only in their digits, and share one.
   hue(name) {
-    let hash = 7;
-    for (const letter of name.slice(0, 200).replace(/[\d*]/g, "")) hash = (hash * 31 + letter.codePointAt(0)) % 99991;
-    return hash % this.HUES.length;
+    const stem = name.replace(/[\d*]/g, "");
+    if (!this.stems.has(stem)) this.stems.set(stem, this.stems.size % this.HUES.length);
+    return this.stems.get(stem);
   },
 
   named(name) { return !name || name.startsWith("(") ? this.neutral : this.fills[this.hue(name)]; },
@@ -116,7 +127,7 @@ function blankCanvas(canvas, height) {
 
 // Writes as much of the text as fits, and returns the width that it took.
 function write(pen, text, x, y, room, colour = theme.ink) {
-  if (room < 18) return 0;
+  if (room < 14) return 0;
   let shown = cut(text, Math.ceil(room / 3));
   let width = pen.measureText(shown).width;
   for (let length = shown.length; width > room; width = pen.measureText(shown).width) {

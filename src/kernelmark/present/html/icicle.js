@@ -1,7 +1,7 @@
 // Each row as a box under its parent, as wide as its time.
 
 class Icicle {
-  static ROW = 26;
+  static ROW = 28;
   static MOST_ROWS = 14;
 
   constructor(pick) {
@@ -13,7 +13,7 @@ class Icicle {
       const row = this.boxAt(event)?.row;
       if (row === undefined) return;
       tip.hide();
-      pick(row === this.top && row !== ROOT ? this.tree.parent[row] : row);
+      pick(row === this.top ? this.tree.parent[row] : row);
     };
   }
 
@@ -27,7 +27,7 @@ class Icicle {
   // Siblings too narrow to see become one box, so the work is bounded by the width and not by the tree.
   place(row, x, width, depth) {
     const { tree } = this;
-    this.boxes.push({ row, x, width, depth });
+    if (row !== ROOT) this.boxes.push({ row, x, width, depth });
     const children = tree.children(row);
     if (depth + 1 >= Icicle.MOST_ROWS || !children.length) return;
     let left = tree.sizeOf(children);
@@ -46,7 +46,7 @@ class Icicle {
   draw() {
     const { tree } = this;
     this.boxes = [];
-    this.place(this.top, 0, this.canvas.clientWidth, 0);
+    this.place(this.top, 0, this.canvas.clientWidth, this.top === ROOT ? -1 : 0);
     const rows = this.boxes.reduce((most, box) => Math.max(most, box.depth + 1), 0);
     const pen = blankCanvas(this.canvas, rows * Icicle.ROW);
     for (const { row, x, width, depth, more, size } of this.boxes) {
@@ -56,8 +56,8 @@ class Icicle {
       pen.roundRect(x, y, Math.max(width - 1.5, 1), Icicle.ROW - 2, 3);
       pen.fill();
       const middle = y + Icicle.ROW / 2 - 0.5;
-      const used = write(pen, more ? `${decimal(more, 0)} smaller` : tree.text(row), x + 5, middle, width - 10);
-      const amount = time(size ?? (row === ROOT ? tree.total : tree.size[row]));
+      const used = write(pen, more ? `${decimal(more, 0)} smaller` : tree.text(row), x + 4, middle, width - 7);
+      const amount = time(size ?? tree.size[row]);
       const change = tree.columns[0]?.kind === "change" ? (tree.tint[row] ? cell(tree.columns[0], row) : "") : amount;
       if (used && used + pen.measureText(change).width + 20 < width) {
         pen.globalAlpha = 0.68;
@@ -75,7 +75,7 @@ class Icicle {
   hover(event) {
     const { tree } = this;
     const box = this.boxAt(event);
-    if (!box || box.row === ROOT) return tip.hide();
+    if (!box) return tip.hide();
     if (box.more) return tip.show(event, `${decimal(box.more, 0)} smaller`, "The table lists them.", [["together", time(box.size)]]);
     const whole = tree.wholeText(box.row);
     const facts = tree.columns.map((column) => [column.title, cell(column, box.row)]);

@@ -28,6 +28,7 @@ class Charts {
     byId("icicle-card").hidden = byId("table-card").hidden = !view.trees.length;
     const button = (tree) => element("button", { onclick: () => this.showTree(view, tree) }, tree.title);
     byId("groupings").replaceChildren(...view.trees.map(button));
+    for (const name of view.trees[0]?.name.slice(0, 100) ?? []) theme.hue(strings[name]);
     this.timeline.show(view.replay);
     this.showTree(view, view.trees.find((tree) => tree.title === this.tree?.title) ?? view.trees[0]);
   }

@@ -29,7 +29,7 @@ def ranks_page(report: RanksReport) -> str:
         Column("longest on", "words", [charts.string(name) for name in slowest]),
     ]
     tree = charts.tree(report.by, [row.path for row in rows], [row.median_ns for row in rows], columns)
-    tree.tint = [spread if spread >= 0.05 else 0 for spread in spreads]
+    tree.tint = [round(spread**2, 4) if spread >= 0.05 else 0 for spread in spreads]
     per = "in the whole trace" if report.unit == "trace" else f"per {report.unit}"
     charts.views = [View("", f"Each rank's mean time {per}. A box is as wide as the median rank's.", [tree])] * bool(
         rows

@@ -13,7 +13,7 @@ from kernelmark.model import fields
 from kernelmark.model.text import counted, printable
 from kernelmark.present import grids
 from kernelmark.present.blocks import Grid, Heading
-from kernelmark.present.html.charts import MOST_VIEWS, Charts, Column, Replay, Tree, View
+from kernelmark.present.html.charts import FOLDED, MOST_VIEWS, Charts, Column, Replay, Tree, View
 from kernelmark.present.html.page import Figure, Page, file_name, markup
 from kernelmark.present.names import short_kernel
 from kernelmark.present.units import percent, time
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from kernelmark.present.report import Report, Timeline
 
 _LISTED = 12
+_CROWDED = 60
+"""With more rows than this, a page opens on the folded ones."""
 
 
 def report_page(report: Report) -> str:
@@ -77,6 +79,8 @@ def _view(charts: Charts, groupings: list[Report], index: int) -> View:
         folded = any(row.folded for row in own.rows)
         if own.rows and (folded or grouped is report or not grouped._view.fold):
             trees.append(_tree(charts, grouped, own, folded))
+    if len(table.rows) > _CROWDED:
+        trees.sort(key=lambda tree: tree.by != table.by or not tree.title.endswith(FOLDED))
     if table.by == PATH and 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
         trees.sort(key=lambda tree: tree.by != KERNEL)  # Scopes that cover little of the time do not say where it went.
     timeline = report.timeline(table)
@@ -87,7 +91,7 @@ def _caption(table: Table) -> str:
     def mean(sum_ns: int) -> str:
         return time(sum_ns / table.samples)
 
-    per = "The whole trace" if table.unit == "trace" else f"Mean of {counted(table.samples, table.unit)}"
+    per = f"Mean of {counted(table.samples, table.unit)}" if table.samples > 1 else f"The whole {table.unit}"
     left_out = f" ({table.left_out:,} partial left out)" if table.left_out else ""
     overlap = f" – {mean(table.overlap.sum_ns)} overlap" if table.overlap.sum_ns else ""
     return (
@@ -111,7 +115,12 @@ def _tree(charts: Charts, report: Report, table: Table, folded: bool) -> Tree:
         Column("share", "share", [round(row.sum_ns / (table.summed.sum_ns or 1), 6) for row in rows], "Of summed time"),
         Column("median" if samples > 1 else "time", "time", [row.median_ns for row in rows]),
         Column("±", "time", [row.spread_ns for row in rows], "Half the distance between the quartiles"),
-        Column("self", "time", [when(row.path in parents, mean(row.self_ns)) for row in rows], "In no inner scope"),
+        Column(
+            "self",
+            "time",
+            [when(row.path in parents and row.self_ns, mean(row.self_ns)) for row in rows],
+            "In no inner scope",
+        ),
         Column("forward", "time", [when(row.backward_ns, mean(row.sum_ns - row.backward_ns)) for row in rows]),
         Column("backward", "time", [when(row.backward_ns, mean(row.backward_ns)) for row in rows]),
         *_critical_columns(report, table, rows),
@@ -141,6 +150,8 @@ def _replay(charts: Charts, timeline: Timeline, table: Table) -> Replay:
     events = timeline.events
     on_path = sum(event.critical for event in events)
     note = f"{on_path:,} of {counted(len(events), 'kernel')} are on the critical path."
+    if on_path == len(events):
+        note = "The kernels form one chain, so all are on the critical path."
     if timeline.no_critical_path:
         note = f"No critical path is marked: {timeline.no_critical_path}." if table.unit == "replay" else ""
     return Replay(
@@ -161,7 +172,7 @@ def _details(report: Report) -> Iterator[str]:
     if report.communication:
         yield markup(grids.communication_blocks(report.communication, _LISTED))
     if report.idle.idle_ns:
-        yield markup(grids.idle_blocks(report.idle, _LISTED))
+        yield markup(grids.idle_blocks(report.idle, _LISTED // 2))
     if report.launches.launches:
         blocks = [block for block in grids.launch_blocks(report.launches) if isinstance(block, Heading | Grid)]
         yield markup(blocks) + _queue_chart(report.launches)

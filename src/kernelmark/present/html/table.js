@@ -90,6 +90,7 @@ class Table {
   heading(column) {
     const words = !column || column.kind === "words";
     const button = element("button", { title: column?.hint ?? "" }, column?.title ?? this.tree.title);
+    if (isTime(column)) button.append(" ", element("small", {}, this.tree.unit));
     const current = this.order.column === column;
     button.dataset.key = `column${this.tree.columns.indexOf(column)}`;
     button.onclick = () => {
@@ -110,7 +111,7 @@ class Table {
     const name = element("td", { className: "name", title: cut(above + tree.wholeText(row), 1000) }, this.twisty(row), swatch, text);
     name.style.setProperty("--depth", Math.min(depth, 12));
     const cells = tree.columns.map((column) => {
-      const made = element("td", { className: column.kind }, cell(column, row));
+      const made = element("td", { className: column.kind }, tree.tableCell(column, row));
       if (column.kind === "share") made.style.setProperty("--share", `${100 * column.values[row]}%`);
       if (["change", "growth"].includes(column.kind) && tree.tint[row]) made.classList.add(tree.tint[row] > 0 ? "worse" : "better");
       return made;

@@ -3,7 +3,7 @@
 class Timeline {
   static AXIS = 22;
   static SCOPE = 17;
-  static KERNEL = 28;
+  static KERNEL = 32;
   static MOST_LEVELS = 6;
   static SHORTEST_NS = 200;
 
@@ -45,14 +45,14 @@ class Timeline {
     byId("replay-title").textContent = replay.title;
     byId("replay-elapsed").textContent = time(replay.elapsed);
     byId("replay-note").textContent = replay.note;
-    byId("critical-key").hidden = !replay.critical.includes(1);
+    this.marked = replay.critical.includes(1);
+    byId("critical-key").hidden = !this.marked;
     this.paths = new Map([...new Set(replay.label)].map((label) => [label, label ? strings[label].split("/") : []]));
     this.hues = Uint8Array.from(replay.label, (label, event) => theme.hue(this.paths.get(label).at(-1) ?? strings[replay.name[event]]));
     this.arrange();
-    [this.from, this.to] = [0, Math.max(replay.elapsed, 1)];
   }
 
-  // Fades the kernels outside a row of the table. Rows of other groupings cannot be traced to kernels.
+  // Fades the kernels outside a scope or kernel name, and goes to the others if they are close together.
   single(tree, row) {
     if (!this.replay) return;
     const { replay } = this;
@@ -65,7 +65,11 @@ class Timeline {
       const labels = new Set([...this.paths].filter(([, path]) => inside(path)).map(([label]) => label));
       this.lit = replay.label.map((label) => labels.has(label));
     }
-    this.draw();
+    [this.from, this.to] = [0, Math.max(replay.elapsed, 1)];
+    const [first, last] = [this.lit?.indexOf(true) ?? -1, this.lit?.lastIndexOf(true)];
+    const length = replay.start[last] + replay.duration[last] - replay.start[first];
+    if (first >= 0 && length < replay.elapsed / 4) this.look(replay.start[first] - length / 4, replay.start[first] + 1.25 * length);
+    else this.draw();
   }
 
   arrange() {
@@ -124,7 +128,7 @@ class Timeline {
     for (const event of events) {
       let level = freeFrom.findIndex((from) => from <= start[event]);
       if (level < 0) level = Math.min(freeFrom.length, Timeline.MOST_LEVELS - 1);
-      freeFrom[level] = start[event] + duration[event] - Math.min(duration[event] / 4, 500);
+      freeFrom[level] = start[event] + duration[event] - Math.min(duration[event] / 4, 2000);
       (levels[level] ??= []).push(event);
     }
     return levels;
@@ -163,10 +167,10 @@ class Timeline {
     const pen = blankCanvas(this.canvas, this.height);
     const { gutter, scale, from } = this;
     const width = this.canvas.clientWidth;
-    // The part of an interval that is in view, as x and width; null if none is.
-    const seen = (start, end) => {
-      const [left, right] = [Math.max(gutter + (start - from) * scale, gutter), Math.min(gutter + (end - from) * scale, width)];
-      return right < left ? null : [left, right - left];
+    // Cut to the view, so that an interval outside it gets a negative width.
+    const edges = {
+      left: (start) => Math.max(gutter + (start - from) * scale, gutter),
+      right: (end) => Math.min(gutter + (end - from) * scale, width),
     };
     this.drawAxis(pen);
     for (const { title, y } of this.lanes) {
@@ -175,8 +179,8 @@ class Timeline {
       write(pen, title, 0, y + 15, gutter - 6, theme.soft);
     }
     for (const row of this.rows) {
-      if (row.spans) this.drawSpans(pen, row, seen);
-      else this.drawKernels(pen, row, seen);
+      if (row.spans) this.drawSpans(pen, row, edges);
+      else this.drawKernels(pen, row, edges);
     }
     if (this.drag) {
       pen.globalAlpha = 0.18;
@@ -200,11 +204,12 @@ class Timeline {
     }
   }
 
-  drawSpans(pen, { spans, y }, seen) {
+  drawSpans(pen, { spans, y }, { left, right }) {
     let filled = 0;
     for (const span of spans) {
-      const [x, width] = seen(span.start, span.end) ?? [];
-      if (x === undefined || x + width < filled) continue;
+      const x = left(span.start);
+      const width = right(span.end) - x;
+      if (width < 0 || x + width < filled) continue;
       filled = x + width + (width < 1 ? 1 : 0);
       pen.globalAlpha = this.lit && !span.events.some((event) => this.lit[event]) ? 0.35 : 1;
       pen.fillStyle = theme.neutral;
@@ -214,17 +219,18 @@ class Timeline {
     pen.globalAlpha = 1;
   }
 
-  drawKernels(pen, { events, y }, seen) {
+  drawKernels(pen, { events, y }, { left, right }) {
     const { start, duration, critical, name } = this.replay;
     const height = Timeline.KERNEL - 7;
     // Many kernels can share a pixel. It is painted once, unless a later one has more to say.
     let [pixel, rank] = [-1, 0];
     for (const event of events) {
-      const [x, width] = seen(start[event], start[event] + duration[event]) ?? [];
+      const x = left(start[event]);
+      const width = right(start[event] + duration[event]) - x;
       const lit = !this.lit || this.lit[event];
-      if (x === undefined || (Math.floor(x + width) === pixel && 2 * lit + critical[event] <= rank)) continue;
+      if (width < 0 || (Math.floor(x + width) === pixel && 2 * lit + critical[event] <= rank)) continue;
       [pixel, rank] = [Math.floor(x + width), 2 * lit + critical[event]];
-      pen.globalAlpha = lit ? 1 : 0.22;
+      pen.globalAlpha = !lit ? 0.2 : critical[event] || !this.marked ? 1 : 0.55;
       pen.fillStyle = theme.fills[this.hues[event]];
       pen.fillRect(x, y, Math.max(width - (width > 3 ? 1 : 0), 1), height);
       write(pen, strings[name[event]], x + 3, y + height / 2 + 0.5, width - 6);
@@ -246,7 +252,7 @@ class Timeline {
     const near = (margin) => row.events.findLast((each) => start[each] - margin <= at && at <= start[each] + duration[each] + margin);
     const found = near(0) ?? near(slack);
     if (found === undefined) return tip.hide();
-    const onPath = critical.includes(1) ? (critical[found] ? "on it" : "off it") : "";
+    const onPath = this.marked ? (critical[found] ? "on it" : "off it") : "";
     const facts = [["start", time(start[found])], ["duration", time(duration[found])], ["critical path", onPath]];
     tip.show(event, strings[label[found]] || strings[name[found]], strings[whole_name[found]], facts);
   }

@@ -101,8 +101,9 @@ class Tracks:
         return self._track(("process", pid), lambda uuid: wire.process_track(uuid, self._pids[pid], name))
 
     def _host_thread(self, pid: int | str, tid: str, level: int) -> int:
-        name = self._drawing.thread_titles.get((pid, tid), f"thread {tid}")
+        name = self._drawing.thread_titles.get((pid, tid), "thread" if tid.lstrip("-").isdecimal() or not tid else tid)
         if level or pid in self._drawing.gpu_titles:
+            name = f"{name} {tid}" if name == "thread" else name  # Perfetto adds the tid to real threads only.
             return self._child(pid, f"{name}: overlapping" if level else name, level, tid)
         self._process(pid)
         claim = self._identities.claim

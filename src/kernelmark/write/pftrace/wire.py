@@ -23,6 +23,8 @@ _MOST_CACHED_ARGS = 1 << 16
 
 
 def varint(value: int) -> bytes:
+    if 0 <= value < 0x4000:
+        return bytes((value,) if value < 0x80 else (value & 0x7F | 0x80, value >> 7))
     value &= 2**64 - 1
     encoded = bytearray()
     while value > 0x7F:
@@ -58,6 +60,7 @@ def flows(flow_ids: Ints) -> list[bytes]:
 
 
 _FLOW_TAG = varint(47 << 3 | _FIXED64)
+_ARG_TAG = varint(4 << 3 | _BYTES)
 _SEQUENCE = number(10, 1)
 _USES_STATE = _SEQUENCE + number(13, _NEEDS_STATE)
 
@@ -179,7 +182,8 @@ class Bodies:
             # Other types go by their text, since 1, 1.0 and True are equal, and lists cannot be keys.
             key = name, value if type(value) is int or type(value) is str else msgspec.json.encode(value)
             if (part := cache.get(key)) is None:
-                part = cache[key] = nested(4, self._arg_name(name) + self._value(value, 0))
+                arg = self._arg_name(name) + self._value(value, 0)
+                part = cache[key] = _ARG_TAG + varint(len(arg)) + arg
             parts.append(part)
         return b"".join(parts)
 

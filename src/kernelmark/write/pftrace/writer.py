@@ -49,6 +49,8 @@ class _Rank:
         self._pile = pile
         self._offset = offset
         self._first_flow = first_flow
+        self._kinds: object = None
+        self._heads: list[bytes] = []
         self._open: dict[object, list[Event]] = {}
         self._arrows: dict[object, list[tuple[int, int]]] = {}
         self._samples: list[tuple[int | str, str, int, float]] = []
@@ -82,14 +84,18 @@ class _Rank:
         return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(correlation).astype(np.int64)))
 
     def _block(self, block: Block) -> bytes:
-        kinds, kind = np.unique(block.kind, return_inverse=True)
         encode = self._bodies
-        heads = [
-            encode.title(*block.kinds[index][:2]) + encode.args(block.kinds[index].args) for index in kinds.tolist()
-        ]
+        if block.kinds is not self._kinds:
+            self._kinds, self._heads = block.kinds, []
+        heads = self._heads
+        heads += (
+            encode.title(category, name) + encode.args(args) for category, name, args in block.kinds[len(heads) :]
+        )
         correlations, correlation = np.unique(block.correlation, return_inverse=True)
         tails = [encode.args({"correlation": value}) if value >= 0 else b"" for value in correlations.tolist()]
-        bodies = [heads[head] + tails[tail] for head, tail in zip(kind.tolist(), correlation.tolist(), strict=True)]
+        bodies = [
+            heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), correlation.tolist(), strict=True)
+        ]
         linked = np.flatnonzero(block.link >= 0)
         links = block.link[linked].astype(np.int64)
         flows = wire.flows(self._first_flow + links) if block.on_gpu else map(self._launch_flows, links.tolist())
