@@ -188,3 +188,11 @@ def test_sums_stay_exact_where_statistics_are_thinned(monkeypatch):
         made.chain(graph, [1000 + replay])
     [row] = made.report().tables[0].rows
     assert (row.sum_ns, row.median_ns) == (401 * 1200, 1200)
+
+
+def test_rows_by_lane_are_the_lanes_of_the_timeline():
+    made = Made()
+    made.replay(made.graph("g", ["a", "b", "c"], [(0, 1), (0, 2)]), [(0, 5), (5, 10), (5, 7)])
+    made.eager("d", 20, 1)
+    rows = made.report("lane").rows
+    assert {row.label: row.events for row in rows} == {"graph": 2, "branch 1": 1, "stream 7": 1}

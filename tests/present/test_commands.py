@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from kernelmark.result import load
 from tests.support.altered import NAMES, altered, read, recorded
 
 LLAMA = recorded("llama_infer", "trace"), "-a", recorded("llama_infer", "labels")
@@ -113,3 +114,16 @@ def test_each_side_may_have_its_own_labels(cli, tmp_path):
         row["label"]: row["verdict"] for row in json.loads(done.out)["comparisons"][0]["rows"] if row["change_ns"]
     }
     assert changed == {"net/lm_head": "removed", "net/head": "added"}
+
+
+def test_pages_and_timelines_follow_the_suffix(cli, tmp_path):
+    result = load(LLAMA[0], LLAMA[2])
+    result.export(tmp_path / "page.html")
+    result.export(tmp_path / "timeline.json", lanes="none")
+    assert cli("diff", LLAMA[0], *LLAMA, "-o", tmp_path / "diff.html").status == 0
+    assert (
+        cli("report", recorded("resnet18_train", "trace"), LLAMA[0], "-j", 1, "-o", tmp_path / "ranks.html").status == 0
+    )
+    for page, text in ("page", "q_proj"), ("diff", "Nothing changed"), ("ranks", "straggler"):
+        assert text in (tmp_path / f"{page}.html").read_text(encoding="utf-8")
+    assert load(tmp_path / "timeline.json").report().rows == result.report().rows

@@ -154,3 +154,12 @@ def test_short_kernel_names(name, short):
 def test_numbers_round_without_misleading():
     assert [time(ns) for ns in (999, 1000, 999_600, 12_340_000)] == ["999 ns", "1.00 µs", "1.00 ms", "12.3 ms"]
     assert [percent(part, 1000) for part in (0, 1, 999, 1000)] == ["0%", "<1%", "99%", "100%"]
+
+
+def test_ops_or_kernels_are_listed_where_scopes_say_too_little():
+    coarse, bare = Made(), Made()
+    for index in range(12):
+        coarse.eager("forward", 10 * index, 10, fields={"op": f"aten.op{index % 2}"})
+        bare.eager("", 10 * index, 10, kernel="void ns::gemm<4>(int)")
+    assert {"forward", "aten.op0", "aten.op1"} <= {line.split(" ")[0] for line in str(coarse.report()).splitlines()}
+    assert "\ngemm " in str(bare.report())

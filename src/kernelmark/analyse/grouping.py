@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.analyse.tree import Path, wildcard
-from kernelmark.model.labelled import Label, Labelled
+from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
+from kernelmark.write.intervals import distinct
+from kernelmark.write.lanes import lane_titles
 
 PATH = "path"
 KERNEL = "kernel"
@@ -57,13 +59,9 @@ def group(labelled: Labelled, by: str) -> Grouping:
     elif by == KERNEL:
         choices = [keys.of(((each.name,) for each in trace.signatures), trace.gpu.signature)]
     elif by == LANE:
-        graphs = keys.of(((name,) for name in labelled.replays.group_names), labelled.replays.group)
-        streams = ((f"stream {each.tid if each.stream is None else each.stream}",) for each in trace.tracks)
-        choices = [
-            keys.of(map(_lane, labels), label),
-            np.append(graphs, 0)[labelled.replay],
-            keys.of(streams, trace.gpu.track),
-        ]
+        columns = label, labelled.attribution.graph, labelled.attribution.node, trace.gpu.track, labelled.replay >= 0
+        examples, kind = distinct(*(column.astype(np.int32, copy=False) for column in columns))
+        choices = [keys.of(((title,) for title in lane_titles(labelled, examples)), kind)]
     else:
         choices = [
             keys.of((_value(each.fields, by) for each in labels), label),
@@ -77,12 +75,6 @@ def group(labelled: Labelled, by: str) -> Grouping:
 
 def field_names(labelled: Labelled) -> list[str]:
     return sorted({name for label in labelled.attribution.table for name in label.fields})
-
-
-def _lane(label: Label) -> Path:
-    if label.lane is not None:
-        return (str(label.lane),)
-    return () if label.stream is None else (f"capture stream {label.stream}",)
 
 
 def _value(fields: Fields, name: str) -> Path:

@@ -159,6 +159,7 @@ def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wan
     if wanted is not None:
         filtered = timing.summed - sums(shown.sample, duration, part.samples)
     overlap, gaps = timing.summed - timing.busy, timing.elapsed - timing.busy
+    ends = np.sort(timing.end)
     stats = stat(filtered), stat(timing.summed), stat(overlap), stat(timing.busy), stat(gaps), stat(timing.elapsed)
     return Table(
         part.name,
@@ -170,7 +171,7 @@ def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wan
         [rows[node] for node in placed.tree.heaviest_first(weight)],
         rows[0],
         *stats,
-        median(np.diff(np.sort(timing.end))) if part.samples > 1 else None,
+        median(ends[1:] - ends[:-1]) if part.samples > 1 else None,
     )
 
 

@@ -24,13 +24,8 @@ def _percent(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.command("diff")
 @click.argument("before")
 @click.argument("after")
-@click.option(
-    "-a",
-    "--labels",
-    "--annotations",
-    metavar="LABELS",
-    multiple=True,
-    help="Once for both traces, or twice: BEFORE's, then AFTER's. Give '' for a side that needs none.",
+@outputs.labels_option(
+    "Once for both traces, or twice: BEFORE's, then AFTER's. Give '' for a side that needs none.",
 )
 @click.option(
     "--fail-above",

@@ -26,6 +26,10 @@ by_option = click.option(
 )
 
 
+def labels_option(help: str) -> Callable[[_Command], _Command]:
+    return click.option("-a", "--labels", "--annotations", metavar="LABELS", multiple=True, help=help)
+
+
 def output_options(command: _Command) -> _Command:
     options = [
         click.option("--full", is_flag=True, help="Print every row and every section."),

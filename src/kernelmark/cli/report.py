@@ -23,13 +23,8 @@ _POSITIVE = click.IntRange(min=1)
 
 @click.command("report")
 @click.argument("traces", metavar="TRACE...", nargs=-1, required=True)
-@click.option(
-    "-a",
-    "--labels",
-    "--annotations",
-    metavar="LABELS",
-    multiple=True,
-    help="A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels. "
+@outputs.labels_option(
+    "A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels. "
     "For ranks: one for all, one for each, or a name with {rank} in it.",
 )
 @outputs.by_option

@@ -14,7 +14,7 @@ from kernelmark.analyse.compare import Change, Comparison, compare
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.pairing import pair
 from kernelmark.analyse.table import SHORT_TABLE
-from kernelmark.analyse.tree import fold
+from kernelmark.analyse.tree import Path, fold
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.present import grids
@@ -79,7 +79,7 @@ class Diff(Document):
             grown = [row for row in each.rows if row.exceeds(self.fail_above)]
             explaining = {row.path: row for row in causes(each.rows)}
             grown.sort(key=lambda row: (row.path not in explaining, -row.change_ns))
-            added = defaultdict(list)
+            added: dict[Path, list[str]] = defaultdict(list)
             for row in explaining.values():
                 added[row.path[:-1]] += [row.label] * (row.verdict == "added")
             for row in grown + [each.summed] * each.summed.exceeds(self.fail_above):

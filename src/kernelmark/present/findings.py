@@ -23,7 +23,7 @@ WORTH_A_WORD = 0.02
 """The share of the time below which exposed communication or a launch-bound region is no finding."""
 
 _MOST = 4
-_LONGEST_LABEL = 60
+_LONGEST_LABEL = 72
 _NOTABLE = 0.1
 """The share of the time below which idling is no finding."""
 
@@ -80,8 +80,8 @@ def _in_part(analysis: Analysis, part: Part, where: str) -> Iterator[Finding]:
         table = analysis.table(part, KERNEL, Shape(short=True))
     elif odd := slowest_sibling(analysis.table(part, PATH, Shape())):
         text = (
-            f"{odd.label} takes {time(odd.median_ns)}, {odd.median_ns / odd.usual_ns:.1f} times as long as its "
-            f"{odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
+            f"{_brief(odd.label)} takes {time(odd.median_ns)}, {odd.median_ns / odd.usual_ns:.1f} times as long "
+            f"as its {odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
         )
         yield Finding("outlier", text, odd.label, odd.excess_ns * part.samples)
     if hot := _hot_row(table):
@@ -148,8 +148,11 @@ def _idling(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("host_wait", text, None, waited)
     if idle.between_launches_ns > _NOTABLE * idle.span_ns:
         lost = idle.between_launches_ns
-        text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) with its next work launched "
-        text += "but not begun: queued behind an event, another process, or the launch latency."
+        text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) "
+        if 2 * analysis.launches.events_without_launch > analysis.totals.events:
+            text += "between replays or kernels. The trace lacks their launches, so it cannot tell why."
+        else:
+            text += "with its next work launched but not begun: latency, or a wait for an event or another process."
         yield Finding("between_launches", text, None, lost)
     if idle.launch_bound and (region := idle.launch_bound[0]).wait_ns > WORTH_A_WORD * idle.span_ns:
         text = (

@@ -181,7 +181,7 @@ def idle_blocks(idle: Idle, top: int | None, least: float = 0) -> list[Block]:
     """`least` is the share of the idle time below which a host range or a region is left out."""
     lines = [
         ("inside replays", idle.inside_replays_ns, 0),
-        ("between replays or kernels already launched", idle.between_launches_ns, 0),
+        ("between replays or kernels", idle.between_launches_ns, 0),
         ("waiting for the host", idle.waiting_for_host_ns, 0),
         *((wait.name, wait.wait_ns, 1) for wait in idle.host[:top] if wait.wait_ns >= least * idle.idle_ns),
     ]

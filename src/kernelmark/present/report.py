@@ -20,6 +20,7 @@ from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Row, Shape, Table
 from kernelmark.match.coverage import coverage
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.fields import OP
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Bools
 from kernelmark.present import grids
@@ -287,6 +288,10 @@ class Report(Document):
             return blocks
         busy = f"The GPU was busy {time(gpu.busy_ns)} of {time(gpu.span_ns)} ({percent(gpu.busy_ns, gpu.span_ns)})."
         blocks.append(Sentence(f"{busy} {self.coverage}" if self.graphs.launches else busy))
+        if self.graphs.launches and not (
+            self.graphs.labelled_events or self._analysis.labelled.attribution.labels.graphs
+        ):
+            blocks.append(Sentence("To name the replays' kernels, give the capture's label file (-a LABELS)."))
         # Someone who asks for a certain table has seen the rest, or does not want it.
         overview = view.full or (view.by == PATH and view.filter is None)
         if overview and self.findings:
@@ -300,10 +305,11 @@ class Report(Document):
             table = analysis.table(part, self.by, shape, self._wanted)
             if table.rows or self.by != PATH or self._wanted is not None:
                 yield from grids.table_blocks(table)
-            # Scopes that cover little of the time do not say where it went.
-            if self.by == PATH and self._wanted is None and 2 * table.unlabelled.sum_ns >= table.summed.sum_ns:
+            if self.by == PATH and self._wanted is None and _too_coarse(table):
                 few = replace(shape, top=shape.top or (None if self._view.full else 2 * _SHORT_LIST))
-                yield from grids.table_blocks(analysis.table(part, KERNEL, few))
+                ops = analysis.table(part, OP, few)
+                named = 2 * ops.unlabelled.sum_ns < ops.summed.sum_ns
+                yield from grids.table_blocks(ops if named else analysis.table(part, KERNEL, few))
         if self._graphs and not any(part.unit == "replay" for part in self._shown):
             listed = [analysis.table(part, PATH, Shape(depth=1)) for part in self._graphs[:_SHORT_LIST]]
             yield from grids.graph_list_blocks(listed, len(self._graphs) - len(listed))
@@ -328,3 +334,10 @@ class Report(Document):
             yield from grids.idle_blocks(self.idle, 20 if full else 3, 0 if full else WORTH_A_WORD)
         if full and self.launches.launches:
             yield from grids.launch_blocks(self.launches)
+
+
+def _too_coarse(table: Table) -> bool:
+    """Scopes do not say where the time went if they cover little of it, or if one with many kernels holds it all."""
+    whole, many = table.summed.sum_ns, 2 * _SHORT_LIST * table.samples
+    lump = any(not row.rest and row.self_ns > 0.8 * whole and row.events > many for row in table.rows)
+    return lump or 2 * table.unlabelled.sum_ns >= whole
