@@ -158,6 +158,12 @@ def with_header(path, **changes):
     return resaved(path, path.with_name("changed.json"), lambda d: {**d, "kernelmark": {**d["kernelmark"], **changes}})
 
 
+def test_whole_numbers_may_come_back_as_floats(labelled_file):
+    floats = labelled_file.with_name("floats.json")
+    floats.write_text(json.dumps(json.loads(labelled_file.read_text(), parse_int=float)))
+    assert facts(load(floats)) == facts(load(labelled_file))
+
+
 def test_a_newer_format_is_refused(labelled_file):
     with pytest.raises(KernelmarkError, match=r"changed\.json was labelled by a newer kernelmark.*Upgrade"):
         read_trace(with_header(labelled_file, trace=2, entries="anything"))

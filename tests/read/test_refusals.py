@@ -94,7 +94,6 @@ def test_deep_nesting_in_the_header_is_refused(tmp_path):
     [
         (b'{"traceEvents": [{"ph": "X", "name": "', b"a", "an event"),
         (b'{"traceEvents": [{"ph": "X", "args": [', b"1,", "an event"),
-        (b'{"traceEvents": [{"ph": "X", "a": inf, "args": [', b"1,", "an event"),
         (b'{"traceEvents": [', b"\0", "an event"),
         (b'{"a": "', b"a", "a header"),
         (b'{"traceEvents": [], "a": [', b"1,", "a header"),
@@ -111,6 +110,13 @@ def test_an_endless_value_is_refused_in_bounded_memory(tmp_path, monkeypatch, op
         assert tracemalloc.get_traced_memory()[1] < 12 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("values", [b'"a": [%s1], ' % (b"1," * 2000), b'"a": 1, ' * 2000, b'"a": 1%s' % (b"," * 2000)])
+def test_mending_has_a_limit_of_its_own(tmp_path, monkeypatch, values):
+    monkeypatch.setattr(limits, "MAX_MENDED_VALUES", 1000)
+    with pytest.raises(KernelmarkError, match="damage in an event of more than 1,000 values"):
+        read_trace(saved(tmp_path, document([event(args=b'"x": inf, ' + values)])))
 
 
 def test_an_event_of_several_megabytes_is_read(tmp_path):

@@ -183,6 +183,26 @@ def test_perfetto_shows_every_gpu_event_of_a_public_trace(tmp_path, name):
     assert found == [(expected["events"], expected["sum_ns"])]
 
 
+def test_negative_times_are_shifted_and_an_untimed_event_stays_untimed(tmp_path):
+    events = [event(ts=b"-0.250"), event(ts=b"0", dur=b"0"), event(ts=b"0", dur=b"0", args=b'"x": 1, "x": 1, ')]
+    written = annotated(saved(tmp_path, document(events)), tmp_path / "out.json")
+    first, *untimed = (e["ts"] for e in gpu_events(written))
+    assert (first > 0, first * 1000 + written["baseTimeNanoseconds"], untimed) == (True, -250, [0, 0])
+
+
+def test_arrows_find_their_calls_where_thread_ids_are_text(tmp_path):
+    arrow = {"cat": "async", "name": "launch", "id": 8}
+    events = [
+        complete("Runtime", "cudaLaunchKernel", START, 2, 40, "33", correlation=8),
+        {**arrow, "ph": "s", "pid": 40, "tid": 33, "ts": START},
+        complete("Kernel", "k", START + 5, 1, 0, "stream 7", correlation=8, stream=7),
+        {**arrow, "ph": "f", "pid": 0, "tid": "stream 7", "ts": START + 5, "bp": "e"},
+    ]
+    annotated(saved(tmp_path, events), tmp_path / "out.json")
+    viewer = in_perfetto(tmp_path / "out.json")
+    assert (viewer.errors(), viewer.query("select count(*) from flow")) == ({}, [(1,)])
+
+
 def test_a_source_that_changed_is_refused_and_leaves_no_output(tmp_path):
     source = saved(tmp_path, document([event()]))
     labelled = load(source)
@@ -216,9 +236,8 @@ def test_a_trace_without_a_file_is_written_from_its_columns(tmp_path, origin):
     assert facts(again) == facts(labelled)
     assert again.trace.origin_ns + written.get("baseTimeNanoseconds", 0) == trace.origin_ns
     assert [again.trace.names[n] for n in again.trace.calls.name] == [trace.names[n] for n in trace.calls.name]
-    if origin != -250:
-        viewer = in_perfetto(tmp_path / "out.json")
-        assert (viewer.errors(), viewer.query("select count(*) from flow")) == ({}, [(len(trace.gpu),)])
+    viewer = in_perfetto(tmp_path / "out.json")
+    assert (viewer.errors(), viewer.query("select count(*) from flow")) == ({}, [(len(trace.gpu),)])
 
 
 def test_columns_are_written_in_the_profilers_spelling(tmp_path):

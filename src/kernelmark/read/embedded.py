@@ -95,13 +95,13 @@ def restore(trace: Trace, text: bytes | None, own: Ints, annotation: Ints, annot
 
 def _decode(text: bytes, name: str) -> Header:
     try:
-        version = msgspec.json.decode(text, type=_Version).trace
+        version = msgspec.json.decode(text, type=_Version, strict=False).trace
         if version > TRACE_VERSION:
             raise KernelmarkError(
                 f"{name} was labelled by a newer kernelmark (trace format {version}; this one reads "
                 f"{TRACE_VERSION}). Upgrade kernelmark."
             )
-        return msgspec.json.decode(text, type=Header)
+        return msgspec.json.decode(text, type=Header, strict=False)
     except msgspec.DecodeError as error:
         raise _damaged(name, str(error)) from None
 
@@ -189,8 +189,8 @@ def _restore_from_args(trace: Trace, own: Ints) -> None:
         labels.append(foreign.Foreign(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
     _restore_found(trace, labels, np.array(rows, np.int32))
     trace.warnings.append(
-        f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, so only their paths are known. '
-        "Give the label file with -a for fields and the critical path."
+        f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, '
+        "so only their paths are known. Give the label file with -a for fields and the critical path."
     )
 
 

@@ -52,8 +52,10 @@ class Envelope:
         first = self._next_byte()
         if first not in (b"{", b"["):
             refuse_other_formats(self.path, head if head.strip() else first)
-            kind = "is a pickle, as PyTorch's annotations are: those go after -a" if first == b"\x80" else "is not JSON"
-            raise KernelmarkError(f"{self.path} {kind}. {_GIVE_A_TRACE}")
+            if first == b"\x80":
+                raise KernelmarkError(f"{self.path} is a pickle, not a trace. PyTorch's annotations go after -a.")
+            opening = head.lstrip()[:20].decode(errors="replace")
+            raise KernelmarkError(f"{self.path} is not JSON: it begins with {opening!a}. {_GIVE_A_TRACE}")
         self._position += 1
         self.bare = first == b"["
         if not (self._next_byte() == b"{" if self.bare else self._members(until_events=True)):

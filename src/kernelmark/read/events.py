@@ -33,6 +33,8 @@ class Piece(NamedTuple):
     """Per event, an index into `Trace.gpu`, or -1."""
     slice: Ints
     """Per event, an index into `Source.slices`, or -1."""
+    arrow_track: Ints
+    """For a loose arrow, an index into `Source.tracks`; else -1."""
 
     def text(self) -> bytes:
         """A JSON list, in which only duplicate keys are left to mend."""
@@ -136,8 +138,10 @@ def iter_pieces(trace: Trace, stage: str, progress: Progress) -> Iterator[Piece]
         for column, targets in (gpu, loose_gpu), (slices, loose_slice):
             column[attached] = column[attached - 1]
             column[loose] = targets[numbers[Role.LOOSE_ARROW][loose]]
+        arrow_track = np.full(len(roles), -1, np.int32)
+        arrow_track[loose] = source.arrow_drawn[numbers[Role.LOOSE_ARROW][loose]]
         if len(roles):
-            yield Piece(extent, data, roles, gpu, slices)
+            yield Piece(extent, data, roles, gpu, slices, arrow_track)
 
 
 def times_of(text: bytes) -> tuple[Ints, Ints]:

@@ -28,7 +28,7 @@ def write_chrome(labelled: Labelled, layout: Layout, path: StrPath, *, progress:
     """Plain, or compressed if `path` ends in .gz or .zst."""
     trace = labelled.trace
     marks = Marks(labelled, layout)
-    shift = time_shift(trace.origin_ns)
+    shift = time_shift(trace)
     stage = f"Writing {os.path.basename(path)}"
     if trace.source is None:
         events = recorded_events(trace, layout, marks, trace.origin_ns - shift, stage, progress)

@@ -47,6 +47,10 @@ class Rewrite:
         self._restreams = np.array([*(mark.stream is not None for mark in marks.found), False])
         self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
         self._placed = self._place_bystanders()
+        # In 2020 the profiler wrote a thread's id as text on its calls and as a number on their arrows.
+        threads = {track[:2] for track in trace.tracks}
+        misspelt = (t[:2] not in threads and (t.pid, str(t.tid)) in threads for t in self._source.tracks)
+        self._misspelt = np.array([*misspelt, False])
         self._held: dict[int, bytes] = {}
         drawn = {(track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None}
         self._retitled = layout.streams | drawn | {(row.pid, row.tid) for row in layout.rows}
@@ -98,7 +102,7 @@ class Rewrite:
         changed = self._changes[mark]
         tid, args = keys.scalar("tid"), keys.inner_object("args")
         stream = keys.scalar("stream", args)
-        parsed = keys.odd | aside | (changed & (tid[0] < 0))
+        parsed = keys.odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
         parsed |= changed & is_gpu & ((stream[0] < 0) | keys.may_have_inner(self._gained_keys) | self._source.moved)
         parsed &= ~dropped
         spliced = ~(parsed | dropped)
@@ -110,14 +114,15 @@ class Rewrite:
         edits.add(args[1][rows], args[1][rows], self._gained[mark[rows]])
         rows = rows[self._restreams[mark[rows]]]
         edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
+        shifts = self._shifts(piece)
         if self._shift:
-            self._rebase(text, keys, spliced, edits)
+            self._rebase(text, keys, spliced & shifts, edits)
         # An event's separator goes with it, and lies between the end of the one before and its start.
         before = np.append(0, keys.ends[:-1])
         edits.add(before[dropped], keys.ends[dropped], _objects([b""] * int(dropped.sum())))
         rows = np.flatnonzero(parsed)
         events = [
-            self._reparsed(text[start:end], piece, row, int(mark[row]), odd=bool(keys.odd[row]))
+            self._reparsed(text[start:end], piece, row, int(mark[row]), keys.odd[row], shifts[row])
             for row, start, end in zip(rows.tolist(), keys.starts[rows].tolist(), keys.ends[rows].tolist(), strict=True)
         ]
         edits.add(before[rows], keys.ends[rows], _objects(events))
@@ -138,6 +143,13 @@ class Rewrite:
             left_out[attached] = left_out[attached - 1]
         return left_out
 
+    def _shifts(self, piece: Piece) -> Bools:
+        """A shift upward spares untimed GPU events, whose `ts` of 0 it would turn into a time."""
+        found = np.full(len(piece.gpu), self._shift != 0)
+        if self._shift < 0:
+            found[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
+        return found
+
     def _rebase(self, text: bytes, keys: Keys, chosen: Bools, edits: _Edits) -> None:
         start, end = keys.scalar("ts")
         start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
@@ -147,11 +159,13 @@ class Rewrite:
         rebased = ((TIME + b" ") * len(halves)) % tuple(halves.ravel().tolist())
         edits.add(start[late], end[late], _objects(rebased.split()))
 
-    def _reparsed(self, text: bytes, piece: Piece, row: int, number: int, *, odd: bool) -> bytes:
+    def _reparsed(self, text: bytes, piece: Piece, row: int, number: int, odd: bool, shifts: bool) -> bytes:
         """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
         event: Members = split_object(without_duplicates(text) if odd else text)
-        if self._shift and "ts" in event and (time := one_time(event["ts"])) >= self._shift:
+        if shifts and "ts" in event and (time := one_time(event["ts"])) >= self._shift:
             event["ts"] = msgspec.Raw(microseconds(time - self._shift))
+        if self._misspelt[track := piece.arrow_track[row]]:
+            event["tid"] = str(self._source.tracks[track].tid)
         if self._changes[number]:
             mark = self._marks.found[number]
             event["tid"] = mark.tid

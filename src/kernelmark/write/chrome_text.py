@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from kernelmark.model.trace import Ints
+from kernelmark.model.trace import Ints, Trace
 from kernelmark.write.intervals import distinct
 
 SEPARATOR = b",\n  "
@@ -22,13 +21,20 @@ _DAY_NS = 86_400 * 10**9
 _STEP_EVENTS = 1 << 13
 
 
-def time_shift(origin_ns: int) -> int:
-    """What to move from the events' times into the header. A day is left, for events before the origin."""
-    return (origin_ns // _DAY_NS - 1) * _DAY_NS if origin_ns >= _EXACT_NS - _DAY_NS else 0
+def time_shift(trace: Trace) -> int:
+    """What to move from the events' times into the header. Viewers round huge times and drop negative ones.
+
+    A day is left for events before the first that the columns hold."""
+    starts = (
+        int(events.start.min(initial=0, where=events.duration >= 0))
+        for events in (trace.gpu, trace.calls, trace.ranges)
+    )
+    earliest = trace.origin_ns + min(starts)
+    return 0 if 0 <= earliest < _EXACT_NS - _DAY_NS else (earliest // _DAY_NS - 1) * _DAY_NS
 
 
 def microseconds(ns: int) -> bytes:
-    return (b"-" if ns < 0 else b"") + TIME % divmod(abs(ns), 1000)
+    return TIME % divmod(ns, 1000)
 
 
 def literal(value: object) -> bytes:
@@ -41,7 +47,7 @@ def metadata(name: str, pid: int | str, tid: int | str, args: dict[str, Any]) ->
 
 
 class Time(NamedTuple):
-    """A column of nanoseconds, to be written as microseconds."""
+    """A column of nanoseconds, to be written as microseconds. None is negative once `offset` is added."""
 
     column: Ints
     offset: int = 0
@@ -59,26 +65,10 @@ def fill(form: Callable[..., bytes], kinds: Sequence[Ints], values: Sequence[Tim
     for offset in range(0, len(kind), _STEP_EVENTS):
         part = slice(offset, offset + _STEP_EVENTS)
         text = b"".join(map(forms.__getitem__, kind[part].tolist()))
-        cells: list[NDArray[Any]] = []
+        cells: list[Ints] = []
         for value in values:
-            cells += _halves(value, part) if isinstance(value, Time) else [value[part]]
-        table = np.stack(cells, axis=1)
-        if table.dtype == object:
-            text = b"%%".join(stretch.replace(TIME, b"%a.%03d") for stretch in text.split(b"%%"))
-        yield text % tuple(table.ravel().tolist())
-
-
-def _halves(time: Time, part: slice) -> list[NDArray[Any]]:
-    ns = time.column[part].astype(np.int64) + time.offset
-    whole, rest = np.divmod(np.abs(ns), 1000)
-    if ns.min() >= 0:
-        return [whole, rest]
-    signed = [_Negative(value) if negative else value for value, negative in zip(whole.tolist(), ns < 0, strict=True)]
-    return [np.array(signed, object), rest]
-
-
-class _Negative(int):
-    """Has a minus under `%a`, which no integer can give to the 0 of -0.250."""
-
-    def __repr__(self) -> str:
-        return f"-{int(self)}"
+            if isinstance(value, Time):
+                cells += np.divmod(value.column[part].astype(np.int64) + value.offset, 1000)
+            else:
+                cells.append(value[part])
+        yield text % tuple(np.stack(cells, axis=1).ravel().tolist())

@@ -1,0 +1,22 @@
+from benchmarks.offline import traces
+from benchmarks.offline.__main__ import main
+from kernelmark.pipeline import load
+from kernelmark.read.events import iter_events
+
+
+def test_the_benchmarks_trace_is_what_it_says(tmp_path):
+    traces.write_labels(tmp_path / "labels.json", tmp_path / "annotations.pkl")
+    written = traces.write_trace(tmp_path / "trace.json", 1_500_000, ids=True)
+    ours = load(tmp_path / "trace.json", tmp_path / "labels.json")
+    theirs = load(tmp_path / "trace.json", tmp_path / "annotations.pkl")
+    assert written == (len(ours.trace.gpu), sum(1 for _ in iter_events(ours.trace)))
+    assert ours.warnings == []
+    assert ours.replays.whole.tolist() == [True] * 4
+    assert (theirs.attribution.label[theirs.replay >= 0] >= 0).mean() > 0.97
+
+
+def test_the_benchmark_runs(capsys):
+    main(["--size", "0.5", "--scale", "2", "--variants", "no-ids-gzip", "--no-peers"])
+    printed = capsys.readouterr().out
+    assert "bytes per further GPU event" in printed
+    assert "met     import kernelmark loads none of" in printed
