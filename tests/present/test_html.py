@@ -129,9 +129,8 @@ def test_the_timeline_marks_the_critical_path_and_zooms(show):
         point_at(page, "#timeline", 0.2, y + 5)
         told.append((page.text_content("#tip b"), page.locator("#tip span").last.text_content()))
     assert sorted(told) == [("net/attn", "off it"), ("net/mlp", "on it")]
-    underlined = page.evaluate(
-        "rows => rows.map(y => [...byId('timeline').getContext('2d').getImageData(200, y + 27, 1, 1).data])", rows
-    )
+    column = page.evaluate("[...byId('timeline').getContext('2d').getImageData(200, 0, 1, 300).data]")
+    underlined = [column[4 * (y + 27) : 4 * (y + 28)] for y in rows]
     assert [pixel == [0xD9, 0x48, 0x0F, 255] for pixel in underlined] == [tip == "on it" for _, tip in told]
     page.click("#zoom-in")
     assert page.evaluate("[charts.timeline.from, charts.timeline.to]") == [2000, 6000]

@@ -83,6 +83,12 @@ def test_annotating_its_own_output_changes_nothing(cli, trace):
     assert events(once) == events(twice)
 
 
+def test_a_trace_without_labels_says_how_to_give_them(cli, trace):
+    *_, why, last = cli("annotate", trace).err.splitlines()
+    assert why.endswith("Give the capture's labels with -a.")
+    assert ", 0% of graph time labelled" in last
+
+
 def test_html_gives_the_reports_page(cli, trace):
     assert cli("annotate", trace, "-a", LABELS, "-o", trace.with_name("out.html")).status == 0
     assert "all_reduce" in trace.with_name("out.html").read_text(encoding="utf-8")

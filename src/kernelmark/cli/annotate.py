@@ -105,5 +105,6 @@ def default_output(trace: str) -> str:
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that 100% means all."""
-    return f"{int(share * 1000) / 10:g}%"
+    """Rounding never turns some into all or none."""
+    percent = round(100 * share, 1)
+    return f"{min(max(percent, 0.1), 99.9) if 0 < share < 1 else percent:g}%"

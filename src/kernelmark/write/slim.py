@@ -39,7 +39,7 @@ def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple
     on_gpu = Window(int(start[chosen].min()), int(end[chosen].max()))
     launches = labelled.replays.call[chosen]
     launches = launches[launches >= 0]
-    launched = calls.start[launches[calls.duration[launches] >= 0]]
+    launched = calls.start[launches[calls.duration[launches] >= 0]].astype(np.int64)
     window = Window(int(launched.min(initial=on_gpu.start)), on_gpu.end)
     eager = (labelled.replay < 0) & gpu.timed & (gpu.start >= window.start) & (gpu.start <= window.end)
     return window, eager | np.isin(labelled.replay, chosen)

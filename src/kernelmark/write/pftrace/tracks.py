@@ -14,6 +14,8 @@ from kernelmark.write.pftrace import wire
 _LAST = 2**31 - 1
 _FIRST_MADE_UP_ID = 5_000_000
 """Above every pid that Linux gives out."""
+_PROFILERS_OWN = frozenset({"Spans", "Traces", "", -1})
+"""The pids under which Kineto notes its own window and overhead. They share one heading."""
 
 Thread = int | tuple[int | str, str, bool]
 """Anything with a sequence of slices: a row's index, (pid, tid, False), or (pid, title, True) for asynchronous ones."""
@@ -93,6 +95,8 @@ class Tracks:
         return self._uuids[key]
 
     def _process(self, pid: int | str) -> int:
+        if pid in _PROFILERS_OWN:
+            return self._track("profiler", lambda uuid: wire.group_track(uuid, self._prefix + "profiler"))
         name = self._prefix + self._drawing.process_title(pid)
         if pid in self._drawing.gpu_titles:
             return self._track(("process", pid), lambda uuid: wire.group_track(uuid, name))
@@ -102,7 +106,7 @@ class Tracks:
 
     def _host_thread(self, pid: int | str, tid: str, level: int) -> int:
         name = self._drawing.thread_titles.get((pid, tid), "thread" if tid.lstrip("-").isdecimal() or not tid else tid)
-        if level or pid in self._drawing.gpu_titles:
+        if level or pid in self._drawing.gpu_titles or pid in _PROFILERS_OWN:
             name = f"{name} {tid}" if name == "thread" else name  # Perfetto adds the tid to real threads only.
             return self._child(pid, f"{name}: overlapping" if level else name, level, tid)
         self._process(pid)
