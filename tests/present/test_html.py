@@ -61,8 +61,8 @@ def forked(slow_ns=6000, name="kernel", scope="mlp"):
         start = 100_000 * replay
         kernels += [
             Kernel(start, 2000, Label(("net", "attn"), lane="side"), replay, node=0, stream=8),
-            Kernel(start, slow_ns, Label(("net", scope)), replay, node=1, name=name),
-            Kernel(start + slow_ns, 2000, "head", replay, node=2),
+            Kernel(start, slow_ns, Label(("net", scope), stream=0), replay, node=1, name=name),
+            Kernel(start + slow_ns, 2000, Label(("head",), stream=0), replay, node=2),
         ]
     return Result(labelled_from(kernels, Graph("step", [Node("kernel", "kernel")] * 3, [(0, 2), (1, 2)])))
 

@@ -86,7 +86,8 @@ class Timeline {
     this.rows = [];
     this.lanes = [];
     let y = Timeline.AXIS;
-    for (const [lane, events] of lanes) {
+    const key = ([lane]) => (strings[lane] === "graph" ? "" : strings[lane]);
+    for (const [lane, events] of [...lanes].sort((a, b) => key(a).localeCompare(key(b), "en", { numeric: true }))) {
       this.lanes.push({ title: strings[lane], y });
       y += 5;
       for (let depth = shared; depth < shared + depths; depth++) {
