@@ -47,9 +47,10 @@ class Cover:
 
 
 class Dag:
-    """*Vertices* are the recorded and conditional nodes, numbered so that parents come first."""
+    """*Vertices* are the recorded nodes, and with `bodies` the conditional ones. Parents are numbered first."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, bodies: bool) -> None:
+        types = RECORDED_TYPES | {CONDITIONAL} if bodies else RECORDED_TYPES
         self.positions: list[int] = []
         """Per vertex, the position of its node."""
         self.parents: list[tuple[int, ...]] = []
@@ -68,7 +69,7 @@ class Dag:
             else:
                 parents = tuple(sorted({vertex for parent in direct for vertex in stands_for[parent]}))
             room -= len(parents)
-            if graph.nodes[position].type in RECORDED_TYPES or graph.nodes[position].type == CONDITIONAL:
+            if graph.nodes[position].type in types:
                 stands_for[position] = (len(self.positions),)
                 self.positions.append(position)
                 self.parents.append(parents)

@@ -13,11 +13,13 @@ from kernelmark.model.trace import Ints, Trace
 
 def label_eager(trace: Trace, replay: Ints, table: LabelTable, into: Attribution) -> None:
     """Label the eager events that have no label yet."""
-    events = np.flatnonzero((replay < 0) & (into.label < 0)).astype(np.int32)
+    events = np.flatnonzero((replay < 0) & (into.label < 0) & (trace.gpu.graph_id <= 0)).astype(np.int32)
     if not len(events):
         return
     host = HostView(trace)
-    contexts, context = host.contexts(host.around(find(trace.calls.correlation, trace.gpu.correlation[events])))
+    correlation = trace.gpu.correlation[events]
+    calls = find(trace.calls.correlation, np.where(correlation > 0, correlation, -1))
+    contexts, context = host.contexts(host.around(calls))
     pairs, which = distinct(context, trace.gpu.fields[events])
     numbers = []
     for index, own_fields in pairs:

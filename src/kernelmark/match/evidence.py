@@ -49,5 +49,5 @@ def convincing(fit: Fit, slack: int, evidence: Evidence) -> bool:
 
 
 def most_strangers(records: int) -> int:
-    """More records than this with unknown signatures are never `convincing`."""
-    return max(1, records // 2)
+    """With more unknown signatures than this, a graph is neither `convincing` nor a rival, unless it is identified."""
+    return max(1, records // 4) + MAX_SLACK

@@ -107,7 +107,7 @@ class Fit:
 
     @cached_property
     def missing(self) -> int:
-        """Nodes without a record, less those that need not leave one: copies and memsets that may be empty or unseen."""
+        """Nodes without a record, less the copies and memsets that may be empty or were not being recorded."""
         optional = np.array(
             [
                 look.type in ("memcpy", "memset") and (not look.bytes or look.type not in self.records.recorded_types)
@@ -126,6 +126,19 @@ class Fit:
         copies = self._per_family(self.symbol_family, self.census.counts * self.records.is_copy[self.census.signature])
         return int(surplus.sum()) - min(int(np.minimum(surplus, copies).sum()), self.pattern.copies)
 
+    @property
+    def perfect(self) -> bool:
+        """One record for each node, and nothing else."""
+        return bool((self.record_count == self.vertex_count).all()) and not self.pattern.conditional
+
+    @property
+    def excused(self) -> bool:
+        """An exact fit only thanks to second records, unrecorded types, or a body that is most of the replay."""
+        if self.pattern.conditional:
+            return 2 * self.matched < int(self.census.counts.sum())
+        unsized = any(look.type in ("memcpy", "memset") and not look.bytes for look in self.pattern.looks)
+        return not (self.perfect or unsized)
+
     @cached_property
     def _pairs(self) -> Ints:
         return np.array([symbol << 32 | kind for symbol, kinds in enumerate(self.kinds) for kind in sorted(kinds)])
@@ -133,22 +146,16 @@ class Fit:
     def allows(self, symbols: Ints, vertices: Ints) -> Bools:
         """Element by element, whether the vertex could have left the record."""
         wanted = symbols.astype(np.int64) << 32 | self.kind[vertices]
-        return np.equal(self._pairs.take(np.searchsorted(self._pairs, wanted), mode="clip"), wanted)
+        allowed: Bools = self._pairs.take(np.searchsorted(self._pairs, wanted), mode="clip") == wanted
+        return allowed
 
     def vertices_of(self, symbol: int) -> Ints:
         return np.flatnonzero(np.isin(self.kind, self.kinds[symbol]))
 
 
-def compare(pattern: Pattern, census: Census, records: Records, *, use_ids: bool, strangers: int) -> Fit | None:
-    """None as soon as more than `strangers` kernels have signatures that the pattern lacks."""
-    looks = []
+def compare(pattern: Pattern, census: Census, records: Records, *, use_ids: bool) -> Fit:
     signatures = census.signature.tolist()
-    for signature, count in zip(signatures, census.counts.tolist(), strict=True):
-        looks.append(pattern.fitting(signature))
-        if not looks[-1] and records.work[signature] == "kernel" and not pattern.conditional:
-            strangers -= count
-            if strangers < 0:
-                return None
+    looks = [pattern.fitting(signature) for signature in signatures]
     if census.counts[records.is_copy[census.signature]].sum() > pattern.copies:
         _admit_split_copies(pattern, records, signatures, looks)
     if not use_ids:
@@ -179,11 +186,14 @@ def _pin_by_id(pattern: Pattern, census: Census, records: Records, looks: list[t
     kind[claimed[claimed >= 0]] = claimed[claimed >= 0]
     present = set(kind.tolist())
     kinds: list[tuple[int, ...]] = []
-    for node_id, vertex, confirmed, fitting in zip(ids, named, claimed.tolist(), looks, strict=True):
+    types = [records.signatures[signature].type for signature in census.signature.tolist()]
+    # A profiler gives ids to all the records of a type or to none, so a lone record without one is not a node's.
+    with_ids = {kind for kind, node_id in zip(types, ids, strict=True) if node_id >= 0}
+    for record_type, vertex, confirmed, fitting in zip(types, named, claimed.tolist(), looks, strict=True):
         if vertex >= 0:
             kinds.append((vertex,) if confirmed >= 0 else ())
         else:
-            bases = (unnumbered,) if node_id >= 0 else (unclaimed, unnumbered)
+            bases = (unnumbered,) if record_type in with_ids else (unclaimed, unnumbered)
             kinds.append(tuple(base + look for base in bases for look in fitting if base + look in present))
     contradicted = not pattern.conditional and bool((claimed != named).any())
     return Fit(pattern, census, records, kind, kinds, claimed, contradicted)

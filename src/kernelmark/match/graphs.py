@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +13,11 @@ from kernelmark.match.evidence import LOSSY_SHAPES, MAX_SLACK, Evidence, convinc
 from kernelmark.match.fit import Fit, Records, compare
 from kernelmark.match.launches import Census, Launches
 from kernelmark.match.outcome import Labeller, Option, Outcome
-from kernelmark.match.pattern import find_patterns
+from kernelmark.match.pattern import Patterns
 from kernelmark.match.structure import NO_FIT
 from kernelmark.match.table import LabelTable
 from kernelmark.model.labelled import Attribution, Match
+from kernelmark.model.labels import Graph
 from kernelmark.model.trace import Bools, Ints
 
 FOREIGN = -2
@@ -35,19 +36,19 @@ class Verdicts:
     choices: list[tuple[int, ...]]
     """Each is the graphs that a replay may be of."""
     whole: Bools
-    near_misses: list[Option]
-    """For replays that nothing fits, graphs that come close."""
+    near_miss: Option | None = None
+    """The closest that a graph came to a replay that nothing fits."""
 
     @classmethod
     def none(cls, replays: int) -> Verdicts:
-        return cls(filled(replays), [], np.zeros(replays, bool), [])
+        return cls(filled(replays), [], np.zeros(replays, bool))
 
 
 class GraphMatcher:
     def __init__(self, launches: Launches, censuses: list[Census], table: LabelTable, into: Attribution) -> None:
         self.launches, self.censuses, self.table, self.into = launches, censuses, table, into
         self.records = Records(launches.trace, censuses)
-        self.patterns = find_patterns(table.labels, launches.trace.signatures)
+        self.patterns = Patterns(table.labels, launches.trace.signatures, bodies=not len(launches.uncorrelated))
         self.labeller = Labeller(launches, table)
         self.verdicts = Verdicts.none(len(launches))
         self._choices: dict[tuple[int, ...], int] = {}
@@ -58,20 +59,24 @@ class GraphMatcher:
         self._witnessed: set[int] = set()
 
     def run(self, *, same_process: bool) -> Verdicts:
-        """`same_process` is false where the labels are known to be of another run, whose exec ids mean nothing here."""
-        for index, graph in enumerate(self.table.labels.graphs if same_process else []):
-            for exec_id in graph.exec_ids:
-                self._listed.setdefault(exec_id, set()).add(index)
+        """`same_process` is false for labels known to be of another run, whose exec ids mean nothing here."""
+        # The usual form of each executable comes first, and says what its other replays are of.
         censuses = [census for census in self.censuses if census.named != FOREIGN]
+        censuses.sort(key=lambda census: (-len(census.rows), -census.counts.sum()))
         exact = [self._exact_options(census) for census in censuses]
-        for census, options in zip(censuses, exact, strict=True):
-            graphs = {graph for option in options for graph in option.graphs}
-            if graphs and graphs.isdisjoint(self._listed.get(census.exec_id, graphs)):
-                self._listed.clear()
+        if same_process:
+            self._listed = _trusted_exec_ids(self.table.labels.graphs, censuses, exact)
         cut_off = self.launches.cut_off()
+        usual: dict[int, Census] = {}
         for census, options in zip(censuses, exact, strict=True):
-            # What is left of a replay that was cut off can be all of a smaller graph, so it waits for the near fits.
+            # What is left of a damaged replay can be all of a smaller graph, so suspects wait for the near fits.
             rows = census.rows[~cut_off[census.rows]]
+            if census.exec_id in self._proved:
+                options = _among(options, self._proved[census.exec_id])
+            elif census.exec_id > 0:
+                other = usual.setdefault(census.exec_id, census)
+                if len(other.rows) > len(census.rows) and _overlap(census, other) == census.counts.sum():
+                    continue
             options = _among(options, self._listed.get(census.exec_id)) or options
             self._settle(census, rows, options, 0, lambda _, outcomes: np.array([o.slack == 0 for o in outcomes]))
             for choice in set(self.verdicts.choice[rows].tolist()) - {-1}:
@@ -81,79 +86,91 @@ class GraphMatcher:
         self._settle_near(list(zip(censuses, exact, strict=True)))
         return self.verdicts
 
-    def _options(self, census: Census, *, use_ids: bool, exact: bool) -> list[Option]:
-        size = int(census.counts.sum())
-        kernels = int(census.counts[self.records.is_kernel[census.signature]].sum())
+    def _options(self, census: Census, among: Set[int] | None, *, use_ids: bool, exact: bool) -> list[Option]:
+        """The patterns worth a closer look. `among` holds the graphs to choose from, where those are known."""
+        size, is_kernel = int(census.counts.sum()), self.records.is_kernel[census.signature]
+        kernels = int(census.counts[is_kernel].sum())
+        strangers = self.patterns.strangers(census.signature[is_kernel], census.counts[is_kernel])
+        allowed = 0 if exact else size if among is not None else most_strangers(size)
         options = []
-        for pattern in self.patterns:
-            if census.named >= 0 and census.named not in pattern.graphs:
-                continue
+        for pattern in map(self.patterns.all.__getitem__, np.flatnonzero(strangers <= allowed).tolist()):
+            graphs = tuple(graph for graph in pattern.graphs if among is None or graph in among)
             if exact:
                 plausible = pattern.kernels <= size and (pattern.conditional or kernels <= pattern.kernels)
             else:
                 plausible = pattern.conditional or size <= 2 * pattern.size + pattern.copies
-            if not plausible:
-                continue
-            strangers = 0 if exact else most_strangers(size)
-            fit = compare(pattern, census, self.records, use_ids=use_ids, strangers=strangers)
-            if fit is not None and (fit.matched or (census.named >= 0 and pattern.conditional)):
-                options.append(Option(fit, (census.named,) if census.named >= 0 else tuple(pattern.graphs)))
+            if graphs and plausible:
+                fit = compare(pattern, census, self.records, use_ids=use_ids)
+                if fit.matched or (among is not None and pattern.conditional):
+                    options.append(Option(fit, graphs))
         return options
 
     def _exact_options(self, census: Census) -> list[Option]:
-        # Where ids fit no graph, our idea of the numbering may be off, as with nested child graphs.
-        for use_ids in (True, False) if census.exec_id > 0 else (False,):
-            options = self._options(census, use_ids=use_ids, exact=True)
-            options = [o for o in options if not (o.fit.missing or o.fit.extra or o.fit.contradicted)]
-            if options:
-                return options
+        among = {census.named} if census.named >= 0 else None
+        ways = [census.exec_id > 0]
+        # Where a full set of ids fits no graph, our idea of the numbering may be off, as with nested child graphs.
+        if census.exec_id > 0 and len(set(census.node_id.tolist()) - {-1}) == census.counts.sum():
+            ways.append(False)
+        for use_ids in ways:
+            options = self._options(census, among, use_ids=use_ids, exact=True)
+            if options := [o for o in options if not (o.fit.missing or o.fit.extra or o.fit.contradicted)]:
+                return [o for o in options if not o.fit.excused] if any(o.fit.perfect for o in options) else options
         return []
+
+    def _near_options(self, census: Census, exact: list[Option]) -> list[Option]:
+        among = {census.named} if census.named >= 0 else self._proved.get(census.exec_id)
+        exact = exact if among is None else _among(exact, among)
+        near = self._options(census, among, use_ids=census.exec_id > 0, exact=False)
+        options = exact + [o for o in near if all(o.fit.pattern is not other.fit.pattern for other in exact)]
+        if among is None:
+            agreeing = [option for option in options if not option.fit.contradicted]
+            return _among(agreeing, self._listed.get(census.exec_id)) or options
+        return options
 
     def _settle_near(self, censuses: list[tuple[Census, list[Option]]]) -> None:
         pending = []
-        shapes: Counter[int] = Counter()
-        for census, exact in censuses:
-            rows = census.rows[self.verdicts.choice[census.rows] < 0]
-            if len(rows):
-                options = self._options(census, use_ids=census.exec_id > 0, exact=False)
-                options = exact + [o for o in options if all(o.fit.pattern is not e.fit.pattern for e in exact)]
-                pending.append((census, rows, options))
-                if len(rows) == 1:
-                    shapes.update(graph for o in options if _lost_some(o.fit) for graph in o.graphs)
-        lossy = {graph for graph, count in shapes.items() if count >= LOSSY_SHAPES}
         repeats: Counter[bytes] = Counter()
-        for census, rows, _ in pending:
-            repeats[_content(census)] += len(rows)
+        one_off_losses: Counter[int] = Counter()
+        for census, exact in censuses:
+            if len(rows := census.rows[self.verdicts.choice[census.rows] < 0]):
+                pending.append((census, rows, self._near_options(census, exact)))
+                repeats[census.content] += len(rows)
+        for census, _, options in pending:
+            if repeats[census.content] == 1:
+                one_off_losses.update(graph for option in options if _lost_some(option.fit) for graph in option.graphs)
+        lossy = {graph: count for graph, count in one_off_losses.items() if count >= LOSSY_SHAPES}
         strangers: list[Census] = []
-        for census, rows, options in sorted(pending, key=lambda item: -repeats[_content(item[0])]):
-            proved = self._proved.get(census.exec_id)
-            identified = census.named >= 0 or proved is not None
-            repeated = repeats[_content(census)] > 1
-            if proved is not None and census.named < 0:
-                options = _among(options, proved)
-            elif options and not identified:
-                options = (
-                    _among([o for o in options if not o.fit.contradicted], self._listed.get(census.exec_id)) or options
-                )
+        pending.sort(key=lambda item: repeats[item[0].content])
+        while pending:
+            census, rows, options = pending.pop()
+            identified = census.named >= 0 or census.exec_id in self._proved
+            # Where records are lost all the time, the same loss also comes again by chance.
+            by_chance = max((lossy.get(graph, 1) for option in options for graph in option.graphs), default=1)
+            repeated = recurs = repeats[census.content] > by_chance
+            if options and not identified and not repeated:
                 # It may as well be a damaged replay of a graph that is known to be missing from the labels.
                 best = max(option.fit.matched for option in options)
-                repeated = repeated or any(_overlap(census, other) >= best for other in strangers)
+                overlap = max((_overlap(census, other) for other in strangers), default=0)
+                repeated = overlap >= best
+                if overlap == census.counts.sum():
+                    continue
             hopeful = [o for o in options if convincing(o.fit, 0, self._evidence(o, identified, repeated, True))]
             if hopeful:
                 rivals = [o for o in options if o.fit.extra <= max(h.fit.extra for h in hopeful) + MAX_SLACK]
                 slack = MAX_SLACK if identified or not repeated else 0
-                self._settle(census, rows, rivals, slack, self._judge(rivals, identified, repeated, lossy))
+                self._settle(census, rows, rivals, slack, self._judge(rivals, identified, repeated, lossy.keys()))
             if (self.verdicts.choice[rows] < 0).all():
-                if repeats[_content(census)] > 1:
-                    strangers.append(census)
-                if options:
-                    self.verdicts.near_misses.append(min(options, key=lambda o: o.fit.missing + o.fit.extra))
+                strangers += [census] if recurs else []
+                known = self.verdicts.near_miss
+                nearest = min(options, key=lambda option: option.fit.missing + option.fit.extra, default=None)
+                if nearest is not None and (known is None or nearest.fit.matched > known.fit.matched):
+                    self.verdicts.near_miss = nearest
 
     def _evidence(self, option: Option, identified: bool, repeated: bool, lossy: bool) -> Evidence:
         return Evidence(identified, not self._witnessed.isdisjoint(option.graphs), repeated, lossy)
 
-    def _judge(self, options: list[Option], identified: bool, repeated: bool, lossy: set[int]) -> Judge:
-        """A replay is of the convincing graph with the fewest faults, or of any graph that needs no more extra records."""
+    def _judge(self, options: list[Option], identified: bool, repeated: bool, lossy: Set[int]) -> Judge:
+        """A replay is of the convincing graph with the fewest faults, or of any with no more extra records."""
 
         def judge(rows: Ints, outcomes: list[Outcome]) -> Bools:
             at_an_end = (rows == 0) | (rows == len(self.launches) - 1) | self.launches.trace.partial
@@ -169,7 +186,8 @@ class GraphMatcher:
             faults = extra + slack + [[option.fit.missing] for option in options]
             best = convinced & (faults == np.where(convinced, faults, faults.max()).min(axis=0))
             rival = (slack != NO_FIT) & (extra <= np.where(best, extra, -1).max(axis=0))
-            return best | rival & [[not option.fit.contradicted] for option in options]
+            holds: Bools = best | rival & [[not option.fit.contradicted] for option in options]
+            return holds
 
         return judge
 
@@ -208,17 +226,26 @@ class GraphMatcher:
                 self.verdicts.whole[rows] |= outcome.slack[these] == 0
 
 
-def _among(options: list[Option], graphs: set[int] | None) -> list[Option]:
+def _among(options: list[Option], graphs: Set[int] | None) -> list[Option]:
     narrowed = [Option(option.fit, tuple(g for g in option.graphs if g in (graphs or ()))) for option in options]
     return [option for option in narrowed if option.graphs]
 
 
+def _trusted_exec_ids(graphs: list[Graph], censuses: list[Census], exact: list[list[Option]]) -> dict[int, set[int]]:
+    """By exec id, the graphs that list it. Empty if one id is of another graph here: the ids are from another run."""
+    listed: dict[int, set[int]] = {}
+    for index, graph in enumerate(graphs):
+        for exec_id in graph.exec_ids:
+            listed.setdefault(exec_id, set()).add(index)
+    fitting: dict[int, set[int]] = {}
+    for census, options in zip(censuses, exact, strict=True):
+        if options and census.exec_id in listed:
+            fitting.setdefault(census.exec_id, set()).update(graph for option in options for graph in option.graphs)
+    return {} if any(listed[exec_id].isdisjoint(found) for exec_id, found in fitting.items()) else listed
+
+
 def _lost_some(fit: Fit) -> bool:
     return fit.missing > 0 and not fit.extra and 2 * fit.matched >= fit.pattern.size
-
-
-def _content(census: Census) -> bytes:
-    return np.repeat(census.keys >> 1, census.counts).tobytes()
 
 
 def _overlap(first: Census, second: Census) -> int:

@@ -48,8 +48,7 @@ def _shapes(launches: Launches, censuses: list[Census]) -> tuple[Ints, np.typing
     rows: dict[tuple[int, bytes], list[Ints]] = {}
     whole = np.ones(len(launches), bool)
     for census in censuses:
-        content = np.repeat(census.keys >> 1, census.counts).tobytes()
-        rows.setdefault((census.exec_id, content), []).append(census.rows)
+        rows.setdefault((census.exec_id, census.content), []).append(census.rows)
         whole[census.rows] = census.timed.all()
     shapes = [
         (exec_id, np.frombuffer(content, np.int64), np.concatenate(parts)) for (exec_id, content), parts in rows.items()

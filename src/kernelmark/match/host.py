@@ -173,7 +173,8 @@ class HostView:
         engine = np.array([name.startswith(_ENGINE) for name in names], bool)[ranges.name]
         node = np.array([_BACKWARD_NODE.search(name) is not None for name in names], bool)[ranges.name]
         node &= (ranges.sequence >= 0) & ~np.append(engine, False)[self._nesting.parent]
-        return (engine | node) & (ranges.kind == RangeKind.OP)
+        backward: Bools = (engine | node) & (ranges.kind == RangeKind.OP)
+        return backward
 
     def _move_backward_ops(self) -> None:
         ranges, parent = self.trace.ranges, self._nesting.parent

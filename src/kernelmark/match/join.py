@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
-from kernelmark.match import messages
+from kernelmark.match import embedded, messages, unverified
 from kernelmark.match.arrays import filled, gather
+from kernelmark.match.bodies import attach_bodies
 from kernelmark.match.eager import label_eager
 from kernelmark.match.graphs import FOREIGN, GraphMatcher, Verdicts
 from kernelmark.match.groups import group_replays
 from kernelmark.match.host import Nesting
 from kernelmark.match.launches import Launches, find_launches, take_census
 from kernelmark.match.table import LabelTable, used_only
-from kernelmark.match.unverified import is_unverifiable, join_by_id
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Attribution, Labelled, Match
-from kernelmark.model.labels import RECORDED_TYPES, REPLAY_MARKER, Labels
+from kernelmark.model.labelled import Labelled, Match
+from kernelmark.model.labels import REPLAY_MARKER, Labels
 from kernelmark.model.trace import Ints, Trace
 
 
@@ -28,65 +29,43 @@ def label_trace(
 
     `launched` maps a launch's correlation to the index of its graph, where a live process knows it. Without `labels`,
     those in the trace itself are used. Labels that fit no replay are refused, or only warned of."""
-    launched = launched or {}
-    launches = find_launches(trace, launched)
-    embedded = trace.embedded if labels is None else None
-    attribution = _blank(launches, labels or Labels()) if embedded is None else _copy(embedded, launches)
-    table = LabelTable(attribution.labels, attribution.table)
-    named, same_process = _named_graphs(launches, labels or Labels(), launched)
+    launches = find_launches(trace, launched or {})
+    named, same_process = _named_graphs(launches, labels or Labels(), launched or {})
     censuses = take_census(launches, named)
-    verdicts = Verdicts.none(len(launches)) if embedded is None else _embedded_verdicts(launches, attribution)
-    warnings = list(trace.warnings)
+    verdicts, warnings = Verdicts.none(len(launches)), list(trace.warnings)
+    if labels is None and trace.embedded is not None:
+        attribution = embedded.adopt(trace.embedded, launches)
+        verdicts = embedded.earlier_verdicts(launches, censuses, attribution)
+    else:
+        attribution = launches.unlabelled(labels or Labels())
+    table = LabelTable(attribution.labels, attribution.table)
     try:
         if labels is not None and not len(launches):
             if labels.graphs:
                 raise KernelmarkError(messages.no_replays(launches, labels))
-        elif labels is not None and is_unverifiable(labels):
-            warnings.append(join_by_id(launches, table, attribution))
+        elif labels is not None and unverified.is_unverifiable(labels):
+            warnings.append(unverified.join_by_id(launches, table, attribution))
         elif labels is not None:
             verdicts = GraphMatcher(launches, censuses, table, attribution).run(same_process=same_process)
             if not verdicts.choices:
                 raise KernelmarkError(messages.misfit(launches, labels, verdicts))
-            warnings += messages.shortfalls(launches, verdicts, attribution)
     except KernelmarkError as refusal:
         if refuse_misfit:
             raise
         warnings.append(str(refusal))
+    attach_bodies(launches, verdicts, table, attribution)
     label_eager(trace, launches.replay, table, attribution)
     attribution.table, attribution.label = used_only(table.rows, attribution.label)
     replays = group_replays(launches, censuses, verdicts, attribution.labels)
+    earlier = trace.verdict if labels is None else None
+    if earlier is not None and np.array_equal(earlier.replays.correlation, replays.correlation):
+        replays = dataclasses.replace(earlier.replays, call=replays.call)
+        warnings += earlier.warnings
+    elif verdicts.choices:
+        warnings += messages.shortfalls(launches, verdicts, attribution)
+    elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
+        warnings.append(unverified.warning(trace.name))
     return Labelled(trace, attribution, launches.replay, replays, warnings)
-
-
-def _blank(launches: Launches, labels: Labels) -> Attribution:
-    size = len(launches.replay)
-    match = np.where(launches.replay >= 0, np.int8(Match.UNKNOWN_GRAPH), np.int8(Match.NONE))
-    graph = np.full(size, -1, np.int16 if len(labels.graphs) < 1 << 15 else np.int32)
-    return Attribution(labels, [], filled(size), graph, filled(size), match)
-
-
-def _copy(embedded: Attribution, launches: Launches) -> Attribution:
-    label, match = embedded.label.astype(np.int32), embedded.match.astype(np.int8)
-    match[(launches.replay >= 0) & (match == Match.NONE)] = Match.EMBEDDED
-    return Attribution(embedded.labels, embedded.table, label, embedded.graph, embedded.node, match)
-
-
-def _embedded_verdicts(launches: Launches, attribution: Attribution) -> Verdicts:
-    """What an earlier match decided about each replay, read back from its events."""
-    if not len(launches) or not attribution.labels.graphs:
-        return Verdicts.none(len(launches))
-    events, graphs = launches.events, attribution.labels.graphs
-    graph = np.maximum.reduceat(attribution.graph[events], launches.offset).astype(np.int32)
-    counts = attribution.match[events] != Match.EXTRA_RECORD
-    found = np.add.reduceat(counts, launches.offset, dtype=np.int32)
-    # Copies and memsets may leave no record in any replay, so the fullest replay says how many to expect.
-    fullest = filled(len(graphs) + 1, 0)
-    np.maximum.at(fullest, graph, found)
-    kernels = [sum(node.type == "kernel" for node in g.nodes) for g in graphs]
-    recorded = [sum(node.type in RECORDED_TYPES for node in g.nodes) for g in graphs]
-    expected = np.clip(fullest[:-1], kernels, recorded)
-    timed = np.logical_and.reduceat(launches.trace.gpu.duration[events] >= 0, launches.offset)
-    return Verdicts(graph, [(index,) for index in range(len(graphs))], (found >= gather(expected, graph)) & timed, [])
 
 
 def _named_graphs(launches: Launches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:

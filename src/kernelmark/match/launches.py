@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from kernelmark.match.arrays import distinct_rows, filled, find, gather, split_by
+from kernelmark.model.labelled import Attribution, Match
+from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Bools, Ints, Trace
 
 CHUNK_EVENTS = 1 << 16
@@ -23,6 +26,9 @@ class Launches:
     call: Ints
     exec_id: Ints
     """The graph id that the replay's events report; -1 where they report none, or several."""
+    start: Ints
+    last_start: Ints
+    """When the replay's first and last events start."""
     size: Ints
     offset: Ints
     """Where the replay's events begin in `events`."""
@@ -30,6 +36,8 @@ class Launches:
     """Indexes of GPU events: replay by replay, and in file order within each."""
     replay: Ints
     """Per GPU event, its row; -1 for eager work."""
+    uncorrelated: Ints
+    """The GPU events that have no correlation, and so are in no replay's `events`."""
 
     def __len__(self) -> int:
         return len(self.size)
@@ -42,6 +50,13 @@ class Launches:
             for at in range(0, len(rows), step):
                 some = rows[at : at + step]
                 yield some, self.events[self.offset[some][:, None] + np.arange(size)]
+
+    def unlabelled(self, labels: Labels) -> Attribution:
+        """Columns for a match to fill."""
+        size = len(self.replay)
+        match = np.where(self.replay >= 0, np.int8(Match.UNKNOWN_GRAPH), np.int8(Match.NONE))
+        graph: Ints = np.full(size, -1, np.int16) if len(labels.graphs) < 1 << 15 else filled(size)
+        return Attribution(labels, [], filled(size), graph, filled(size), match)
 
     def cut_off(self) -> Bools:
         """Replays of which the profiler may have seen only a part: begun before it started, or ended by a cut."""
@@ -58,7 +73,7 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     correlation = _correlations(trace)
     if not len(gpu):
         none = filled(0)
-        return Launches(trace, none, none, none, none, none, none, none)
+        return Launches(trace, *[none] * 10)
     runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1]))
     lengths = np.diff(runs, append=len(gpu))
     values, owner = np.unique(correlation[runs], return_inverse=True)
@@ -79,10 +94,11 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     unexplained = np.array([text == "INVALID" for text in trace.names] + [True])
     is_replay = launches_graph[name] | np.isin(values, list(known)) | (highest_id > 0)
     is_replay |= unexplained[name] & (size > 1) & has_kernel & (highest_id < 0) & (values > 0)
-    is_replay &= values != -1
+    is_replay &= (values != -1) & ((values != 0) | launches_graph[name])
 
     never = np.iinfo(np.int64).max
     start = per_launch(np.minimum, np.where(gpu.timed, gpu.start, np.int64(never)), never)
+    last_start = per_launch(np.maximum, np.where(gpu.timed, gpu.start, np.int64(-never)), -never)
     chosen = np.flatnonzero(is_replay)
     chosen = chosen[np.argsort(start[chosen], kind="stable")]
     lowest_id = per_launch(
@@ -94,15 +110,26 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     replay = np.repeat(row[owner], lengths)
     size = size[chosen]
     events = np.argsort(replay, kind="stable")[len(gpu) - int(size.sum()) :].astype(np.int32)
-    offset = np.cumsum(size) - size
-    return Launches(trace, np.maximum(values[chosen], -1), call[chosen], exec_id[chosen], size, offset, events, replay)
+    return Launches(
+        trace,
+        correlation=np.maximum(values[chosen], -1),
+        call=call[chosen],
+        exec_id=exec_id[chosen],
+        start=start[chosen],
+        last_start=last_start[chosen],
+        size=size,
+        offset=np.cumsum(size) - size,
+        events=events,
+        replay=replay,
+        uncorrelated=np.flatnonzero((replay < 0) & (correlation <= 0)),
+    )
 
 
 def _correlations(trace: Trace) -> Ints:
-    """The column, with numbers below -1 for graph events that have none: a node's nth record is of the nth replay."""
+    """The column. Where no graph event has one, numbers below -1 stand in: a node's nth record is of replay n."""
     gpu = trace.gpu
     orphans = np.flatnonzero((gpu.correlation <= 0) & (gpu.graph_id > 0))
-    if not len(orphans):
+    if not len(orphans) or (gpu.graph_id > 0).sum() > len(orphans):
         return gpu.correlation
     orphans = orphans[np.lexsort((gpu.start[orphans], gpu.node_id[orphans], gpu.graph_id[orphans]))]
     graph = np.unique(gpu.graph_id[orphans], return_inverse=True)[1]
@@ -125,7 +152,7 @@ class Census:
     named: int
     """The graph that the launch is known to be of; -1 where that is not known."""
 
-    @property
+    @cached_property
     def signature(self) -> Ints:
         return (self.keys >> 1) & ((1 << _ID_SHIFT - 1) - 1)
 
@@ -133,9 +160,14 @@ class Census:
     def node_id(self) -> Ints:
         return (self.keys >> _ID_SHIFT) - 1
 
-    @property
+    @cached_property
     def timed(self) -> Bools:
-        return np.equal(self.keys & 1, 0)
+        return ~(self.keys & 1).astype(bool)
+
+    @cached_property
+    def content(self) -> bytes:
+        """Equal for censuses with the same records, timed or not."""
+        return np.repeat(self.keys >> 1, self.counts).tobytes()
 
     def symbols(self, trace: Trace, events: Ints) -> Ints:
         return np.searchsorted(self.keys, record_keys(trace, events, self.exec_id > 0)).astype(np.int32)

@@ -38,25 +38,26 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
     if unknown := int((verdicts.choice < 0).sum()):
         yield (
             f"No graph in {labels.source} fits {unknown:,} of the {len(launches):,} replays, which stay unlabelled."
-            f"{_nearest(labels, verdicts)} Watch every capture with kernelmark.enable(), and save labels after the last."
+            f"{_nearest(labels, verdicts)} Watch every capture with kernelmark.enable(), and save labels afterwards."
         )
     alike = [choice for choice, graphs in enumerate(verdicts.choices) if len(graphs) > 1]
-    if alike:
+    if replays := int(np.isin(verdicts.choice, alike).sum()):
         names = either([labels.graphs[index].name for index in verdicts.choices[alike[0]]])
         yield (
-            f"Several graphs that look the same ({names}) fit {counted(int(np.isin(verdicts.choice, alike).sum()), 'replay')}"
-            ", whose events get only what those graphs share. To tell them apart, profile in the process that "
-            "captured them, with kernelmark.enable() or kernelmark.graph() in use."
+            f"The graph of {counted(replays, 'replay')} is ambiguous ({names}), so their events get only what the "
+            "possible graphs share. To tell graphs that look the same apart, capture them under kernelmark.enable() "
+            "or kernelmark.graph(), and profile in that process."
         )
     unsure = launches.replay[(attribution.match == Match.AMBIGUOUS) & (attribution.graph >= 0)]
     if twins := int(verdicts.whole[unsure].sum()):
         yield (
-            f"Parallel branches run the same kernels, so several nodes fit {counted(twins, 'event')}, which get only "
-            "what those nodes share. Node ids tell them apart: profile with kernelmark.profile(), or PyTorch 2.12 or later."
+            f"The node of {counted(twins, 'event')} is ambiguous, because parallel branches or extra records look the "
+            "same, so they get only what the possible nodes share. Node ids tell them apart: profile with "
+            "kernelmark.profile(), or with PyTorch 2.12 or later."
         )
     damaged = int(((verdicts.choice >= 0) & ~verdicts.whole).sum())
     if damaged:
-        effect = f", so several nodes fit {counted(len(unsure) - twins, 'event')}" if len(unsure) > twins else ""
+        effect = f", which leaves {counted(len(unsure) - twins, 'event')} ambiguous" if len(unsure) > twins else ""
         yield (
             f"Records are missing or untimed in {counted(damaged, 'replay')}{effect}. "
             "Synchronize the device before the profiler starts and before it stops."
@@ -65,6 +66,11 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
         yield (
             f"No node accounts for {counted(extra, 'record')} in replays that otherwise fit; they stay unlabelled. "
             "If a graph was changed after its capture, capture it again."
+        )
+    if loose := int((attribution.match[launches.uncorrelated] == Match.UNKNOWN_GRAPH).sum()):
+        yield (
+            f"No launch or labelled conditional node accounts for {counted(loose, 'graph event')}, which stay "
+            "unlabelled. The body of a conditional node leaves such events."
         )
     notes: dict[str, list[str]] = {}
     for index in sorted({graph for graphs in verdicts.choices for graph in graphs}):
@@ -77,9 +83,8 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
 
 
 def _nearest(labels: Labels, verdicts: Verdicts) -> str:
-    if not verdicts.near_misses:
+    if (option := verdicts.near_miss) is None:
         return ""
-    option = max(verdicts.near_misses, key=lambda option: option.fit.matched)
     fit = option.fit
     differences = []
     if fit.missing:

@@ -10,8 +10,8 @@ from kernelmark.match.launches import Launches
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.trace import Bools, Ints
 
-_ROUNDING_NS = 1000
-"""A program that sorts by float or whole microseconds can leave times out of order by this much."""
+_ROUNDING_NS = 512
+"""A program that sorts epoch times as floats can leave them out of order by this much."""
 
 
 def in_arrival_order(launches: Launches) -> bool:
@@ -46,9 +46,9 @@ def follows_record_order(fit: Fit, symbols: Ints, start: Ints) -> Bools:
     parents, children = (column[end] for end in fit.pattern.dag.edges)
     timed = fit.census.timed[symbols]
     too_early = (start[:, children] < start[:, parents]) & timed[:, children] & timed[:, parents]
-    agrees: Bools = fit.allows(symbols, order[None, :]).all(axis=1) & ~too_early.any(axis=1)
+    agrees = np.asarray(fit.allows(symbols, order[None, :]).all(axis=1) & ~too_early.any(axis=1))
     # The true order holds on every replay. One that often fails passes the other times by luck.
-    return agrees & (4 * agrees.sum() > 3 * len(agrees))
+    return agrees if 4 * agrees.sum() > 3 * len(agrees) else np.zeros_like(agrees)
 
 
 def record_orders(labelled: Labelled) -> dict[int, list[int]]:

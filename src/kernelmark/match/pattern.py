@@ -36,7 +36,7 @@ def work_type(signature: Signature) -> str:
 
 
 class Pattern:
-    def __init__(self, graph: Graph, signatures: list[Signature]) -> None:
+    def __init__(self, graph: Graph, signatures: list[Signature], *, bodies: bool) -> None:
         self.graph = graph
         self.graphs: list[int] = []
         """The indexes of all the graphs that look like this."""
@@ -44,13 +44,14 @@ class Pattern:
         self.kernels = types.count("kernel")
         self.copies = types.count("memcpy")
         self.size = sum(kind in RECORDED_TYPES for kind in types)
-        self.conditional = CONDITIONAL in types
+        self.conditional = bodies and CONDITIONAL in types
+        """A replay may hold any records besides those of the nodes."""
         self._signatures = signatures
         self._fitting: dict[int, tuple[int, ...]] = {}
 
     @cached_property
     def dag(self) -> Dag:
-        return Dag(self.graph)
+        return Dag(self.graph, bodies=self.conditional)
 
     @cached_property
     def _numbered(self) -> tuple[dict[Look, int], Ints]:
@@ -122,12 +123,40 @@ class Pattern:
         return by_size.get(size, []) + by_size.get(None, [])
 
 
-def find_patterns(labels: Labels, signatures: list[Signature]) -> list[Pattern]:
-    patterns: dict[object, Pattern] = {}
-    for index, graph in enumerate(labels.graphs):
-        nodes = tuple((node.type, node.name, node.grid, node.block, node.bytes, node.id) for node in graph.nodes)
-        key = nodes, tuple(graph.edges), tuple(graph.record_order or ())
-        if key not in patterns:
-            patterns[key] = Pattern(graph, signatures)
-        patterns[key].graphs.append(index)
-    return [pattern for pattern in patterns.values() if pattern.size or pattern.conditional]
+class Patterns:
+    """All the patterns of some labels, with an index that spares comparing each replay with each of them."""
+
+    def __init__(self, labels: Labels, signatures: list[Signature], *, bodies: bool) -> None:
+        """`bodies` says whether the records of a conditional's body may be among a replay's own."""
+        distinct: dict[object, Pattern] = {}
+        for index, graph in enumerate(labels.graphs):
+            nodes = tuple((node.type, node.name, node.grid, node.block, node.bytes, node.id) for node in graph.nodes)
+            key = nodes, tuple(graph.edges), tuple(graph.record_order or ())
+            if key not in distinct:
+                distinct[key] = Pattern(graph, signatures, bodies=bodies)
+            distinct[key].graphs.append(index)
+        self.all = [pattern for pattern in distinct.values() if pattern.size or pattern.conditional]
+        self._signatures = signatures
+        self._by_kernel: dict[str | None, dict[Dim3 | None, list[int]]] = {}
+        for number, pattern in enumerate(self.all):
+            kernels = {(node.name, node.grid) for node in pattern.graph.nodes if node.type == "kernel"}
+            for name, grid in {(None, None)} if pattern.conditional else kernels:
+                self._by_kernel.setdefault(name, {}).setdefault(grid, []).append(number)
+        self._holders: dict[int, Ints] = {}
+
+    def strangers(self, signatures: Ints, counts: Ints) -> Ints:
+        """Per pattern, how many of these kernels it lacks for certain."""
+        holders = [self._holding(signature) for signature in signatures.tolist()]
+        weights = np.repeat(counts, [len(numbers) for numbers in holders])
+        held = np.bincount(np.concatenate([np.empty(0, np.int64), *holders]), weights, len(self.all))
+        return int(counts.sum()) - held.astype(np.int64)
+
+    def _holding(self, signature: int) -> Ints:
+        if signature not in self._holders:
+            record = self._signatures[signature]
+            found: set[int] = set()
+            for by_grid in (self._by_kernel.get(name, {}) for name in (record.name, None)):
+                for grid in by_grid if record.grid is None else (record.grid, None):
+                    found.update(by_grid.get(grid, ()))
+            self._holders[signature] = np.array(list(found), np.int64)
+        return self._holders[signature]

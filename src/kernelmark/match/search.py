@@ -35,6 +35,14 @@ class Budget:
             raise TooManyWays
 
 
+@dataclass
+class Found:
+    candidates: list[set[int]]
+    """Per record. NO_NODE is among them where it may be an extra one."""
+    lost: set[int]
+    """The vertices that may have no timed record."""
+
+
 class Search:
     """Walks the records by start, keeping every state that they can lead to, then walks back from the good ends.
 
@@ -64,10 +72,8 @@ class Search:
 
     def run(
         self, symbols: list[int], ticks: list[int], bounds: tuple[list[int], list[int]] | None, budget: Budget
-    ) -> list[set[int]] | None:
-        """Each record's candidates, among them NO_NODE where it may be an extra one. None if there is no way.
-
-        `bounds` gives the earliest and the latest tick of each vertex, where they are known."""
+    ) -> Found | None:
+        """None if there is no way. `bounds` gives each vertex's earliest and latest tick, where they are known."""
         layers: list[tuple[int, list[tuple[State, State, int, int]]]] = []
         states: set[State] = {((0,) * len(self.chains), 0, 0, ())}
         for tick, group in groupby(zip(ticks, symbols, strict=True), key=lambda pair: pair[0]):
@@ -87,12 +93,15 @@ class Search:
         if not alive:
             return None
         found: dict[tuple[int, int], set[int]] = {}
+        lost = {vertex for state in alive for vertex in self._between(state[0], end)}
         for tick, arcs in reversed(layers):
             arcs = [arc for arc in arcs if arc[1] in alive]
             alive = {arc[0] for arc in arcs}
-            for _, _, symbol, vertex in arcs:
+            for before, after, symbol, vertex in arcs:
                 found.setdefault((tick, symbol), set()).add(vertex)
-        return [found[record] for record in zip(ticks, symbols, strict=True)]
+                if after[1] > before[1]:
+                    lost.update(passed for passed in self._between(before[0], after[0]) if passed != vertex)
+        return Found([found[record] for record in zip(ticks, symbols, strict=True)], lost)
 
     def _moves(
         self, state: State, tie: tuple[int, ...], tick: int, bounds: tuple[list[int], list[int]] | None, budget: Budget
@@ -128,6 +137,10 @@ class Search:
                 yield (progress, lost, skipped, rest), symbol, vertex
             if self.skippable[symbol] and skipped < self.may_skip:
                 yield (progress, lost, skipped + 1, rest), symbol, NO_NODE
+
+    def _between(self, before: Progress, after: Progress) -> Iterator[int]:
+        for chain, first, stop in zip(self.chains, before, after, strict=True):
+            yield from chain[first:stop]
 
     def _lost_between(self, before: Progress, after: Progress) -> int:
         return sum(cost[b] - cost[a] for cost, a, b in zip(self.cost_up_to, before, after, strict=True) if a != b)

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kernelmark.match.arrays import filled
 from kernelmark.match.fit import Fit
 from kernelmark.match.pattern import Pattern
-from kernelmark.match.search import NO_NODE, Budget, Search, TooManyWays, along_chain
+from kernelmark.match.search import NO_NODE, Budget, Found, Search, TooManyWays, along_chain
 from kernelmark.match.windows import narrow
 from kernelmark.model.trace import Bools, Ints
 
 NO_FIT = -1
 
-_STEPS_PER_TRACE = 1_500_000
+_STEPS_PER_TRACE = 300_000
+"""Once for whole replays, where a search only adds detail, and again for those that are damaged or have bodies."""
 _STEPS_PER_REPLAY = 30_000
 _STEPS_PER_RECORD = 12
-_FRUITLESS_SEARCHES = 4
+_FRUITLESS_SEARCHES = 8
 """After so many searches in a row that add nothing to the windows, a pattern's twins are taken to be true twins."""
 
 
@@ -34,6 +35,8 @@ class Placement:
     """The record may also be none of them."""
     slack: Ints
     """Per row, how many records had to be set aside for being out of order, or NO_FIT."""
+    lost: dict[int, set[int]] = field(default_factory=dict)
+    """For the rows that were searched, the vertices that may have no timed record."""
 
     def assign(self, row: int, candidates: dict[int, tuple[int, ...]], doubtful: list[bool]) -> None:
         """Replace the candidates in some columns of a row."""
@@ -54,7 +57,7 @@ class Solver:
     """Holds the search's budget, which all the replays of a trace share."""
 
     def __init__(self) -> None:
-        self._steps = _STEPS_PER_TRACE
+        self._for_detail, self._for_damage = Budget(_STEPS_PER_TRACE), Budget(_STEPS_PER_TRACE)
         self._fruitless: Counter[Pattern] = Counter()
 
     def place(self, fit: Fit, symbols: Ints, ticks: Ints, max_slack: int) -> Placement:
@@ -83,6 +86,7 @@ class Solver:
         surplus = (fit.timed_count > fit.vertex_count)[1:].any()
         if pattern.dag.is_chain and not pattern.conditional and not surplus:
             place = np.argsort(fit.members)
+            plain = fit.census.timed.all() and all(len(kinds) <= 1 for kinds in fit.kinds)
             for row in np.flatnonzero(possible & unsettled).tolist():
                 ends = along_chain(fit, symbols[row].tolist(), ticks[row].tolist())
                 possible[row] = ends is not None
@@ -91,49 +95,54 @@ class Solver:
                     first[row, placed] = np.maximum(first[row], place[ends[0]])[placed]
                     last[row, placed] = np.minimum(last[row], place[ends[1]])[placed]
                     possible[row] = (first[row] <= last[row])[placed].all()
-                    unsettled[row] = ticks[row, -1] < width - 1 or any(len(kinds) > 1 for kinds in fit.kinds)
+                    unsettled[row] = ticks[row, -1] < width - 1 or not plain
         placement.slack[~possible] = NO_FIT
 
         for row in np.flatnonzero(np.where(possible, unsettled, max_slack > 0)).tolist():
-            if self._steps <= 0 or (possible[row] and self._fruitless[pattern] >= _FRUITLESS_SEARCHES):
+            for_detail = possible[row] and not pattern.conditional and (fit.vertex_count == fit.timed_count).all()
+            fund = self._for_detail if for_detail else self._for_damage
+            if fund.steps <= 0 or (for_detail and self._fruitless[pattern] >= _FRUITLESS_SEARCHES):
                 continue
             bounds = narrowed.earliest[row].tolist(), narrowed.latest[row].tolist()
             slacks = range(0 if possible[row] else 1, max_slack + 1)
             open_before = int(((first[row] != last[row]) | doubtful[row]).sum())
             try:
-                slack, candidates = self._search(fit, symbols[row].tolist(), ticks[row].tolist(), bounds, slacks)
+                slack, found = _search(fit, symbols[row].tolist(), ticks[row].tolist(), bounds, slacks, fund)
             except TooManyWays:
                 self._fruitless[pattern] += 1
                 continue
             placement.slack[row] = slack
-            if slack != NO_FIT:
-                nodes = {column: tuple(sorted(found - {NO_NODE})) for column, found in enumerate(candidates)}
-                placement.assign(row, nodes, [NO_NODE in found for found in candidates])
+            if found is not None:
+                nodes = {column: tuple(sorted(each - {NO_NODE})) for column, each in enumerate(found.candidates)}
+                placement.assign(row, nodes, [NO_NODE in each for each in found.candidates])
+                placement.lost[row] = found.lost
             open_after = int(((first[row] != last[row]) | doubtful[row]).sum())
-            fruitful = slack != 0 or open_after < open_before or fit.missing or fit.extra
-            self._fruitless[pattern] = 0 if fruitful else self._fruitless[pattern] + 1
+            self._fruitless[pattern] = 0 if slack != 0 or open_after < open_before else self._fruitless[pattern] + 1
 
-    def _search(
-        self, fit: Fit, symbols: list[int], ticks: list[int], bounds: tuple[list[int], list[int]], slacks: range
-    ) -> tuple[int, list[set[int]]]:
-        allowed = min(self._steps, _STEPS_PER_REPLAY + _STEPS_PER_RECORD * len(symbols))
-        budget = Budget(allowed)
-        try:
-            for slack in slacks:
-                # The windows assume that no record is out of order, and that no body imitates a node that was lost.
-                known = bounds if slack == 0 and not fit.pattern.conditional else None
-                candidates = Search(fit, slack).run(symbols, ticks, known, budget)
-                if candidates is not None:
-                    return slack, candidates
-            return NO_FIT, []
-        finally:
-            self._steps -= allowed - budget.steps
+
+def _search(
+    fit: Fit, symbols: list[int], ticks: list[int], bounds: tuple[list[int], list[int]], slacks: range, fund: Budget
+) -> tuple[int, Found | None]:
+    allowed = min(fund.steps, _STEPS_PER_REPLAY + _STEPS_PER_RECORD * len(symbols))
+    budget = Budget(allowed)
+    try:
+        for slack in slacks:
+            # The windows assume that no record is out of order, and that no body imitates a node that was lost.
+            known = bounds if slack == 0 and not fit.pattern.conditional else None
+            found = Search(fit, slack).run(symbols, ticks, known, budget)
+            if found is not None:
+                return slack, found
+        return NO_FIT, None
+    finally:
+        fund.steps -= allowed - budget.steps
 
 
 def _place_untimed(fit: Fit, symbols: Ints, timed: int, placement: Placement, row: int) -> None:
     """A record with no time is of any node that fits it and has no record yet."""
     first, last = placement.first[row, :timed], placement.last[row, :timed]
     taken = placement.pool[first[(first == last) & ~placement.doubtful[row, :timed]]]
+    if row in placement.lost:
+        taken = np.setdiff1d(fit.members, list(placement.lost[row]))
     untimed = symbols[timed:].tolist()
     bodies = np.flatnonzero(fit.is_body)
     free = {s: tuple(np.union1d(np.setdiff1d(fit.vertices_of(s), taken), bodies).tolist()) for s in set(untimed)}

@@ -10,6 +10,7 @@ from kernelmark.match.table import LabelTable
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import UNDESCRIBED, Labels
+from kernelmark.model.text import counted
 
 
 def is_unverifiable(labels: Labels) -> bool:
@@ -19,7 +20,7 @@ def is_unverifiable(labels: Labels) -> bool:
 def join_by_id(launches: Launches, table: LabelTable, into: Attribution) -> str:
     """Label what the ids name, and return the warning that says so. Raises where they name nothing."""
     trace, labels = launches.trace, table.labels
-    events = launches.events[(trace.gpu.graph_id[launches.events] > 0) & (trace.gpu.node_id[launches.events] >= 0)]
+    events = np.flatnonzero((trace.gpu.graph_id > 0) & (trace.gpu.node_id >= 0))
     if not len(events):
         raise KernelmarkError(
             f"{labels.source} holds PyTorch's annotations, which name nodes by id, and {trace.name} has no node ids. "
@@ -42,10 +43,14 @@ def join_by_id(launches: Launches, table: LabelTable, into: Attribution) -> str:
             f"No id in {labels.source} occurs in {trace.name}: the annotations are for graph {_some(sorted(graphs))}, "
             f"and the trace ran graph {_some(ran)}. Use the annotations that the profiled process saved."
         )
-    doubt = f" {unmet:,} of its nodes left no record in graphs that ran, which suggests that it is." if unmet else ""
+    doubt = f" No record was seen for {counted(unmet, 'annotated node')} of the graphs that ran." if unmet else ""
+    return warning(labels.source) + doubt
+
+
+def warning(source: str) -> str:
     return (
-        f"{labels.source} holds no kernel signatures, so it was joined by id alone and the match is unverified: "
-        f"if it is from another run, labels may be wrong.{doubt} kernelmark.save_labels() writes labels that are checked."
+        f"The match is unverified: PyTorch's annotations in {source} hold no kernel signatures, so they were joined by "
+        "id alone, and are wrong if they are from another run. kernelmark.save_labels() writes labels that are checked."
     )
 
 

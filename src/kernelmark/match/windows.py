@@ -98,7 +98,7 @@ class _Windows:
         np.minimum(self.high, np.searchsorted(self.keys, self.base + self.latest, "right") - 1 - offset, out=self.high)
 
     def _exclude(self, first: Ints, last: Ints, owner: Ints) -> None:
-        """A record has one node: shrink windows off records that are taken, and onto those that nobody else can take."""
+        """Shrink windows off the records that are taken, and onto those that no other node can take."""
         if (owner >= 0).all():
             return
         columns = np.arange(self.width)

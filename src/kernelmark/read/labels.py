@@ -85,7 +85,7 @@ def _from_document(document: Any, source: str) -> Labels:
         raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}')
     if version > FORMAT_VERSION:
         raise KernelmarkError(
-            f"{source} has label format {version}, and this kernelmark reads up to {FORMAT_VERSION}. Upgrade kernelmark."
+            f"{source} has label format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade kernelmark."
         )
     if "graphs" not in document:
         raise _damaged(source, 'it has no "graphs"')

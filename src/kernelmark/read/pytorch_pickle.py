@@ -14,8 +14,9 @@ from kernelmark.model.errors import KernelmarkError
 MAX_OPCODES = 20_000_000
 
 _VALUES = frozenset(
-    "INT BININT BININT1 BININT2 LONG LONG1 FLOAT BINFLOAT UNICODE BINUNICODE SHORT_BINUNICODE BINUNICODE8 "
-    "BINBYTES SHORT_BINBYTES NONE".split()
+    opcode.name
+    for opcode in pickletools.opcodes
+    if re.fullmatch(r"(SHORT_)?(BIN)?(INT[12]?|LONG1?|FLOAT|UNICODE8?|BYTES|NONE)", opcode.name)
 )
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _CLASSES = {

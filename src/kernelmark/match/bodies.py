@@ -1,0 +1,119 @@
+"""Records of conditional bodies. CUPTI gives them no correlation, so only their time ties them to a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernelmark.match.arrays import filled, gather, split_by
+from kernelmark.match.dag import CONDITIONAL, Dag
+from kernelmark.match.graphs import Verdicts
+from kernelmark.match.launches import Launches
+from kernelmark.match.table import LabelTable
+from kernelmark.model.labelled import Attribution, Match
+from kernelmark.model.labels import Graph
+from kernelmark.model.trace import Ints
+
+_FOREVER = 1 << 62
+
+
+def attach_bodies(launches: Launches, verdicts: Verdicts, table: LabelTable, into: Attribution) -> None:
+    """Give each such record its replay, and the label of the conditional nodes that can have been running."""
+    gpu = launches.trace.gpu
+    events = launches.uncorrelated[gpu.duration[launches.uncorrelated] >= 0]
+    if len(events) and len(launches):
+        bodies = _Bodies(launches, events, table)
+        for rows in split_by(
+            np.arange(len(launches)), verdicts.choice * (launches.exec_id.max() + 2) + launches.exec_id
+        ):
+            if verdicts.choice[rows[0]] >= 0:
+                bodies.consider(rows, verdicts, into)
+        bodies.write(into)
+    loose = launches.uncorrelated[gpu.graph_id[launches.uncorrelated] > 0]
+    for own in split_by(loose, gpu.graph_id[loose]):
+        own = own[launches.replay[own] < 0]
+        rows = np.flatnonzero(launches.exec_id == gpu.graph_id[own[:1]]) if len(own) else filled(0)
+        row = gather(rows, np.searchsorted(launches.start[rows], gpu.start[own], "right") - 1)
+        enclosed = (gpu.start[own] <= gather(launches.last_start, row)) & (gpu.duration[own] >= 0) & (row >= 0)
+        launches.replay[own[enclosed]] = row[enclosed]
+        why = np.where(enclosed & (gather(verdicts.choice, row) >= 0), Match.EXTRA_RECORD, Match.UNKNOWN_GRAPH)
+        into.match[own] = np.where(into.match[own] == Match.NONE, why, into.match[own])
+
+
+class _Bodies:
+    def __init__(self, launches: Launches, events: Ints, table: LabelTable) -> None:
+        self.launches, self.events, self.table = launches, events, table
+        self.start, self.exec_id = launches.trace.gpu.start[events], launches.trace.gpu.graph_id[events]
+        self.label, self.graph, self.row = filled(len(events)), filled(len(events)), filled(len(events))
+        self.candidates = filled(len(events), 0)
+
+    def consider(self, rows: Ints, verdicts: Verdicts, into: Attribution) -> None:
+        """`rows` are the replays of one executable, or where there are no ids, of one choice of graphs."""
+        launches = self.launches
+        ours = (self.exec_id == launches.exec_id[rows[0]]) | (self.exec_id < 0)
+        # A body with no node before it may begin at the replay before, and one with none after it may last until the
+        # next. Where ids do not say whose body it is, it could as well be an unknown neighbour's.
+        previous, following = np.full(len(rows), -_FOREVER), np.full(len(rows), _FOREVER)
+        if launches.exec_id[rows[0]] > 0:
+            previous[1:], following[:-1] = launches.last_start[rows[:-1]], launches.start[rows[1:]]
+        else:
+            known = np.append(verdicts.choice >= 0, True)
+            previous = np.where(
+                known[rows - 1], np.append(launches.last_start, -_FOREVER)[rows - 1], launches.start[rows]
+            )
+            following = np.where(
+                known[rows + 1], np.append(launches.start, _FOREVER)[rows + 1], launches.last_start[rows]
+            )
+        previous = np.minimum(previous, launches.start[rows])
+        following = np.maximum(following, launches.last_start[rows])
+        for index in verdicts.choices[verdicts.choice[rows[0]]]:
+            graph = self.table.labels.graphs[index]
+            for position, parents, children in _conditionals(graph):
+                begin = np.maximum(previous, self._starts(rows, parents, into, np.maximum, -_FOREVER))
+                end = np.minimum(following, self._starts(rows, children, into, np.minimum, _FOREVER))
+                at = np.searchsorted(np.maximum.accumulate(begin), self.start, "right") - 1
+                inside = ours & (at >= 0) & (self.start <= end[at])
+                self._add(np.flatnonzero(inside), rows[at[inside]], index, self.table.of_nodes(graph, [position])[0])
+
+    def _starts(self, rows: Ints, positions: list[int], into: Attribution, reduce: np.ufunc, unknown: int) -> Ints:
+        """Per replay, the latest or earliest start among the records of some nodes."""
+        gpu, found = self.launches.trace.gpu, np.full(len(self.launches), unknown)
+        events = np.flatnonzero(np.isin(into.node, positions) & gpu.timed & (self.launches.replay >= 0))
+        reduce.at(found, self.launches.replay[events], gpu.start[events])
+        return found[rows]
+
+    def _add(self, which: Ints, rows: Ints, graph: int, label: int) -> None:
+        first = self.candidates[which] == 0
+        self.label[which] = self.table.shared(np.where(first, label, self.label[which]), filled(len(which), label))
+        self.graph[which] = np.where(first | (self.graph[which] == graph), graph, -1)
+        self.row[which] = np.where(first, rows, np.minimum(rows, self.row[which]))
+        self.candidates[which] += 1
+
+    def write(self, into: Attribution) -> None:
+        found = self.candidates > 0
+        self.launches.replay[self.events[found]] = self.row[found]
+        found &= into.match[self.events] == Match.NONE
+        if found.any():
+            events = self.events[found]
+            into.label[events], into.graph[events] = self.label[found], self.graph[found]
+            into.match[events] = np.where(self.candidates[found] == 1, Match.STRUCTURE, Match.AMBIGUOUS)
+
+
+def _conditionals(graph: Graph) -> Iterator[tuple[int, list[int], list[int]]]:
+    """The position of each conditional node, with those of the nearest recorded nodes before and after it."""
+    positions = [position for position, node in enumerate(graph.nodes) if node.type == CONDITIONAL]
+    if not positions:
+        return
+    dag = Dag(graph, bodies=True)
+    before: dict[int, set[int]] = {position: set() for position in positions}
+    after: dict[int, set[int]] = {position: set() for position in positions}
+    edges = [(dag.positions[parent], dag.positions[child]) for parent, child in zip(*dag.edges, strict=True)]
+    for parent, child in edges:
+        if child in before:
+            before[child] |= before.get(parent, {parent})
+    for parent, child in reversed(edges):
+        if parent in after:
+            after[parent] |= after.get(child, {child})
+    for position in positions:
+        yield position, sorted(before[position]), sorted(after[position])

@@ -1,0 +1,51 @@
+"""Taking over the labels that a trace already has, and what they say of its replays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelmark.match import unverified
+from kernelmark.match.arrays import filled, gather
+from kernelmark.match.graphs import GraphMatcher, Verdicts
+from kernelmark.match.launches import Census, Launches
+from kernelmark.match.table import LabelTable
+from kernelmark.model.labelled import Attribution, Match
+from kernelmark.model.labels import RECORDED_TYPES
+
+
+def adopt(embedded: Attribution, launches: Launches) -> Attribution:
+    """A copy in which eager work can still be labelled."""
+    label, match = embedded.label.astype(np.int32), embedded.match.astype(np.int8)
+    # Another tool's file does not say why it left a graph's event out.
+    unsaid = (launches.replay >= 0) & (match == Match.NONE)
+    match[unsaid] = Match.EMBEDDED if (match == Match.EMBEDDED).any() else Match.UNKNOWN_GRAPH
+    return Attribution(embedded.labels, embedded.table, label, np.array(embedded.graph), embedded.node, match)
+
+
+def earlier_verdicts(launches: Launches, censuses: list[Census], attribution: Attribution) -> Verdicts:
+    """What the earlier match decided about each replay, read back from its events."""
+    labels, events, offset = attribution.labels, launches.events, launches.offset
+    if not len(launches) or not labels.graphs or unverified.is_unverifiable(labels):
+        return Verdicts.none(len(launches))
+    graph = np.maximum.reduceat(attribution.graph[events], offset).astype(np.int32)
+    match = attribution.match[events]
+    found = np.add.reduceat(match != Match.EXTRA_RECORD, offset, dtype=np.int32)
+    # Copies and memsets may leave no record in any replay, so the fullest replay says how many to expect.
+    fullest = filled(len(labels.graphs) + 1, 0)
+    np.maximum.at(fullest, graph, found)
+    kernels = [sum(node.type == "kernel" for node in each.nodes) for each in labels.graphs]
+    recorded = [sum(node.type in RECORDED_TYPES for node in each.nodes) for each in labels.graphs]
+    whole = found >= gather(np.clip(fullest[:-1], kernels, recorded), graph)
+    whole &= np.logical_and.reduceat(launches.trace.gpu.duration[events] >= 0, offset)
+    ran, choice = np.unique(np.append(graph, -1), return_inverse=True)
+    verdicts = Verdicts(choice[:-1] - 1, [(index,) for index in ran[1:].tolist()], whole)
+
+    # The events of look-alike graphs do not say which graphs those were, so they are found again.
+    alike = (graph < 0) & np.logical_or.reduceat(match == Match.AMBIGUOUS, offset)
+    if alike.any():
+        unsure = [census for census in censuses if alike[census.rows].any()]
+        again = GraphMatcher(launches, unsure, LabelTable(labels), launches.unlabelled(labels)).run(same_process=True)
+        alike &= np.array([len(graphs) > 1 for graphs in again.choices] + [False])[again.choice]
+        verdicts.choice[alike], verdicts.whole[alike] = again.choice[alike] + len(verdicts.choices), again.whole[alike]
+        verdicts.choices += again.choices
+    return verdicts
