@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from pathlib import Path
 
-from kernelmark import pipeline
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.files import StrPath
 from kernelmark.model.labelled import Labelled
+from kernelmark.pipeline import load as load_labelled
 from kernelmark.present.diff import Diff
 from kernelmark.present.report import Report, View
 
@@ -80,7 +80,7 @@ class Result:
 
 def load(trace: StrPath, labels: StrPath | None = None) -> Result:
     """Read a trace, and join it with a label file unless it is labelled already."""
-    return Result(pipeline.load(trace, labels))
+    return Result(load_labelled(trace, labels))
 
 
 def diff(

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelmark.analyse.columns import Cover, innermost
+from kernelmark.analyse.columns import Cover, extent, innermost
 from kernelmark.analyse.tree import fold
 from kernelmark.model.errors import KernelmarkError
 from tests.support.made import Made, by_label
@@ -34,6 +34,13 @@ def test_cover_equals_counting_ticks(times, start, length):
     assert cover.within(np.array([start]), np.array([start + length]))[0] == len(
         ticks(times) & ticks([(start, length)])
     )
+
+
+def test_the_extent_of_a_long_unordered_column_equals_its_cover():
+    rng = np.random.default_rng(0)
+    start, duration = rng.integers(0, 10**7, 400_000), rng.integers(-1, 40, 400_000)
+    cover = Cover(start[duration >= 0], duration[duration >= 0])
+    assert extent(start, duration) == (cover.length, cover.start[0], cover.end[-1])
 
 
 def test_innermost_of_nested_ranges():

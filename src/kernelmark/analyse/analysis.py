@@ -14,7 +14,7 @@ from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Amounts, Shape, Table, place, tabulate
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.trace import Bools, Ints
+from kernelmark.model.trace import Bools
 
 EAGER_WORK = "eager work"
 
@@ -141,16 +141,12 @@ class Analysis:
         return max(plan.finishes(removed))
 
     @cached_property
-    def _launch_calls(self) -> Ints:
-        return parts.launch_calls(self.labelled.trace)
-
-    @cached_property
     def launches(self) -> launches.Launches:
-        return launches.launches(self.labelled.trace, self._launch_calls)
+        return launches.launches(self.labelled.trace, parts.launch_calls(self.labelled.trace))
 
     @cached_property
     def idle(self) -> idle.Idle:
-        return idle.idle(self.labelled, self.grouping(), self._launch_calls)
+        return idle.idle(self.labelled, self.grouping(), parts.launch_calls(self.labelled.trace))
 
     @cached_property
     def is_collective(self) -> Bools:

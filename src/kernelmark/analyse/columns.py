@@ -11,6 +11,9 @@ from kernelmark.model.trace import Bools, Ints
 BLOCK = 1 << 17
 """Long columns are worked on this many values at a time, so that temporaries stay small beside the trace."""
 
+_MOST_STRETCHES = 16
+_SURVEY_STRIDE = 61
+
 
 def blocks(length: int, size: int = BLOCK) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, length, size))
@@ -22,6 +25,12 @@ def sums(index: Ints, values: Ints | None, size: int) -> Ints:
     for block in blocks(len(index), max(BLOCK, size // 4)):
         total += np.bincount(index[block], None if values is None else values[block], size).astype(np.int64)
     return total
+
+
+def narrow(values: Ints) -> Ints:
+    """A table of small numbers in as few bytes as they need, before it is spread over every event."""
+    narrowed: Ints = values.astype("int16" if values.max(initial=0) < 2**15 else "int32")
+    return narrowed
 
 
 def firsts(ordered: Ints) -> Ints:
@@ -40,7 +49,7 @@ def compact(index: Ints, size: int) -> tuple[Ints, Ints]:
     """The values in `range(size)` that occur in `index`, and `index` renumbered to point into them."""
     occurs = np.zeros(size, bool)
     occurs[index] = True
-    return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - 1)[index]
+    return np.flatnonzero(occurs), narrow(np.cumsum(occurs) - 1)[index]
 
 
 def median(values: Ints) -> int:
@@ -60,17 +69,37 @@ def quartiles(ordered: Ints) -> list[Ints]:
     return found
 
 
+def in_start_order(start: Ints, chosen: Bools) -> Iterator[Ints]:
+    """The chosen positions by rising start, a stretch of time at a time: sorting all at once takes too much memory."""
+    stretches = min(int(np.count_nonzero(chosen)) // BLOCK + 1, _MOST_STRETCHES)
+    some = np.sort(start[::_SURVEY_STRIDE][chosen[::_SURVEY_STRIDE]]) if stretches > 1 else start[:0]
+    left = chosen.copy()
+    for limit in [*some[:: len(some) // stretches + 1][1:], None]:
+        now = np.flatnonzero(left if limit is None else left & (start < limit))
+        left[now] = False
+        if len(now):
+            yield now[np.argsort(start[now], kind="stable")]
+
+
+def gaps(start: Ints, duration: Ints, chosen: Bools) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """In pieces: the chosen positions by rising start, their starts, and how far the intervals before each reach.
+
+    The last of these has one more value, for all the intervals so far."""
+    reached = None
+    for order in in_start_order(start, chosen):
+        starts = start[order].astype(np.int64, copy=False)
+        until = np.maximum.accumulate(np.append(starts[0] if reached is None else reached, starts + duration[order]))
+        reached = until[-1]
+        yield order, starts, until
+
+
 def extent(start: Ints, duration: Ints) -> tuple[int, int, int]:
     """Of the intervals that have a time: the length of their union, their first start and their last end."""
-    timed = duration >= 0
-    start = start[timed].astype(np.int64, copy=False)
-    if not len(start):
-        return 0, 0, 0
-    end = start + duration[timed]
-    start.sort(kind="stable")
-    end.sort(kind="stable")
-    gaps = sum(int(np.maximum(start[1:][block] - end[:-1][block], 0).sum()) for block in blocks(len(start)))
-    return int(end[-1] - start[0]) - gaps, int(start[0]), int(end[-1])
+    idle, edges = 0, []
+    for _, starts, until in gaps(start, duration, duration >= 0):
+        idle += int(np.maximum(starts - until[:-1], 0).sum())
+        edges += [int(until[0]), int(until[-1])]
+    return (edges[-1] - edges[0] - idle, edges[0], edges[-1]) if edges else (0, 0, 0)
 
 
 class Cover:

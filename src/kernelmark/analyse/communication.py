@@ -103,7 +103,7 @@ def communication(labelled: Labelled, paths: Grouping, is_collective: Bools, *, 
     exposed = np.zeros(len(events), np.int64)
     busy = all_exposed = 0
     for on_device in devices(trace):
-        own, others = on_device[is_collective[on_device]], on_device[is_kernel[on_device] & ~is_collective[on_device]]
+        own, others = np.flatnonzero(on_device & is_collective), on_device & is_kernel & ~is_collective
         computing = Cover(gpu.start[others], gpu.duration[others])
         start = gpu.start[own].astype(np.int64)
         exposed[np.searchsorted(events, own)] = gpu.duration[own] - computing.within(start, start + gpu.duration[own])

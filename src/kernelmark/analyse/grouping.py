@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernelmark.analyse.columns import narrow
 from kernelmark.analyse.tree import Path, wildcard
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
@@ -47,8 +48,7 @@ class _Keys:
     def of(self, keys: Iterable[Path], column: Ints) -> Ints:
         """Per event, the number of the key that `column` points to; 0 where it points nowhere."""
         numbers = [self.numbers.setdefault(key, len(self.numbers)) for key in keys]
-        table: Ints = np.array([*numbers, 0]).astype("int16" if len(self.numbers) < 2**15 else "int32")
-        return table[column]
+        return narrow(np.array([*numbers, 0]))[column]
 
 
 def group(labelled: Labelled, by: str) -> Grouping:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.analyse.columns import BLOCK, Cover, blocks, innermost, sums
+from kernelmark.analyse.columns import Cover, gaps, innermost, sums
 from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.parts import devices, step_ranges
 from kernelmark.analyse.table import Shape, place
@@ -61,18 +61,17 @@ def idle(labelled: Labelled, paths: Grouping, call: Ints) -> Idle:
     span = total = inside = 0
     host: Counter[str] = Counter()
     late, waits = [no_ints()], [no_ints()]
-    for events in devices(trace):
-        events = events[np.argsort(gpu.start[events], kind="stable")]
-        replay_begin = _replay_begins(labelled, events)
-        first = reached = int(gpu.start[events[0]])
-        for block in blocks(len(events), BLOCK):
-            chunk = events[block]
-            start = gpu.start[chunk].astype(np.int64)
-            until = np.maximum.accumulate(np.append(reached, start + gpu.duration[chunk]))
-            reached = int(until[-1])
+    for on_device in devices(trace):
+        # The last entry is for eager work, which is in no replay.
+        replay_begin = np.full(len(labelled.replays) + 1, np.iinfo(np.int64).max)
+        for events, start, until in gaps(gpu.start, gpu.duration, on_device):
+            replay = labelled.replay[events]
+            entered = np.append(True, replay[1:] != replay[:-1]) & (replay >= 0)
+            np.minimum.at(replay_begin, replay[entered], start[entered])
             gap = start > until[:-1]
-            after, begin, end = chunk[gap], until[:-1][gap], start[gap]
-            within = replay_begin[labelled.replay[after]] < end
+            after, begin, end = events[gap], until[:-1][gap], start[gap]
+            within = replay_begin[replay[gap]] < end
+            span += int(until[-1] - until[0])
             total += int((end - begin).sum())
             inside += int((end - begin)[within].sum())
             launched = ~within & (call[after] >= 0)
@@ -82,20 +81,10 @@ def idle(labelled: Labelled, paths: Grouping, call: Ints) -> Idle:
             host.update(_charge(trace, begin, wait, trace.calls.track[call[after]]))
             late.append(after)
             waits.append(wait)
-        span += reached - first
     waiting = sum(host.values())
     charged = [HostWait(name, time) for name, time in host.most_common()]
     regions = _launch_bound(labelled, paths, np.concatenate(late), np.concatenate(waits))
     return Idle(span, total, inside, total - inside - waiting, waiting, charged, regions)
-
-
-def _replay_begins(labelled: Labelled, by_start: Ints) -> Ints:
-    """When each replay's first event starts; the last entry, for eager work, is never."""
-    begin = np.full(len(labelled.replays) + 1, np.iinfo(np.int64).max)
-    replay = labelled.replay[by_start]
-    entered = np.append(True, replay[1:] != replay[:-1]) & (replay >= 0)
-    np.minimum.at(begin, replay[entered], labelled.trace.gpu.start[by_start[entered]])
-    return begin
 
 
 def _handed_over(trace: Trace, events: Ints, call: Ints) -> Ints:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from kernelmark.analyse.columns import BLOCK, Cover, blocks, compact, extent, firsts, median, positions, sums
+from kernelmark.analyse.columns import BLOCK, Cover, blocks, compact, extent, firsts, median, narrow, positions, sums
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
 
@@ -103,7 +104,7 @@ def whole_trace(gpu: GpuEvents) -> Part:
 def graph_parts(labelled: Labelled) -> list[Part]:
     """One for each graph that has a whole replay, the most costly first."""
     replays, gpu = labelled.replays, labelled.trace.gpu
-    group = np.append(np.where(replays.whole, replays.group, -1), -1).astype(np.int32)[labelled.replay]
+    group = narrow(np.append(np.where(replays.whole, replays.group, -1), -1))[labelled.replay]
     events = positions(group >= 0)
     if len(replays.group_names) > 1:
         events = events[np.argsort(group[events], kind="stable")]
@@ -145,7 +146,7 @@ def step_part(labelled: Labelled) -> Part | None:
     begin = ranges.start[steps].astype(np.int64)
     step_of_call = (np.searchsorted(begin, trace.calls.start, "right") - 1).astype(np.int32)
     step_of_call[trace.calls.start > (begin + ranges.duration[steps])[step_of_call]] = -1
-    step = np.append(step_of_call, np.int32(-1))[launch_calls(trace)]
+    step = narrow(np.append(step_of_call, -1))[launch_calls(trace)]
 
     count = sums(step[step >= 0], None, len(steps))
     used = np.flatnonzero(count)
@@ -163,11 +164,8 @@ def step_part(labelled: Labelled) -> Part | None:
     return Part.of(trace.gpu, ALL_WORK, "step", events, step[events], len(used) - int(whole.sum()))
 
 
-def devices(trace: Trace) -> list[Ints]:
-    """The timed events of each GPU."""
-    numbers: dict[object, int] = {}
-    ids = (track.pid if track.device is None else track.device for track in trace.tracks)
-    device = np.array([*(numbers.setdefault(each, len(numbers)) for each in ids), len(numbers)], np.int32)
-    device = device[trace.gpu.track]
-    timed = trace.gpu.timed
-    return [positions(timed & (device == each)) for each in np.flatnonzero(sums(device[timed], None, len(numbers) + 1))]
+def devices(trace: Trace) -> Iterator[Bools]:
+    """For each GPU, which events are its own and have a time."""
+    ids = [track.pid if track.device is None else track.device for track in trace.tracks]
+    for device in dict.fromkeys(ids[track] for track in compact(trace.gpu.track, len(ids))[0].tolist()):
+        yield np.array([each == device for each in ids])[trace.gpu.track] & trace.gpu.timed

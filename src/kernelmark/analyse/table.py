@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.analyse.columns import blocks, compact, median, quartiles, sums
+from kernelmark.analyse.columns import blocks, compact, median, narrow, quartiles, sums
 from kernelmark.analyse.grouping import PATH, Grouping
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
@@ -140,7 +140,7 @@ def place(grouping: Grouping, events: Ints, weight: Ints, shape: Shape) -> Place
     if top is not None:
         paths, rests = cut(paths, sums(key, weight, len(paths)), top, tidy=shape.top is None)
     tree = Tree(paths)
-    return Placed(tree, tree.nodes(paths)[key], folded, rests)
+    return Placed(tree, narrow(tree.nodes(paths))[key], folded, rests)
 
 
 def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:

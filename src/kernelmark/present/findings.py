@@ -149,7 +149,7 @@ def _idling(analysis: Analysis) -> Iterator[Finding]:
     if idle.between_launches_ns > _NOTABLE * idle.span_ns:
         lost = idle.between_launches_ns
         text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) "
-        if 2 * analysis.launches.events_without_launch > analysis.totals.events:
+        if not len(analysis.labelled.trace.calls):
             text += "between replays or kernels. The trace lacks their launches, so it cannot tell why."
         else:
             text += "with its next work launched but not begun: latency, or a wait for an event or another process."
