@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernelmark.files import StrPath
 from kernelmark.match.captured import labels_from_capture
 from kernelmark.match.join import label_trace
+from kernelmark.match.launches import find_launches
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Labels
@@ -16,13 +17,19 @@ from kernelmark.read.pytorch_annotations import find_annotation_files
 from kernelmark.read.trace import read_trace
 
 
-def load(trace_path: StrPath, labels_path: StrPath | None = None, *, progress: Progress = silent) -> Labelled:
-    """Read a trace and label it. Without `labels_path`, use the labels in it, else PyTorch's pickle beside it."""
+def load(
+    trace_path: StrPath, labels_path: StrPath | None = None, *, progress: Progress = silent, may_be_eager: bool = False
+) -> Labelled:
+    """Read a trace and label it. Without `labels_path`, use the labels in it, else PyTorch's pickle beside it.
+
+    With `may_be_eager`, labels are not refused for a trace that has no replays, as when two runs share one file."""
     # Labels come first, so that a bad file is refused before a long read.
     labels, remarks = (None, []) if labels_path is None else _read_any_labels(labels_path, progress)
     trace = read_trace(trace_path, progress=progress)
     if labels is None and trace.embedded is None:
         labels, remarks = _discover(trace_path, trace)
+    elif may_be_eager and not len(find_launches(trace)):
+        labels = None
     progress("Matching", 0, 1)
     # A file that the user did not name must not keep the trace from opening.
     labelled = label_trace(trace, labels, refuse_misfit=labels_path is not None)

@@ -1,15 +1,17 @@
+import json
 from collections import Counter
 
 import pytest
 
 from kernelmark import pipeline
 from kernelmark.match.join import label_trace
+from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import op_name
 from kernelmark.model.labelled import Match
 from kernelmark.model.labels import REPLAY_MARKER
 from kernelmark.read.trace import read_trace
 from tests.match import simulate as sim
-from tests.support.environment import need_module, public_trace
+from tests.support.environment import RECORDINGS, need_module, public_trace
 
 ENGINE = "autograd::engine::evaluate_function: "
 
@@ -158,3 +160,21 @@ def test_replays_without_launch_events_join_their_graphs_group():
     assert replays.group_names == ["graph A"]
     assert replays.whole.tolist() == [False] + [True] * 8
     assert (replays.call < 0).tolist() == [True] * 2 + [False] * 7
+
+
+def test_an_eager_run_may_share_a_label_file_with_a_graphed_one(tmp_path):
+    kernel = {
+        "ph": "X",
+        "cat": "kernel",
+        "name": "k",
+        "pid": 0,
+        "tid": 7,
+        "ts": 9,
+        "dur": 1,
+        "args": {"correlation": 1},
+    }
+    (tmp_path / "eager.json").write_text(json.dumps([kernel]))
+    files = tmp_path / "eager.json", RECORDINGS / "branches_12.labels.json.gz"
+    assert len(pipeline.load(*files, may_be_eager=True).trace.gpu) == 1
+    with pytest.raises(KernelmarkError, match="has no graph replays"):
+        pipeline.load(*files)

@@ -9,7 +9,7 @@ from kernelmark.match.join import label_trace
 from kernelmark.match.order import record_orders
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
-from kernelmark.model.labels import REPLAY_MARKER, Labels, Node, Scope
+from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER, Labels, Node, Scope
 from kernelmark.model.trace import Trace
 from tests.match import simulate as sim
 from tests.match.simulate import chain, labels_for, play, trace_of
@@ -52,6 +52,14 @@ def test_look_alikes_are_told_apart_by_markers_and_a_foreign_marker_is_no_graph_
     markers = {n: REPLAY_MARKER + marker for n, marker in enumerate(["m1", "m0", "captured later"])}
     assert label_trace(trace_of(replays, markers=markers), labels).replays.graph.tolist() == [1, 0, -1]
     assert sim.texts(label_trace(trace_of(replays, markers=markers), labels))[6:] == [""] * 3
+
+
+def test_a_launch_of_a_graph_that_nobody_watched_gets_no_labels():
+    labels = labels_for(chain("abc", marker="m"))
+    replays = [play(labels.graphs[0])] * 2
+    assert label_trace(trace_of(replays), labels, {1: -1}).replays.graph.tolist() == [-1, 0]
+    marked = trace_of(replays, markers={1: REPLAY_MARKER + UNLABELLED_MARKER})
+    assert label_trace(marked, labels).replays.graph.tolist() == [0, -1]
 
 
 def test_labels_of_an_earlier_run_fit_by_signatures_but_their_exec_ids_do_not_count():

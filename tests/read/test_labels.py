@@ -93,6 +93,7 @@ REFUSED = {
     r"expected .*at graphs\[0\].nodes\[0\].grid": changed(["graphs", 0, "nodes", 0, "grid"], [8, 1]),
     r"expected str.*at scopes\[0\].name": changed(["scopes", 0, "name"], 3),
     r"edges\[0\] is \[0, 2\]": changed(["graphs", 0, "edges"], [[0, 2]]),
+    'must be spelled "kernel"': changed(["graphs", 0, "nodes", 0, "type"], "Kernel "),
     "edges form a cycle": changed(["graphs", 0, "edges"], [[0, 1], [1, 0]]),
     "has the id 1, as another": changed(["graphs", 0, "nodes", 0, "id"], 1),
     "record_order holds 7": changed(["graphs", 0, "record_order"], [0, 7]),

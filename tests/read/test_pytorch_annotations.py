@@ -21,7 +21,7 @@ MAPPING = {
     EXEC: [{"str": "qkv"}],
     EXEC + 1: [{"name": "attn/core", "stream": 62, "shape": (2, 3), "causal": True}],
     EXEC + 2: ["outer", {"layer": 1.5}, "inner"],
-    EXEC + 3: [{"Collective name": "allreduce"}],
+    EXEC + 3: [{"Collective name": "allreduce", "stream": 60.0}],
 }
 
 
@@ -57,7 +57,7 @@ def test_annotations_are_joined_by_id_and_said_to_be_unverified(data, trace, tmp
         ("qkv", None, {}),
         ("attn|core", 62, {"shape": [2, 3], "causal": True}),
         ("inner", None, {"layer": 1.5}),
-        ("", None, {"Collective name": "allreduce"}),
+        ("", 60, {"Collective name": "allreduce"}),
         None,
     ]
     assert set(matches(labelled)) == {Match.UNVERIFIED_ID}

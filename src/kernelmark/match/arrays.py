@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from kernelmark.model.trace import Ints
 
+_BLOCK = 1 << 17
+
 
 def filled(size: int | tuple[int, ...], value: int = -1) -> Ints:
     return np.full(size, value, np.int32)
+
+
+def blocks(size: int) -> Iterator[slice]:
+    """Parts of a column, small enough that their temporaries do not count."""
+    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
 
 
 def find(keys: Ints, wanted: Ints) -> Ints:
@@ -17,9 +26,12 @@ def find(keys: Ints, wanted: Ints) -> Ints:
         return filled(len(wanted))
     order = np.argsort(keys, kind="stable").astype(np.int32)
     ordered = keys[order]
-    at = np.searchsorted(ordered, wanted)
-    once = (np.searchsorted(ordered, wanted, "right") - at == 1) & (wanted >= 0)
-    return np.where(once, order.take(at, mode="clip"), np.int32(-1))
+    order[:-1][ordered[:-1] == ordered[1:]] = -1
+    found = filled(len(wanted))
+    for block in blocks(len(wanted)):
+        at = np.minimum(np.searchsorted(ordered, wanted[block]), len(keys) - 1)
+        found[block] = np.where((ordered[at] == wanted[block]) & (wanted[block] >= 0), order[at], -1)
+    return found
 
 
 def gather(values: Ints, index: Ints) -> Ints:
@@ -48,5 +60,7 @@ def split_by(values: Ints, keys: Ints) -> list[Ints]:
     """`values` in groups of equal key, by ascending key, each in its first order."""
     if not len(values):
         return []
+    if keys.min() == keys.max():
+        return [values]
     order = np.argsort(keys, kind="stable")
     return np.split(values[order], np.flatnonzero(np.diff(keys[order])) + 1)

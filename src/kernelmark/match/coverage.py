@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernelmark.match.arrays import blocks
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.text import counted
 
@@ -16,7 +17,6 @@ REASONS = {
     "extra_record": "is in records that no node accounts for",
     "outside_scopes": "was captured outside every scope",
 }
-_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ def coverage(labelled: Labelled) -> Coverage:
     reason_of[Match.EXTRA_RECORD] = names.index("extra_record")
     has_path = np.array([bool(label.path) for label in attribution.table] + [False])
     events, time = np.zeros(len(names) + 1, np.int64), np.zeros(len(names) + 1, np.int64)
-    for start in range(0, len(labelled.replay), _BLOCK):
-        block = slice(start, start + _BLOCK)
+    for block in blocks(len(labelled.replay)):
         graphed = labelled.replay[block] >= 0
         reason = np.where(has_path[attribution.label[block]], len(names), reason_of[attribution.match[block]])[graphed]
         duration = np.maximum(labelled.trace.gpu.duration[block][graphed], 0)

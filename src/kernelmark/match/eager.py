@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct, find
+from kernelmark.match.arrays import blocks, distinct, find
 from kernelmark.match.host import HostView
 from kernelmark.match.table import LabelTable
 from kernelmark.model.labelled import Attribution, Label, Match
@@ -16,16 +16,17 @@ def label_eager(trace: Trace, replay: Ints, table: LabelTable, into: Attribution
     events = np.flatnonzero((replay < 0) & (into.label < 0) & (trace.gpu.graph_id <= 0)).astype(np.int32)
     if not len(events):
         return
-    host = HostView(trace)
     correlation = trace.gpu.correlation[events]
     calls = find(trace.calls.correlation, np.where(correlation > 0, correlation, -1))
+    host = HostView(trace, calls)
     contexts, context = host.contexts(host.around(calls))
-    pairs, which = distinct(context, trace.gpu.fields[events])
-    numbers = []
-    for index, own_fields in pairs:
-        path = contexts[index].path
-        fields = host.fields_of(contexts[index]) | host.collective_fields(own_fields)
-        numbers.append(table.add(Label(path, fields, scopes=(-1,) * len(path))))
-    label = np.array(numbers, np.int32)[which]
-    into.label[events] = label
-    into.match[events] = np.where(label >= 0, np.int8(Match.HOST_RANGE), np.int8(Match.NONE))
+    numbers: dict[tuple[int, ...], int] = {}
+    for block in blocks(len(events)):
+        pairs, which = distinct(context[block], trace.gpu.fields[events[block]])
+        for index, own_fields in (pair for pair in pairs if pair not in numbers):
+            path = contexts[index].path
+            fields = host.fields_of(contexts[index]) | host.collective_fields(own_fields)
+            numbers[index, own_fields] = table.add(Label(path, fields, scopes=(-1,) * len(path)))
+        label = np.array([numbers[pair] for pair in pairs], np.int32)[which]
+        into.label[events[block]] = label
+        into.match[events[block]] = np.where(label >= 0, Match.HOST_RANGE, Match.NONE)

@@ -133,17 +133,19 @@ class GraphMatcher:
         one_off_losses: Counter[int] = Counter()
         for census, exact in censuses:
             if len(rows := census.rows[self.verdicts.choice[census.rows] < 0]):
-                pending.append((census, rows, self._near_options(census, exact)))
+                pending.append((census, rows, exact))
                 repeats[census.content] += len(rows)
-        for census, _, options in pending:
-            if repeats[census.content] == 1:
+        # Options are found twice and not kept: a trace can have thousands of damaged replays.
+        for census, _, exact in pending:
+            if repeats[census.content] == 1 and not self._identified(census):
+                options = self._near_options(census, exact)
                 one_off_losses.update(graph for option in options if _lost_some(option.fit) for graph in option.graphs)
         lossy = {graph: count for graph, count in one_off_losses.items() if count >= LOSSY_SHAPES}
         strangers: list[Census] = []
         pending.sort(key=lambda item: repeats[item[0].content])
         while pending:
-            census, rows, options = pending.pop()
-            identified = census.named >= 0 or census.exec_id in self._proved
+            census, rows, exact = pending.pop()
+            options, identified = self._near_options(census, exact), self._identified(census)
             # Where records are lost all the time, the same loss also comes again by chance.
             by_chance = max((lossy.get(graph, 1) for option in options for graph in option.graphs), default=1)
             repeated = recurs = repeats[census.content] > by_chance
@@ -165,6 +167,9 @@ class GraphMatcher:
                 nearest = min(options, key=lambda option: option.fit.missing + option.fit.extra, default=None)
                 if nearest is not None and (known is None or nearest.fit.matched > known.fit.matched):
                     self.verdicts.near_miss = nearest
+
+    def _identified(self, census: Census) -> bool:
+        return census.named >= 0 or census.exec_id in self._proved
 
     def _evidence(self, option: Option, identified: bool, repeated: bool, lossy: bool) -> Evidence:
         return Evidence(identified, not self._witnessed.isdisjoint(option.graphs), repeated, lossy)

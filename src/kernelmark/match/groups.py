@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from kernelmark.match.launches import Census, Launches
 from kernelmark.model.labelled import Replays
 from kernelmark.model.labels import Labels
 from kernelmark.model.text import counted
-from kernelmark.model.trace import Ints
+from kernelmark.model.trace import Bools, Ints
+
+_MOST_COMPARED = 200
 
 
 def group_replays(launches: Launches, censuses: list[Census], verdicts: Verdicts, labels: Labels) -> Replays:
     graph = gather(np.array([only if not rest else -1 for only, *rest in verdicts.choices], np.int32), verdicts.choice)
-    shape, whole = _shapes(launches, censuses)
+    shape, whole = _shapes(launches, [c for c in censuses if (verdicts.choice[c.rows] < 0).any()])
     # Executables tell graphs apart even where the labels cannot say which is which.
     exec_id = np.where(graph >= 0, -1, launches.exec_id)
     keys, group = distinct(verdicts.choice, exec_id, np.where((verdicts.choice >= 0) | (exec_id > 0), -1, shape))
@@ -43,35 +46,43 @@ def either(names: list[str]) -> str:
     return f"{first} or {counted(len(others), 'look-alike')}"
 
 
-def _shapes(launches: Launches, censuses: list[Census]) -> tuple[Ints, np.typing.NDArray[np.bool_]]:
+class _Shape(NamedTuple):
+    number: int
+    exec_id: int
+    records: Counter[int]
+    replays: int
+
+
+def _shapes(launches: Launches, censuses: list[Census]) -> tuple[Ints, Bools]:
     """A number per set of records, and whether the replay has them all, judged by the other replays alone."""
-    rows: dict[tuple[int, bytes], list[Ints]] = {}
+    alike: dict[tuple[int, bytes], list[int]] = {}
     whole = np.ones(len(launches), bool)
     for census in censuses:
-        rows.setdefault((census.exec_id, census.content), []).append(census.rows)
+        alike.setdefault((census.exec_id, census.content), []).extend(census.rows.tolist())
         whole[census.rows] = census.timed.all()
-    shapes = [
-        (exec_id, np.frombuffer(content, np.int64), np.concatenate(parts)) for (exec_id, content), parts in rows.items()
-    ]
-    shapes.sort(key=lambda item: (-len(item[2]), -len(item[1])))
     shape, cut_off = filled(len(launches)), launches.cut_off()
-    usual: list[tuple[int, Counter[int], int, int]] = []
-    for exec_id, keys, own in shapes:
-        records, size = Counter(keys.tolist()), len(keys)
-        for number, (other_id, other, other_size, count) in enumerate(usual if len(own) == 1 else ()):
-            # As with labels, a difference that shows once is damage, and one that comes again is another graph.
-            allowed = other_size if exec_id > 0 or cut_off[own[0]] else max(other_size // 10, min(1, other_size // 4))
-            comparable = count > 1 or exec_id > 0 or cut_off[own[0]]
-            if other_id == exec_id and comparable and 0 < abs(other_size - size) <= allowed:
-                smaller, larger = (records, other) if size < other_size else (other, records)
-                if smaller <= larger and size - other_size <= max(1, other_size // 10):
-                    shape[own] = number
-                    whole[own] &= size > other_size
-                    break
-        else:
-            shape[own] = len(usual)
-            usual.append((exec_id, records, size, len(own)))
+    usual: dict[int, list[_Shape]] = {}
+    by_use = sorted(alike.items(), key=lambda item: (-len(item[1]), -len(item[0][1])))
+    for number, ((exec_id, content), rows) in enumerate(by_use):
+        own = _Shape(number, exec_id, Counter(np.frombuffer(content, np.int64).tolist()), len(rows))
+        others = usual.setdefault(exec_id, [])
+        same = next((other for other in others[:_MOST_COMPARED] if _is_damaged(own, other, cut_off[rows[0]])), None)
+        if same is None:
+            others.append(own)
+        shape[rows] = (same or own).number
+        whole[rows] &= same is None or same.records <= own.records
     return shape, whole
+
+
+def _is_damaged(own: _Shape, usual: _Shape, cut_off: bool) -> bool:
+    """As with labels, a difference that shows once is damage, and one that comes again is another graph."""
+    if own.exec_id > 0:
+        return True
+    if own.replays > 1 or not (usual.replays > 1 or cut_off):
+        return False
+    size = usual.records.total()
+    small = abs(own.records.total() - size) <= max(size // 10, min(1, size // 4))
+    return ((small or cut_off) and own.records <= usual.records) or (small and own.records >= usual.records)
 
 
 def _letters(number: int) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct, filled, gather, split_by
+from kernelmark.match.arrays import blocks, distinct, filled, gather, split_by
 from kernelmark.model import fields
 from kernelmark.model.labels import REPLAY_MARKER, Fields
 from kernelmark.model.text import scope_name
@@ -37,10 +37,10 @@ class Nesting:
         self._threads: dict[int, tuple[Ints, Ints]] = {}
         for own in split_by(usable, ranges.track[usable]):
             own = own[np.lexsort((-ranges.duration[own], ranges.start[own]))]
-            start, duration = ranges.start[own].astype(np.int64), ranges.duration[own]
-            end = start + duration
+            duration = ranges.duration[own]
+            end = ranges.start[own].astype(np.int64, copy=False) + duration
             above = np.arange(-1, len(own) - 1, dtype=np.int32)
-            _climb(above, above, end, np.maximum(end - _ROUNDING_NS, start + duration // 2 + 1))
+            _climb(above, above, end, end - np.minimum(_ROUNDING_NS, (duration - 1) // 2))
             self.parent[own] = gather(own, above)
             self._threads[int(ranges.track[own[0]])] = own, above
 
@@ -61,10 +61,22 @@ class Nesting:
 
 def _climb(at: Ints, above: Ints, end: Ints, until: Ints) -> None:
     """Move each index in `at` outward, to the first range that lasts until the given time."""
-    moving = np.flatnonzero(at >= 0)
-    while len(moving := moving[end[at[moving]] < until[moving]]):
-        at[moving] = above[at[moving]]
-        moving = moving[at[moving] >= 0]
+    for block in blocks(len(at)):
+        moving = np.flatnonzero(at[block] >= 0) + block.start
+        while len(moving := moving[end[at[moving]] < until[moving]]):
+            at[moving] = above[at[moving]]
+            moving = moving[at[moving] >= 0]
+
+
+def _relevant_ranges(trace: Trace, calls: Ints) -> Bools:
+    """All but the ops that autograd has no part in, and during which none of the calls was made."""
+    ranges, calls = trace.ranges, calls[calls >= 0]
+    moments = np.sort(trace.calls.start[calls] + trace.calls.duration[calls] // 2)
+    relevant: Bools = (ranges.kind != RangeKind.OP) | (ranges.sequence >= 0)
+    for block in blocks(len(ranges)):
+        start = ranges.start[block].astype(np.int64)
+        relevant[block] |= np.searchsorted(moments, start) < np.searchsorted(moments, start + ranges.duration[block])
+    return relevant
 
 
 class Context(NamedTuple):
@@ -81,11 +93,12 @@ class Context(NamedTuple):
 
 
 class HostView:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, calls: Ints | None = None) -> None:
+        """Giving the only `calls` that will be asked about saves memory."""
         self.trace = trace
-        self._nesting = Nesting(trace)
+        self._nesting = Nesting(trace, None if calls is None else _relevant_ranges(trace, calls))
         self._backward = self._backward_ranges()
-        self.parent = self._nesting.parent.copy()
+        self.parent = self._nesting.parent
         """As the ranges nest, except that a backward op lies where its forward op does."""
         self._move_backward_ops()
 
@@ -101,10 +114,10 @@ class HostView:
     def outside_in(self, innermost: Ints) -> list[Ints]:
         """The given ranges and all that enclose them, level by level."""
         needed = np.zeros(len(self.parent) + 1, bool)
-        while len(innermost := np.unique(innermost[(innermost >= 0) & ~needed[innermost]])):
+        while len(innermost := innermost[(innermost >= 0) & ~needed[innermost]]):
             needed[innermost] = True
             innermost = self.parent[innermost]
-        waiting, levels = np.flatnonzero(needed), []
+        waiting, levels = np.flatnonzero(needed).astype(np.int32), []
         while (ready := ~needed[self.parent[waiting]]).any():
             levels.append(waiting[ready])
             needed[levels[-1]] = False
@@ -116,7 +129,7 @@ class HostView:
         ranges = self.trace.ranges
         numbers, known = {Context(): 0}, [Context()]
         inside = filled(len(ranges) + 1, 0)
-        for level in self.outside_in(innermost):
+        for level in (whole[block] for whole in self.outside_in(innermost) for block in blocks(len(whole))):
             columns = (
                 ranges.kind[level],
                 ranges.name[level],
@@ -177,7 +190,7 @@ class HostView:
         return backward
 
     def _move_backward_ops(self) -> None:
-        ranges, parent = self.trace.ranges, self._nesting.parent
+        ranges, parent = self.trace.ranges, self.parent
         numbered = (ranges.sequence >= 0) & (ranges.duration >= 0)
         backward = np.flatnonzero(numbered & self._backward)
         repeats_parent = np.append(self._backward, False)[parent] & (gather(ranges.sequence, parent) == ranges.sequence)

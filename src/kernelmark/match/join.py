@@ -18,7 +18,7 @@ from kernelmark.match.launches import Launches, find_launches, take_census
 from kernelmark.match.table import LabelTable, used_only
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, Match
-from kernelmark.model.labels import REPLAY_MARKER, Labels
+from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER, Labels
 from kernelmark.model.trace import Ints, Trace
 
 
@@ -27,8 +27,10 @@ def label_trace(
 ) -> Labelled:
     """Give each GPU event all that can be known of it.
 
-    `launched` maps a launch's correlation to the index of its graph, where a live process knows it. Without `labels`,
-    those in the trace itself are used. Labels that fit no replay are refused, or only warned of."""
+    `launched` maps a launch's correlation to the index of its graph, where a live process knows it, or to -1 for a graph
+    that nobody watched. Without `labels`, those in the trace itself are used.
+
+    Labels that fit no replay are refused, or only warned of."""
     launches = find_launches(trace, launched or {})
     named, same_process = _named_graphs(launches, labels or Labels(), launched or {})
     censuses = take_census(launches, named)
@@ -73,15 +75,20 @@ def _named_graphs(launches: Launches, labels: Labels, launched: Mapping[int, int
     trace = launches.trace
     named, same_process = filled(len(launches)), True
     is_marker = np.array([name.startswith(REPLAY_MARKER) for name in trace.names], bool)
-    markers = {REPLAY_MARKER + graph.marker: index for index, graph in enumerate(labels.graphs) if graph.marker}
-    if markers and is_marker.any():
+    if labels.graphs and is_marker.any():
+        ours = {REPLAY_MARKER + graph.marker: index for index, graph in enumerate(labels.graphs) if graph.marker}
         name = gather(trace.ranges.name, Nesting(trace, is_marker[trace.ranges.name]).around(launches.call))
-        marked = gather(np.array([markers.get(text, FOREIGN) for text in trace.names], np.int32), name)
+        marked = gather(np.array([ours.get(text, FOREIGN) for text in trace.names], np.int32), name)
+        unwatched = np.array([text == REPLAY_MARKER + UNLABELLED_MARKER for text in trace.names] + [False])[name]
         # Markers differ from run to run. If none is ours, these labels can still fit by signatures.
-        same_process = bool((marked >= 0).any() or (marked == -1).all())
+        same_process = bool((marked >= 0).any() or ((marked == -1) | unwatched).all())
         if same_process:
             named = marked
     if launched:
-        known = np.array([launched.get(correlation, -1) for correlation in launches.correlation.tolist()], np.int32)
-        named = np.where((known >= 0) & (known < len(labels.graphs)), known, named)
+        graphs = {
+            correlation: index if 0 <= index < len(labels.graphs) else FOREIGN
+            for correlation, index in launched.items()
+        }
+        known = np.array([graphs.get(correlation, -1) for correlation in launches.correlation.tolist()], np.int32)
+        named = np.where(known != -1, known, named)
     return named, same_process

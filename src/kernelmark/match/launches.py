@@ -15,6 +15,7 @@ from kernelmark.model.trace import Bools, Ints, Trace
 
 CHUNK_EVENTS = 1 << 16
 """Replays are worked on as matrices of about this many events, which bounds every temporary."""
+_NEVER = 1 << 62
 
 
 @dataclass
@@ -69,57 +70,55 @@ class Launches:
 
 def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     """Group events by correlation. `known` holds correlations that are graph launches for certain."""
-    gpu = trace.gpu
-    correlation = _correlations(trace)
+    gpu, correlation = trace.gpu, _correlations(trace)
     if not len(gpu):
-        none = filled(0)
-        return Launches(trace, *[none] * 10)
-    runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1]))
-    lengths = np.diff(runs, append=len(gpu))
-    values, owner = np.unique(correlation[runs], return_inverse=True)
-    size = np.bincount(owner, lengths).astype(np.int64)
-    call = find(trace.calls.correlation, values)
+        return Launches(trace, *[filled(0)] * 10)
+    launches_graph = np.array(["GraphLaunch" in text for text in trace.names] + [False])
+    # Old profilers call every API that they do not know "INVALID".
+    unexplained = np.array([text == "INVALID" for text in trace.names] + [True])
+
+    # The work is done on runs of one correlation, less those that an ordinary call accounts for.
+    runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1])).astype(np.int32)
+    run_call = find(trace.calls.correlation, correlation[runs])
+    suspect = (launches_graph | unexplained)[gather(trace.calls.name, run_call)] | (gpu.graph_id[runs] > 0)
+    suspect |= np.isin(correlation[runs], np.array(list(known), np.int64))
+    values, first, owner = np.unique(correlation[runs[suspect]], return_index=True, return_inverse=True)
+    call, lengths = run_call[suspect][first], np.diff(runs, append=np.int32(len(gpu)))
+    size = np.bincount(owner, lengths[suspect]).astype(np.int64)
 
     def per_launch(reduce: np.ufunc, column: Ints, initial: int) -> Ints:
         result = np.full(len(values), initial, np.int64)
-        reduce.at(result, owner, reduce.reduceat(column, runs).astype(np.int64))
+        reduce.at(result, owner, reduce.reduceat(column, runs)[suspect].astype(np.int64))
         return result
 
     highest_id = per_launch(np.maximum, gpu.graph_id, -1)
     is_kernel = np.array([signature.type == "kernel" for signature in trace.signatures], np.int8)
     has_kernel = per_launch(np.maximum, is_kernel[gpu.signature], 0) > 0
     name = gather(trace.calls.name, call)
-    launches_graph = np.array(["GraphLaunch" in text for text in trace.names] + [False])
-    # Old profilers call every API that they do not know "INVALID".
-    unexplained = np.array([text == "INVALID" for text in trace.names] + [True])
     is_replay = launches_graph[name] | np.isin(values, list(known)) | (highest_id > 0)
-    is_replay |= unexplained[name] & (size > 1) & has_kernel & (highest_id < 0) & (values > 0)
+    is_replay |= unexplained[name] & (size > 1) & has_kernel & (highest_id < 0)
     is_replay &= (values != -1) & ((values != 0) | launches_graph[name])
 
-    never = np.iinfo(np.int64).max
-    start = per_launch(np.minimum, np.where(gpu.timed, gpu.start, np.int64(never)), never)
-    last_start = per_launch(np.maximum, np.where(gpu.timed, gpu.start, np.int64(-never)), -never)
+    start = per_launch(np.minimum, np.where(gpu.timed, gpu.start, np.int64(_NEVER)), _NEVER)
+    last_start = per_launch(np.maximum, np.where(gpu.timed, gpu.start, np.int64(-_NEVER)), -_NEVER)
+    no_id = np.iinfo(gpu.graph_id.dtype).max
+    lowest_id = per_launch(np.minimum, np.where(gpu.graph_id > 0, gpu.graph_id, no_id), _NEVER)
     chosen = np.flatnonzero(is_replay)
     chosen = chosen[np.argsort(start[chosen], kind="stable")]
-    lowest_id = per_launch(
-        np.minimum, np.where(gpu.graph_id > 0, gpu.graph_id, np.iinfo(gpu.graph_id.dtype).max), never
-    )
-    exec_id = np.where(lowest_id == highest_id, highest_id, -1)
-    row = filled(len(values))
+    row, run_row = filled(len(values)), filled(len(runs))
     row[chosen] = np.arange(len(chosen))
-    replay = np.repeat(row[owner], lengths)
-    size = size[chosen]
-    events = np.argsort(replay, kind="stable")[len(gpu) - int(size.sum()) :].astype(np.int32)
+    run_row[suspect] = row[owner]
+    replay, size = np.repeat(run_row, lengths), size[chosen]
     return Launches(
         trace,
         correlation=np.maximum(values[chosen], -1),
         call=call[chosen],
-        exec_id=exec_id[chosen],
+        exec_id=np.where(lowest_id == highest_id, highest_id, -1)[chosen],
         start=start[chosen],
         last_start=last_start[chosen],
         size=size,
         offset=np.cumsum(size) - size,
-        events=events,
+        events=np.argsort(replay, kind="stable")[len(gpu) - int(size.sum()) :].astype(np.int32),
         replay=replay,
         uncorrelated=np.flatnonzero((replay < 0) & (correlation <= 0)),
     )

@@ -56,7 +56,11 @@ class LabelTable:
         for index in reversed(unseen):
             scope = self.labels.scopes[index]
             lane = label.lane if scope.lane is None else scope.lane
-            label = Label((*label.path, scope.name), label.fields | scope.fields, lane, None, (*label.scopes, index))
+            # A scope with no name only gives fields or a lane.
+            path, scopes = (
+                ((*label.path, scope.name), (*label.scopes, index)) if scope.name else (label.path, label.scopes)
+            )
+            label = Label(path, label.fields | scope.fields, lane, None, scopes)
             self._scopes[index] = label
         return label
 

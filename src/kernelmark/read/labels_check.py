@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from kernelmark.model.labels import UNKNOWN_ID, Graph, Labels
+from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID, Graph, Labels
 
 MAX_SCOPE_DEPTH = 1000
 MAX_VALUE_DEPTH = 32
@@ -48,6 +50,11 @@ def _scope_faults(labels: Labels) -> Iterator[str]:
 
 
 def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
+    # Any other type is a node that leaves no record, so a misspelt one would quietly drop out of the match.
+    for kind in sorted({node.type for node in graph.nodes} - RECORDED_TYPES):
+        meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", kind)).lower()
+        if meant in RECORDED_TYPES:
+            yield f'nodes has the type "{kind[:40]}", which must be spelled "{meant}"'
     ids: set[int] = set()
     for position, node in enumerate(graph.nodes):
         if node.scope is not None and not 0 <= node.scope < scopes:

@@ -52,11 +52,8 @@ def labels_from_annotations(mapping: Any, source: str) -> Labels:
         annotations = plain.copy(value)
         name, lane, fields = _merge(annotations if isinstance(annotations, list) else [annotations])
         node = Node(UNDESCRIBED, fields=fields, id=number & 0xFFFFFFFF)
-        if name is None and lane is not None:
-            # Only a scope can have a lane.
-            name = f"stream {lane}"
-        if name is not None:
-            scope = Scope(scope_name(name), None, fields, lane)
+        if name is not None or lane is not None:
+            scope = Scope(scope_name(name or ""), None, fields, lane)
             node.scope, node.fields = scopes.setdefault(msgspec.json.encode(scope), len(scopes)), {}
             if node.scope == len(labels.scopes):
                 labels.scopes.append(scope)
@@ -78,7 +75,7 @@ def _merge(annotations: list[Any]) -> tuple[str | None, Lane | None, Fields]:
         if isinstance(annotation, dict):
             fields |= entry
     lane = fields.pop("stream", None)
-    if isinstance(lane, str) and lane.isdecimal() and len(lane) < 10:
+    if (isinstance(lane, str) and lane.isdecimal() and len(lane) < 10) or (type(lane) is float and lane.is_integer()):
         lane = int(lane)
     if lane is None or (isinstance(lane, str) and lane) or (type(lane) is int and abs(lane) < 1 << 31):
         return name, lane, fields
