@@ -41,6 +41,8 @@ class Benchmark:
         if self.options.scale > 1:
             self.scaling(*first)
         self.start_up()
+
+    def conclude(self):
         print("\nTargets")
         for held, text in self.verdicts:
             print(f"  {'met   ' if held else 'MISSED'}  {text}")
@@ -142,7 +144,11 @@ def main(args=None):
     parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")
     options = parser.parse_args(args)
     with tempfile.TemporaryDirectory(prefix="kernelmark-benchmark-", dir=options.folder) as folder:
-        Benchmark(Path(folder), options).run()
+        benchmark = Benchmark(Path(folder), options)
+        try:
+            benchmark.run()
+        finally:
+            benchmark.conclude()
 
 
 if __name__ == "__main__":

@@ -36,9 +36,9 @@ class Piece(NamedTuple):
     arrow_track: Ints
     """For a loose arrow, an index into `Source.tracks`; else -1."""
 
-    def text(self) -> bytes:
-        """A JSON list, in which only duplicate keys are left to mend."""
-        return self.extent.events(self.data)
+    def text(self, before: bytes = b"[", after: bytes = b"]") -> bytes:
+        """JSON in which only duplicate keys are left to mend."""
+        return self.extent.events(self.data, before, after)
 
 
 class SourceEvent(msgspec.Struct, gc=False):

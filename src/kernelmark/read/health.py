@@ -28,7 +28,7 @@ def untimed_warning(trace: Trace) -> list[str]:
 
 def failed_profile_warning(trace: Trace) -> list[str]:
     """A launch inside a capture runs nothing, so only the others should have left a kernel."""
-    if any(trace.signatures[signature].type == "kernel" for signature in np.unique(trace.gpu.signature)):
+    if np.array([signature.type == "kernel" for signature in trace.signatures], np.bool_)[trace.gpu.signature].any():
         return []
     calls = trace.calls
     launches = _calls_named(trace, _LAUNCH) & ~np.isin(calls.correlation, trace.gpu.correlation)

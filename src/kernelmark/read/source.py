@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import stat
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from kernelmark.model.trace import Ints, Track, no_ints
 from kernelmark.read import pieces
 from kernelmark.read.stream import open_stream
 
+_STEP_EVENTS = 1 << 16
+
 
 class Extent(NamedTuple):
     """A piece of the unpacked file that starts at an event. The next starts `used` bytes on."""
@@ -27,9 +30,11 @@ class Extent(NamedTuple):
     salvaged: bool
     final: bool
 
-    def events(self, piece: bytes) -> bytes:
-        """As a list in strict JSON, but for duplicate keys."""
-        return pieces.salvage(piece, final=self.final).as_list() if self.salvaged else pieces.as_list(piece) or b"[]"
+    def events(self, piece: bytes, before: bytes = b"[", after: bytes = b"]") -> bytes:
+        """With commas between them, and as strict JSON but for duplicate keys."""
+        if self.salvaged:
+            return before + b",\n".join(pieces.salvage(piece, final=self.final).events) + after
+        return b"".join((before, memoryview(piece)[: piece.rfind(b",")], after))
 
 
 @dataclass
@@ -76,36 +81,25 @@ class Source:
         if stamp_of(self.path) != self.stamp:
             raise changed
         with open_stream(self.path) as stream:
-            blocks, data, position = iter(stream), b"", self.events_offset
+            cursor, unused = _Cursor(iter(stream)), b""
+            collections.deque(cursor.take(self.events_offset), maxlen=0)
             for extent in self.extents:
-                while position > len(data):
-                    position -= len(data)
-                    if (block := next(blocks, None)) is None:
-                        raise changed
-                    data = block
-                parts, wanted = [memoryview(data)[position:]], extent.size - (len(data) - position)
-                while wanted > 0:
-                    if (block := next(blocks, None)) is None:
-                        raise changed
-                    parts.append(memoryview(block))
-                    wanted -= len(block)
-                data, position = b"".join(parts) if len(parts) > 1 else data, 0 if len(parts) > 1 else position
-                yield extent, data[position : position + extent.size]
-                position += extent.used
+                piece = b"".join([unused, *cursor.take(extent.size - len(unused))])
+                if len(piece) < extent.size or stamp_of(self.path) != self.stamp:
+                    raise changed
+                yield extent, piece
+                unused = piece[extent.used :]
                 progress(stage, stream.position, stream.size)
             progress(stage, stream.size, stream.size)
-        if stamp_of(self.path) != self.stamp:
-            raise changed
 
     def arrow_targets(self, start: Ints, drawn: Ints, tracks: list[Track]) -> Ints:
         """For each loose arrow, the event among those given that starts at its time on its track, or -1."""
         numbers = {(track.pid, track.tid): number for number, track in enumerate(self.tracks)}
         own_track = np.array([numbers.get((track.pid, track.tid), -1) for track in tracks], np.int32)
         targets = np.full(len(self.arrow_start), -1, np.int64)
-        rows = np.flatnonzero(np.isin(start, self.arrow_start))
-        if not len(rows):
-            return targets
         times = np.unique(self.arrow_start)
+        if not len(times) or not len(rows := _rows_among(start, times)):
+            return targets
         keys = np.searchsorted(times, start[rows]) * (len(numbers) + 1) + own_track[drawn[rows]] + 1
         wanted = np.searchsorted(times, self.arrow_start) * (len(numbers) + 1) + self.arrow_drawn + 1
         order, asking = np.argsort(keys, kind="stable"), np.argsort(wanted, kind="stable")
@@ -115,6 +109,28 @@ class Source:
         turn = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
         targets[asking] = np.where(last >= first, rows[order[np.minimum(first + turn, last)]], -1)
         return targets
+
+
+class _Cursor:
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = filter(None, blocks)
+        self._rest = memoryview(b"")
+
+    def take(self, size: int) -> Iterator[memoryview]:
+        """The next `size` bytes in parts, or as many as there are."""
+        while size > 0 and (block := self._rest or memoryview(next(self._blocks, b""))):
+            self._rest = block[size:]
+            yield block[:size]
+            size -= len(block)
+
+
+def _rows_among(values: Ints, ordered: Ints) -> Ints:
+    """As `np.isin`, which would sort a copy of all the values."""
+    found = [no_ints()]
+    for offset in range(0, len(values), _STEP_EVENTS):
+        part = values[offset : offset + _STEP_EVENTS]
+        found.append(offset + np.flatnonzero(ordered.take(np.searchsorted(ordered, part), mode="clip") == part))
+    return np.concatenate(found)
 
 
 def stamp_of(path: str) -> tuple[int, int] | None:

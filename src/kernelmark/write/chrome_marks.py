@@ -75,16 +75,18 @@ class Marks:
         return SavedVerdict(len(trace.gpu), correlation, graph, group, whole, replays.group_names, warnings)
 
     def keys(self) -> set[str]:
-        """All that `text` may add."""
+        """All that `stream_text` may add."""
         return {OWN_ARG, ORIGINAL_STREAM}.union(*self._added)
 
-    def text(self, mark: Mark) -> bytes:
-        """To append to args that have none of `keys`."""
+    def stream_text(self, mark: Mark) -> bytes:
+        """To stand for the value of `stream` in args that have none of `keys`: the new value, then what they gain."""
+        stream = msgspec.json.encode(mark.home.stream)
         if mark.entry < 0:
-            return b""
-        moved = b"" if mark.stream is None else b',"original_stream":%s' % msgspec.json.encode(mark.home.stream)
+            return stream
+        if mark.stream is not None:
+            stream = b'%d,"%s":%s' % (mark.stream, ORIGINAL_STREAM.encode(), stream)
         gained = self._plain[mark.label, mark.match][1]
-        return b'%s%s,"%s":%d' % (gained, moved, OWN_ARG.encode(), self.first_entry + mark.entry)
+        return b'%s%s,"%s":%d' % (stream, gained, OWN_ARG.encode(), self.first_entry + mark.entry)
 
     def args(self, mark: Mark, own: Container[str]) -> Fields:
         """To update args that have the keys `own`."""

@@ -39,12 +39,10 @@ class Rewrite:
         self._gained_keys = hashes_of(marks.keys())
         # The last of each serves the index -1.
         self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
-        self._streams = _objects(
-            [*(_encode(m.home.stream if m.stream is None else m.stream) for m in marks.found), b""]
-        )
-        self._gained = _objects([*map(marks.text, marks.found), b""])
+        self._streams = _objects([*map(marks.stream_text, marks.found), b""])
         self._changes = np.array([*(mark.entry >= 0 or self._source.moved for mark in marks.found), False])
-        self._restreams = np.array([*(mark.stream is not None for mark in marks.found), False])
+        drawn = {(track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None}
+        self._gpu_rows = layout.streams | drawn
         self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
         self._placed = self._place_bystanders()
         # In 2020 the profiler wrote a thread's id as text on its calls and as a number on their arrows.
@@ -52,8 +50,7 @@ class Rewrite:
         misspelt = (t[:2] not in threads and (t.pid, str(t.tid)) in threads for t in self._source.tracks)
         self._misspelt = np.array([*misspelt, False])
         self._held: dict[int, bytes] = {}
-        drawn = {(track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None}
-        self._retitled = layout.streams | drawn | {(row.pid, row.tid) for row in layout.rows}
+        self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, stage: str, progress: Progress) -> Iterator[bytes]:
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -70,10 +67,7 @@ class Rewrite:
     def _place_bystanders(self) -> dict[int, Placed]:
         """By index into `Source.slices`, in the order in which they are to be written."""
         slices, tracks, layout = self._source.slices, self._source.tracks, self._layout
-        busy = layout.streams | {
-            (track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None
-        }
-        among_kernels = np.array([(track.pid, track.tid) in busy for track in tracks], np.bool_)
+        among_kernels = np.array([(track.pid, track.tid) in self._gpu_rows for track in tracks], np.bool_)
         rows = np.flatnonzero((among_kernels[slices.track] | (slices.track != slices.drawn)) & (slices.duration >= 0))
         self._bystanders[rows] = True
         numbers, found = [], []
@@ -87,21 +81,19 @@ class Rewrite:
         return {numbers[placed.bystander]: placed for placed in layout.place_bystanders(found)}
 
     def _rewritten(self, piece: Piece) -> bytes:
-        listed = piece.text()
-        text = b"".join((SEPARATOR, memoryview(listed)[1:-1]))
+        text = piece.text(SEPARATOR, b"")
         keys = Keys(text)
         is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
         mark = np.full(len(tied), -1, np.int32)
         mark[tied] = self._marks.index[piece.gpu[tied]]
         aside = self._bystanders[piece.slice]
-        dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece, listed) & ~tied & ~aside)
+        dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece) & ~tied & ~aside)
         for row in np.flatnonzero(piece.roles == Role.METADATA).tolist():
             event = decode_odd_event(text[keys.starts[row] : keys.ends[row]])
             dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
 
         changed = self._changes[mark]
-        tid, args = keys.scalar("tid"), keys.inner_object("args")
-        stream = keys.scalar("stream", args)
+        tid, stream = keys.scalar("tid"), keys.scalar("stream", within=keys.inner_object("args"))
         parsed = keys.odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
         parsed |= changed & is_gpu & ((stream[0] < 0) | keys.may_have_inner(self._gained_keys) | self._source.moved)
         parsed &= ~dropped
@@ -111,8 +103,6 @@ class Rewrite:
         rows = np.flatnonzero(spliced & changed)
         edits.add(tid[0][rows], tid[1][rows], self._tids[mark[rows]])
         rows = rows[is_gpu[rows]]
-        edits.add(args[1][rows], args[1][rows], self._gained[mark[rows]])
-        rows = rows[self._restreams[mark[rows]]]
         edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
         shifts = self._shifts(piece)
         if self._shift:
@@ -128,11 +118,11 @@ class Rewrite:
         edits.add(before[rows], keys.ends[rows], _objects(events))
         return edits.apply(text)
 
-    def _slimmed(self, piece: Piece, listed: bytes) -> Bools:
+    def _slimmed(self, piece: Piece) -> Bools:
         window, roles = self._layout.window, piece.roles
         left_out: Bools = (roles == Role.FRAME) & (not self._layout.options.python_frames)
         if window is not None:
-            start, duration = times_of(listed)
+            start, duration = times_of(piece.text())
             timed = np.flatnonzero((start != NO_TIME) & (roles != Role.METADATA))
             begin, length = start[timed] - self._trace.origin_ns, np.maximum(duration[timed], 0)
             near = (begin <= window.end) & (begin + length >= window.start)
