@@ -65,7 +65,9 @@ def test_a_launch_of_a_graph_that_nobody_watched_gets_no_labels():
 def test_labels_of_an_earlier_run_fit_by_signatures_but_their_exec_ids_do_not_count():
     labels = look_alikes(marker=["m0", "m1"], exec_ids=[[2], [5]])
     trace = trace_of([play(labels.graphs[1], 1, exec_id=2)], markers={0: REPLAY_MARKER + "new run"})
-    assert sim.texts(label_trace(trace, labels)) == ["model"] * 3
+    labelled = label_trace(trace, labels)
+    assert sim.texts(labelled) == ["model"] * 3
+    assert "come from other captures" in labelled.warnings[0]
 
 
 def test_look_alikes_are_told_apart_by_exec_ids_where_those_are_listed():

@@ -27,8 +27,8 @@ def label_trace(
 ) -> Labelled:
     """Give each GPU event all that can be known of it.
 
-    `launched` maps a launch's correlation to the index of its graph, where a live process knows it, or to -1 for a graph
-    that nobody watched. Without `labels`, those in the trace itself are used.
+    `launched` maps a launch's correlation to the index of its graph, where a live process knows it, or to -1 for a
+    graph that nobody watched. Without `labels`, those in the trace itself are used.
 
     Labels that fit no replay are refused, or only warned of."""
     launches = find_launches(trace, launched or {})
@@ -51,6 +51,8 @@ def label_trace(
             verdicts = GraphMatcher(launches, censuses, table, attribution).run(same_process=same_process)
             if not verdicts.choices:
                 raise KernelmarkError(messages.misfit(launches, labels, verdicts))
+            if not same_process and any(graph.marker for graph in labels.graphs):
+                warnings.append(messages.other_captures(launches, labels))
     except KernelmarkError as refusal:
         if refuse_misfit:
             raise

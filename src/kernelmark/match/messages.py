@@ -33,6 +33,13 @@ def misfit(launches: Launches, labels: Labels, verdicts: Verdicts) -> str:
     )
 
 
+def other_captures(launches: Launches, labels: Labels) -> str:
+    return (
+        f"The graphs that ran in {launches.trace.name} come from other captures than those in {labels.source}, so they "
+        "were matched by their kernels alone. If the program has changed since, save the labels again."
+    )
+
+
 def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution) -> Iterator[str]:
     labels = attribution.labels
     if unknown := int((verdicts.choice < 0).sum()):
