@@ -16,7 +16,7 @@ class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
     peak_bytes: int
-    """The sum of each process's own peak, which is never less than the peak of their sum."""
+    """The most that the processes alive at one time have held, each counted at its own peak so far."""
     output: str
 
 
@@ -26,11 +26,11 @@ def measure(command, repeat=1):
 
 
 def _once(command):
-    peaks, finished = {}, threading.Event()
+    peaks, finished = [0], threading.Event()
 
     def watch():
         while not finished.wait(POLL_SECONDS):
-            _note_peaks(process.pid, peaks)
+            peaks.append(_peak_bytes(process.pid))
 
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
@@ -48,17 +48,16 @@ def _once(command):
         text = output.read()
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{text[-2000:]}")
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, sum(peaks.values()), text)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, max(peaks), text)
 
 
-def _note_peaks(pid, peaks):
+def _peak_bytes(pid, parent_command=None):
     try:
+        # A child that runs no program of its own shows its parent's memory again.
+        if (command := Path(f"/proc/{pid}/cmdline").read_bytes()) == parent_command:
+            return 0
         found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
         children = [word for path in Path(f"/proc/{pid}/task").glob("*/children") for word in path.read_text().split()]
     except OSError:
-        return
-    if found:
-        # Not the largest reading: between fork and exec, a child shows its parent's memory.
-        peaks[pid] = int(found[1]) * 1024
-    for child in children:
-        _note_peaks(int(child), peaks)
+        return 0
+    return (int(found[1]) * 1024 if found else 0) + sum(_peak_bytes(child, command) for child in children)

@@ -3,9 +3,11 @@ import sys
 
 import pytest
 
+from kernelmark.match.join import label_trace
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.read import helper
 from kernelmark.read import trace as reader
+from kernelmark.write.timeline import write_timeline
 from tests.read.test_damage import ARGS, LOOKALIKE
 from tests.read.test_refusals import nested
 from tests.read.traces import document, event, saved, totals
@@ -16,22 +18,30 @@ EVENTS = [event(b"k%d" % (n % 5), n, [*ARGS, LOOKALIKE, *[b""] * 30][n % 43]) fo
 @pytest.fixture
 def helpers(monkeypatch):
     """Makes any trace large, and lists each process that was started and each answer."""
-    started, answers, parse = [], [], helper._Helper.parse
+    started, answers, run = [], [], helper._Helper.run
 
     def spy(self, *args):
-        started.append(self._process)
-        answers.append(parse(self, *args))
+        started.append(self.process)
+        answers.append(run(self, *args))
         return answers[-1]
 
-    monkeypatch.setattr(reader, "LARGE_BYTES", 0)
+    monkeypatch.setattr(helper, "LARGE_BYTES", 0)
     monkeypatch.setattr(helper, "helper_count", lambda: 2)
-    monkeypatch.setattr(helper._Helper, "parse", spy)
+    monkeypatch.setattr(helper._Helper, "run", spy)
     return started, answers
 
 
 def summary(path):
     trace = reader.read_trace(path, block_bytes=1500)
-    return totals(trace), trace.warnings, trace.header, trace.gpu.signature.tolist(), trace.source.extents
+    write_timeline(label_trace(trace, None), path.with_name("out.json"))
+    return (
+        path.with_name("out.json").read_bytes(),
+        totals(trace),
+        trace.warnings,
+        trace.header,
+        trace.gpu.signature.tolist(),
+        trace.source.extents,
+    )
 
 
 @pytest.mark.parametrize("broken", [False, True])
@@ -53,11 +63,24 @@ def test_a_refusal_stops_the_helpers(tmp_path, helpers):
     assert all(process.returncode is not None for process in filter(None, helpers[0]))
 
 
+def test_an_interrupted_write_stops_the_helpers(tmp_path, helpers):
+    def interrupt(stage, done, total):
+        if len(helpers[1]) > before + 5:
+            raise KeyboardInterrupt
+
+    labelled = label_trace(reader.read_trace(saved(tmp_path, document(EVENTS)), block_bytes=1500), None)
+    before = len(helpers[1])
+    with pytest.raises(KeyboardInterrupt):
+        write_timeline(labelled, tmp_path / "out.json", progress=interrupt)
+    assert all(process.returncode is not None for process in helpers[0])
+    assert not (tmp_path / "out.json").exists()
+
+
 def test_the_users_script_runs_once(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        "from kernelmark.read import trace\n"
-        "trace.LARGE_BYTES = 0\n"
+        "from kernelmark.read import helper, trace\n"
+        "helper.LARGE_BYTES = 0\n"
         f"print(len(trace.read_trace({str(saved(tmp_path, document(EVENTS)))!r}, block_bytes=1500).gpu))\n"
     )
     done = subprocess.run([sys.executable, "-W", "error", script], capture_output=True, text=True)

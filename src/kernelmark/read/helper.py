@@ -1,7 +1,7 @@
-"""Parsing pieces on the other cores.
+"""Working through the pieces of a large trace on the other cores.
 
 The helpers are fresh interpreters that import this package alone. `multiprocessing` would either fork a process that
-may hold a CUDA context, or run the user's `__main__` again.
+may hold a CUDA context, or run the user's `__main__` again. Threads spend their time passing the GIL.
 """
 
 from __future__ import annotations
@@ -13,47 +13,57 @@ import pickle
 import queue
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
-from kernelmark.read.batch import Batch, parse
 from kernelmark.read.limits import LimitError
 
-MAX_HELPERS = 4
-"""More would wait for the process that unpacks the file and joins the columns."""
-_PIPE_BYTES = 1 << 20
-_START = "import sys; sys.path[:] = sys.argv[1:]; from kernelmark.read.helper import serve; serve()"
+LARGE_BYTES = 96 << 20
+"""Below this, starting helpers takes longer than they save."""
+MAX_HELPERS = 3
+"""More would wait for the process that unpacks the file and takes their results."""
+_START = "import sys; sys.path[:] = sys.argv[2:]; from kernelmark.read.helper import serve; serve(int(sys.argv[1]))"
+
+_Tag = TypeVar("_Tag")
+_Result = TypeVar("_Result")
 
 
-def parse_ahead(
-    pieces: Iterable[bytes], inline_annotated: bool, worth_it: Callable[[], bool]
-) -> Generator[tuple[bytes, Batch | None], None, None]:
-    """Each piece in order, with its batch where a helper made one. Helpers start once `worth_it` says so."""
-    pieces, count = iter(pieces), helper_count()
-    for piece in pieces:
-        yield piece, None
-        if count and worth_it():
+def work_ahead(
+    work: Callable[[bytes], _Result], jobs: Iterable[tuple[bytes, _Tag]], total_bytes: Callable[[], float]
+) -> Generator[tuple[bytes, _Tag, _Result | None], None, None]:
+    """Each job in order, with the result of `work` where a helper got one. Otherwise that is left to the caller.
+
+    `work` must pickle. Helpers start once `total_bytes`, which may be an estimate, shows that they will pay."""
+    keep_buffers_warm()
+    jobs, count = iter(jobs), helper_count()
+    for data, tag in jobs:
+        yield data, tag, None
+        if count and total_bytes() > LARGE_BYTES:
             break
     else:
         return
     idle: queue.SimpleQueue[_Helper] = queue.SimpleQueue()
 
-    def ask(piece: bytes) -> tuple[bytes, Batch | None]:
+    def ask(data: bytes, tag: _Tag) -> tuple[bytes, _Tag, _Result | None]:
         helper = idle.get()
         try:
-            return piece, helper.parse(piece, inline_annotated)
+            return data, tag, helper.run(work, data)
         finally:
             idle.put(helper)
 
-    # The helpers are stopped first, which frees any thread that waits for one.
-    with ThreadPoolExecutor(count) as threads, contextlib.ExitStack() as helpers:
-        for _ in range(count):
-            idle.put(helpers.enter_context(contextlib.closing(_Helper())))
-        waiting: collections.deque[Future[tuple[bytes, Batch | None]]] = collections.deque()
-        for piece in pieces:
-            waiting.append(threads.submit(ask, piece))
+    with contextlib.ExitStack() as stack:
+        helpers = [stack.enter_context(contextlib.closing(_Helper())) for _ in range(count)]
+        threads = stack.enter_context(ThreadPoolExecutor(count))
+        for helper in helpers:
+            # Runs before the threads are joined, and frees any that waits for an answer.
+            stack.callback(helper.kill)
+            idle.put(helper)
+        waiting: collections.deque[Future[tuple[bytes, _Tag, _Result | None]]] = collections.deque()
+        for job in jobs:
+            waiting.append(threads.submit(ask, *job))
             if len(waiting) > 3 * count:
                 yield waiting.popleft().result()
         while waiting:
@@ -64,8 +74,8 @@ def helper_count() -> int:
     pool = sys.modules.get("multiprocessing")
     if pool is not None and pool.parent_process() is not None:
         return 0  # A pool's worker, whose siblings have the other cores.
-    if not os.path.basename(sys.executable or "").lower().startswith("python"):
-        return 0  # Embedded or frozen: the executable is the application.
+    if os.name != "posix" or not os.path.basename(sys.executable or "").lower().startswith("python"):
+        return 0  # Where Python is embedded or frozen, the executable is the application.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_HELPERS) if cores > 1 else 0
 
@@ -79,62 +89,62 @@ def keep_buffers_warm() -> None:
 
 
 class _Helper:
-    """Whatever goes wrong, it gives None, and the caller parses that piece itself."""
+    """Whatever goes wrong, it gives None."""
 
     def __init__(self) -> None:
-        home = str(Path(__file__).parents[2])
-        try:
-            self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, *filter(None, sys.path), home],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        self._resources = contextlib.ExitStack()
+        self._killed = False
+        self.process: subprocess.Popen[bytes] | None = None
+        with contextlib.suppress(OSError):
+            # Rewriting the same pages of a file costs a fifth of what a pipe does.
+            self._tray = self._resources.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+            paths = [*filter(None, sys.path), str(Path(__file__).parents[2])]
+            self.process = self._resources.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _START, str(self._tray), *paths],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[self._tray],
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                )
             )
-        except OSError:
-            self._process = None
-        else:
-            self._requests = cast("IO[bytes]", self._process.stdin)
-            self._answers = cast("IO[bytes]", self._process.stdout)
-            _widen(self._requests)
-            _widen(self._answers)
 
-    def parse(self, piece: bytes, inline_annotated: bool) -> Batch | None:
-        if self._process is None:
+    def run(self, work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
+        # Writing to one that has ended would raise SIGPIPE, which some programs do not ignore.
+        if self.process is None or self._killed or self.process.poll() is not None:
             return None
+        requests, answers = cast("tuple[IO[bytes], IO[bytes]]", (self.process.stdin, self.process.stdout))
         try:
-            pickle.dump((piece, inline_annotated), self._requests, pickle.HIGHEST_PROTOCOL)
-            self._requests.flush()
-            batch: Batch | None = pickle.load(self._answers)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            self.close()
+            if os.pwrite(self._tray, data, 0) < len(data):
+                return None
+            requests.write(pickle.dumps((work, len(data))))
+            requests.flush()
+            result: _Result | None = pickle.load(answers)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.kill()
             return None
-        return batch
+        return result
+
+    def kill(self) -> None:
+        self._killed = True
+        if self.process is not None:
+            self.process.kill()
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            with contextlib.suppress(OSError), process:
-                pass
-
-
-def _widen(pipe: IO[bytes]) -> None:
-    if sys.platform == "linux":
-        import fcntl
-
+        self.kill()
         with contextlib.suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            self._resources.close()
 
 
-def serve() -> None:
+def serve(tray: int) -> None:
     """Ends with an EOFError, which nobody sees, if the parent dies."""
     keep_buffers_warm()
     while True:
-        piece, inline_annotated = pickle.load(sys.stdin.buffer)
+        work, size = pickle.load(sys.stdin.buffer)
         try:
-            batch = parse(piece, inline_annotated=inline_annotated)
+            result = work(os.pread(tray, size, 0))
         except LimitError:
-            batch = None
-        pickle.dump(batch, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+            result = None
+        sys.stdout.buffer.write(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
         sys.stdout.buffer.flush()

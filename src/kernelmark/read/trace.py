@@ -21,9 +21,6 @@ from kernelmark.read.mend import Repair, Repairs
 from kernelmark.read.source import Extent, Slices, Source, stamp_of
 from kernelmark.read.stream import BLOCK_BYTES, Stream, open_stream
 
-LARGE_BYTES = 96 << 20
-"""Below this, starting helpers takes longer than they save."""
-
 
 def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int = BLOCK_BYTES) -> Trace:
     """The file must stay as it is for as long as a timeline may be written from the result."""
@@ -61,20 +58,19 @@ class _Reading:
             if self.stream.fault:
                 raise KernelmarkError(f"{self.name} is damaged: {self.stream.fault}. Copy it again.") from None
             raise
-        inline = bool(self.envelope.header.get(foreign.INLINE_FLAG))
-        helper.keep_buffers_warm()
-        with contextlib.closing(helper.parse_ahead(pieces.cut(blocks), inline, self._is_large)) as parsed:
-            rest = self._events(parsed, functools.partial(parse, inline_annotated=inline))
-            if rest is not None:
+        work = functools.partial(parse, inline_annotated=bool(self.envelope.header.get(foreign.INLINE_FLAG)))
+        jobs = ((piece, None) for piece in pieces.cut(blocks))
+        with contextlib.closing(helper.work_ahead(work, jobs, self._likely_size)) as done:
+            parsed = ((piece, batch) for piece, _, batch in done)
+            if (rest := self._events(parsed, work)) is not None:
                 self.envelope.close(itertools.chain([rest], (piece for piece, _ in parsed)))
         if self.envelope.bare and not self.phased:
             raise self.envelope.no_trace()
         self.progress(self.stream.size, self.stream.size)
 
-    def _is_large(self) -> bool:
+    def _likely_size(self) -> float:
         """Judged by how far the bytes read so far have unpacked."""
-        stream = self.stream
-        return self.parsed_bytes * max(1, stream.size / max(stream.position, 1)) > LARGE_BYTES
+        return self.parsed_bytes * max(1, self.stream.size / max(self.stream.position, 1))
 
     def _events(self, parsed: Iterator[tuple[bytes, Batch | None]], work: functools.partial[Batch]) -> bytes | None:
         """Gives the bytes in hand after the list of events, if that has an end."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -34,7 +35,7 @@ def write_chrome(labelled: Labelled, layout: Layout, path: StrPath, *, progress:
         events = recorded_events(trace, layout, marks, trace.origin_ns - shift, stage, progress)
     else:
         events = Rewrite(trace, layout, marks, shift).events(stage, progress)
-    with atomic_output(path) as file:
+    with atomic_output(path) as file, contextlib.closing(events):
         file.write(b"{\n")
         for key, value in _header(labelled, layout, marks, shift).items():
             file.write(b"  %s: %s,\n" % (msgspec.json.encode(key), msgspec.json.encode(value)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ _STEP_EVENTS = 1 << 18
 
 def recorded_events(
     trace: Trace, layout: Layout, marks: Marks, offset: int, stage: str, progress: Progress
-) -> Iterator[bytes]:
+) -> Generator[bytes, None, None]:
     """`offset` is what to add to a start to get its `ts`."""
     yield from _titles(trace)
     yield from _ranges(trace, layout, offset)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import contextlib
+import functools
+from collections.abc import Generator
 
 import msgspec
 import numpy as np
@@ -14,7 +14,8 @@ from kernelmark.model.progress import Progress
 from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.read.columns import track_of
 from kernelmark.read.events import Members, Piece, args_of, iter_pieces, times_of, unlabel
-from kernelmark.read.keys import Keys, hashes_of
+from kernelmark.read.helper import work_ahead
+from kernelmark.read.keys import Offsets, hashes_of, locate
 from kernelmark.read.mend import without_duplicates
 from kernelmark.read.numbers import NO_TIME, nanoseconds, one_time
 from kernelmark.read.schema import OWN_ARG, Role, decode_odd_event, split_object
@@ -24,8 +25,6 @@ from kernelmark.write.chrome_text import SEPARATOR, TIME, microseconds
 from kernelmark.write.layout import Bystander, Layout, Placed
 
 _ROW_METADATA = ("thread_name", "thread_sort_index")
-_THREADS = 2
-"""Most of the work is in numpy, which lets another thread run meanwhile."""
 _encode = msgspec.json.encode
 
 
@@ -36,7 +35,6 @@ class Rewrite:
         self._layout = layout
         self._marks = marks
         self._shift = shift
-        self._gained_keys = hashes_of(marks.keys())
         # The last of each serves the index -1.
         self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
         self._streams = _objects([*map(marks.stream_text, marks.found), b""])
@@ -52,15 +50,13 @@ class Rewrite:
         self._held: dict[int, bytes] = {}
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
-    def events(self, stage: str, progress: Progress) -> Iterator[bytes]:
-        with ThreadPoolExecutor(_THREADS) as threads:
-            waiting: collections.deque[Future[bytes]] = collections.deque()
-            for piece in iter_pieces(self._trace, stage, progress):
-                waiting.append(threads.submit(self._rewritten, piece))
-                if len(waiting) > _THREADS:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
+    def events(self, stage: str, progress: Progress) -> Generator[bytes, None, None]:
+        work = functools.partial(locate, added=hashes_of(self._marks.keys()), with_ts=self._shift != 0)
+        jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, stage, progress))
+        size = sum(extent.used for extent in self._source.extents)
+        with contextlib.closing(work_ahead(work, jobs, lambda: size)) as done:
+            for text, piece, offsets in done:
+                yield self._rewritten(text, piece, offsets or work(text))
         for number in self._placed:
             yield SEPARATOR + self._held[number]
 
@@ -80,22 +76,20 @@ class Rewrite:
                 found.append(Bystander(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
         return {numbers[placed.bystander]: placed for placed in layout.place_bystanders(found)}
 
-    def _rewritten(self, piece: Piece) -> bytes:
-        text = piece.text(SEPARATOR, b"")
-        keys = Keys(text)
+    def _rewritten(self, text: bytes, piece: Piece, offsets: Offsets) -> bytes:
+        (starts, ends), tid, stream, ts, odd, clashes = offsets
         is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
         mark = np.full(len(tied), -1, np.int32)
         mark[tied] = self._marks.index[piece.gpu[tied]]
         aside = self._bystanders[piece.slice]
         dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece) & ~tied & ~aside)
         for row in np.flatnonzero(piece.roles == Role.METADATA).tolist():
-            event = decode_odd_event(text[keys.starts[row] : keys.ends[row]])
+            event = decode_odd_event(text[starts[row] : ends[row]])
             dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
 
         changed = self._changes[mark]
-        tid, stream = keys.scalar("tid"), keys.scalar("stream", within=keys.inner_object("args"))
-        parsed = keys.odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
-        parsed |= changed & is_gpu & ((stream[0] < 0) | keys.may_have_inner(self._gained_keys) | self._source.moved)
+        parsed = odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
+        parsed |= changed & is_gpu & ((stream[0] < 0) | clashes | self._source.moved)
         parsed &= ~dropped
         spliced = ~(parsed | dropped)
 
@@ -105,17 +99,17 @@ class Rewrite:
         rows = rows[is_gpu[rows]]
         edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
         shifts = self._shifts(piece)
-        if self._shift:
-            self._rebase(text, keys, spliced & shifts, edits)
+        if ts is not None:
+            self._rebase(text, *ts, spliced & shifts, edits)
         # An event's separator goes with it, and lies between the end of the one before and its start.
-        before = np.append(0, keys.ends[:-1])
-        edits.add(before[dropped], keys.ends[dropped], _objects([b""] * int(dropped.sum())))
+        before = np.append(0, ends[:-1])
+        edits.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
         rows = np.flatnonzero(parsed)
         events = [
-            self._reparsed(text[start:end], piece, row, int(mark[row]), keys.odd[row], shifts[row])
-            for row, start, end in zip(rows.tolist(), keys.starts[rows].tolist(), keys.ends[rows].tolist(), strict=True)
+            self._reparsed(text[start:end], piece, row, int(mark[row]), odd[row], shifts[row])
+            for row, start, end in zip(rows.tolist(), starts[rows].tolist(), ends[rows].tolist(), strict=True)
         ]
-        edits.add(before[rows], keys.ends[rows], _objects(events))
+        edits.add(before[rows], ends[rows], _objects(events))
         return edits.apply(text)
 
     def _slimmed(self, piece: Piece) -> Bools:
@@ -140,8 +134,7 @@ class Rewrite:
             found[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
         return found
 
-    def _rebase(self, text: bytes, keys: Keys, chosen: Bools, edits: _Edits) -> None:
-        start, end = keys.scalar("ts")
+    def _rebase(self, text: bytes, start: Ints, end: Ints, chosen: Bools, edits: _Edits) -> None:
         start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
         times = nanoseconds([text[a:b] for a, b in zip(start.tolist(), end.tolist(), strict=True)])
         late = times >= self._shift
