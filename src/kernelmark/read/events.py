@@ -16,7 +16,7 @@ from kernelmark.read.embedded import LABEL_ARGS
 from kernelmark.read.keys import Keys
 from kernelmark.read.mend import loads, without_duplicates
 from kernelmark.read.numbers import NO_TIME, nanoseconds, whole_number
-from kernelmark.read.schema import ADDED_ARG, NULL, OWN_ARG, Role, Scalar, split_list, split_object, what_fits
+from kernelmark.read.schema import ADDED_ARG, NULL, OWN_ARG, Head, Role, Scalar, split_list, split_object, what_fits
 from kernelmark.read.source import Extent, Source
 
 Members = dict[str, Any]
@@ -61,14 +61,7 @@ class SourceEvent(msgspec.Struct, gc=False):
     """The whole event."""
 
 
-class _Members(msgspec.Struct, gc=False):
-    ph: str = ""
-    cat: str = ""
-    name: str = ""
-    pid: Scalar = 0
-    tid: Scalar = 0
-    ts: msgspec.Raw = NULL
-    dur: msgspec.Raw = NULL
+class _Members(Head, gc=False):
     args: msgspec.Raw = NULL
     id: Scalar = None
     bp: Scalar = None

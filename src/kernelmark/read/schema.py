@@ -100,7 +100,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     old_name: msgspec.Raw = msgspec.field(default=ABSENT, name="str")
 
 
-class Event(msgspec.Struct, gc=False):
+class Head(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -108,6 +108,9 @@ class Event(msgspec.Struct, gc=False):
     tid: Scalar = 0
     ts: msgspec.Raw = NULL
     dur: msgspec.Raw = NULL
+
+
+class Event(Head, gc=False):
     args: Args = Args()
 
 

@@ -81,14 +81,16 @@ class Stream:
         member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
         try:
             for block in blocks:
-                while block or not (member.eof or member.needs_input):
+                # Not `needs_input`, which older releases set while they still hold output.
+                unpacked = b""
+                while block or (unpacked and not member.eof):
                     if member.eof:
                         if not (block := block.lstrip(b"\0")):
                             break
                         if not _GZIP.startswith(block[:2]):
                             return
                         member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
-                    yield member.decompress(block, self._block_bytes)
+                    yield (unpacked := member.decompress(block, self._block_bytes))
                     block = member.unused_data if member.eof else b""
         except igzip_lib.IsalError:  # type: ignore[misc]  # Its stub makes it an instance.
             self.fault = "its gzip data is corrupt"
