@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,18 +18,28 @@ EVENTS = [event(b"k%d" % (n % 5), n, [*ARGS, LOOKALIKE, *[b""] * 30][n % 43]) fo
 
 @pytest.fixture
 def helpers(monkeypatch):
-    """Makes any trace large, and lists each process that was started and each answer."""
-    started, answers, run = [], [], helper._Helper.run
+    """Makes any trace large, waits for each helper to be ready, and lists the helpers and the jobs that they took."""
+    seen = SimpleNamespace(started=[], taken=[], lifetime=None)
 
-    def spy(self, *args):
-        started.append(self.process)
-        answers.append(run(self, *args))
-        return answers[-1]
+    class Watched(helper._Helper):
+        def __init__(self, work):
+            super().__init__(work)
+            seen.started.append(self.process)
+            self.collect(wait=True)
+
+        def take(self, job):
+            if taken := super().take(job):
+                seen.taken.append(job)
+                if len(seen.taken) == seen.lifetime:
+                    self.process.kill()
+            return taken
 
     monkeypatch.setattr(helper, "LARGE_BYTES", 0)
     monkeypatch.setattr(helper, "helper_count", lambda: 2)
-    monkeypatch.setattr(helper._Helper, "run", spy)
-    return started, answers
+    monkeypatch.setattr(helper, "_Helper", Watched)
+    yield seen
+    assert seen.started
+    assert all(process.returncode is not None for process in seen.started)
 
 
 def summary(path):
@@ -44,35 +55,33 @@ def summary(path):
     )
 
 
-@pytest.mark.parametrize("broken", [False, True])
-def test_helpers_change_nothing_even_if_they_die(tmp_path, request, monkeypatch, broken):
+@pytest.mark.parametrize("fate", ["works", "dies", "never starts"])
+def test_helpers_change_nothing_even_if_they_fail(tmp_path, request, monkeypatch, fate):
     path = saved(tmp_path, document(EVENTS, after=b', "more": [%s]' % b",".join([event()] * 20)))
     alone = summary(path)
-    started, answers = request.getfixturevalue("helpers")
-    if broken:
+    seen = request.getfixturevalue("helpers")
+    seen.lifetime = 3 if fate == "dies" else None
+    if fate == "never starts":
         monkeypatch.setattr(helper, "_START", "raise SystemExit")
     assert summary(path) == alone
-    assert len(answers) > 20
-    assert {answer is None for answer in answers} == {broken}
-    assert all(process.returncode is not None for process in filter(None, started))
+    answered = {type(job.result).__name__ for job in seen.taken if job.result is not None}
+    assert answered == (set() if fate == "never starts" else {"Batch", "Offsets"})
 
 
 def test_a_refusal_stops_the_helpers(tmp_path, helpers):
     with pytest.raises(KernelmarkError, match="deep"):
         summary(saved(tmp_path, document([*EVENTS, nested(200), *EVENTS])))
-    assert all(process.returncode is not None for process in filter(None, helpers[0]))
 
 
-def test_an_interrupted_write_stops_the_helpers(tmp_path, helpers):
+def test_an_interrupted_write_stops_the_helpers(tmp_path, request):
     def interrupt(stage, done, total):
-        if len(helpers[1]) > before + 5:
+        if len(seen.taken) > 5:
             raise KeyboardInterrupt
 
     labelled = label_trace(reader.read_trace(saved(tmp_path, document(EVENTS)), block_bytes=1500), None)
-    before = len(helpers[1])
+    seen = request.getfixturevalue("helpers")
     with pytest.raises(KeyboardInterrupt):
         write_timeline(labelled, tmp_path / "out.json", progress=interrupt)
-    assert all(process.returncode is not None for process in helpers[0])
     assert not (tmp_path / "out.json").exists()
 
 

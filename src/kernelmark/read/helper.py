@@ -9,65 +9,72 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import pickle
-import queue
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar, cast
+from typing import IO, Any, TypeVar
 
 from kernelmark.read.limits import LimitError
 
-LARGE_BYTES = 96 << 20
-"""Below this, starting helpers takes longer than they save."""
+LARGE_BYTES = 48 << 20
+"""Below this, the work is done before a helper is ready."""
 MAX_HELPERS = 3
-"""More would wait for the process that unpacks the file and takes their results."""
+"""More would wait for this process, which also unpacks the file and takes their results."""
+_JOBS_PER_HELPER = 4
+_MAX_WAITING = 16
 _START = "import sys; sys.path[:] = sys.argv[2:]; from kernelmark.read.helper import serve; serve(int(sys.argv[1]))"
 
 _Tag = TypeVar("_Tag")
 _Result = TypeVar("_Result")
 
 
+@dataclass
+class _Job:
+    data: bytes
+    tag: Any
+    result: Any = None
+    helper: _Helper | None = None
+    """Who owes the result."""
+
+
 def work_ahead(
     work: Callable[[bytes], _Result], jobs: Iterable[tuple[bytes, _Tag]], total_bytes: Callable[[], float]
 ) -> Generator[tuple[bytes, _Tag, _Result | None], None, None]:
-    """Each job in order, with the result of `work` where a helper got one. Otherwise that is left to the caller.
+    """Each job in order, with the result of `work`, or with None where that is left to the caller.
 
     `work` must pickle. Helpers start once `total_bytes`, which may be an estimate, shows that they will pay."""
     keep_buffers_warm()
-    jobs, count = iter(jobs), helper_count()
-    for data, tag in jobs:
-        yield data, tag, None
-        if count and total_bytes() > LARGE_BYTES:
-            break
-    else:
-        return
-    idle: queue.SimpleQueue[_Helper] = queue.SimpleQueue()
+    count = helper_count()
+    helpers: list[_Helper] = []
+    waiting: collections.deque[_Job] = collections.deque()
 
-    def ask(data: bytes, tag: _Tag) -> tuple[bytes, _Tag, _Result | None]:
-        helper = idle.get()
-        try:
-            return data, tag, helper.run(work, data)
-        finally:
-            idle.put(helper)
+    def finished(keep: int) -> Generator[tuple[bytes, _Tag, _Result | None], None, None]:
+        while waiting and (waiting[0].helper is None or len(waiting) > keep):
+            job = waiting.popleft()
+            while job.helper is not None:
+                job.helper.collect(wait=True)
+            yield job.data, job.tag, job.result
 
     with contextlib.ExitStack() as stack:
-        helpers = [stack.enter_context(contextlib.closing(_Helper())) for _ in range(count)]
-        threads = stack.enter_context(ThreadPoolExecutor(count))
-        for helper in helpers:
-            # Runs before the threads are joined, and frees any that waits for an answer.
-            stack.callback(helper.kill)
-            idle.put(helper)
-        waiting: collections.deque[Future[tuple[bytes, _Tag, _Result | None]]] = collections.deque()
-        for job in jobs:
-            waiting.append(threads.submit(ask, *job))
-            if len(waiting) > 3 * count:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        for data, tag in jobs:
+            if count and not helpers and total_bytes() > LARGE_BYTES:
+                helpers = [stack.enter_context(contextlib.closing(_Helper(work))) for _ in range(count)]
+            job = _Job(data, tag)
+            if not any(helper.take(job) for helper in helpers) and waiting:
+                job.result = _attempt(work, data)
+            waiting.append(job)
+            yield from finished(keep=_MAX_WAITING)
+        yield from finished(keep=0)
+
+
+def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
+    try:
+        return work(data)
+    except LimitError:
+        return None  # The piece may start inside a string, which only the caller can know.
 
 
 def helper_count() -> int:
@@ -77,7 +84,7 @@ def helper_count() -> int:
     if os.name != "posix" or not os.path.basename(sys.executable or "").lower().startswith("python"):
         return 0  # Where Python is embedded or frozen, the executable is the application.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_HELPERS) if cores > 1 else 0
+    return min(cores - 1, MAX_HELPERS)
 
 
 def keep_buffers_warm() -> None:
@@ -89,62 +96,91 @@ def keep_buffers_warm() -> None:
 
 
 class _Helper:
-    """Whatever goes wrong, it gives None."""
+    """Whatever goes wrong, it takes no more jobs, and those that it has are left without a result."""
 
-    def __init__(self) -> None:
-        self._resources = contextlib.ExitStack()
-        self._killed = False
+    def __init__(self, work: Callable[[bytes], object]) -> None:
+        from multiprocessing import connection
+
         self.process: subprocess.Popen[bytes] | None = None
-        with contextlib.suppress(OSError):
-            # Rewriting the same pages of a file costs a fifth of what a pipe does.
-            self._tray = self._resources.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
-            paths = [*filter(None, sys.path), str(Path(__file__).parents[2])]
-            self.process = self._resources.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _START, str(self._tray), *paths],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
+        self._work = work
+        self._resources = contextlib.ExitStack()
+        self._jobs: collections.deque[_Job] = collections.deque()
+        self._ready = False
+        self._closed = False
+        try:
+            # A piece goes through a file that is used again and again, which costs a fifth of what a pipe does.
+            self._trays = collections.deque(
+                self._resources.enter_context(_tray()).fileno() for _ in range(_JOBS_PER_HELPER)
+            )
+            self._line, far_end = connection.Pipe()
+            self._resources.enter_context(self._line)
+            with far_end:
+                paths = [*filter(None, sys.path), str(Path(__file__).parents[2])]
+                self.process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _START, str(far_end.fileno()), *paths],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    pass_fds=[self._tray],
+                    pass_fds=[far_end.fileno(), *self._trays],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 )
-            )
+        except OSError:
+            self.close()
 
-    def run(self, work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
-        # Writing to one that has ended would raise SIGPIPE, which some programs do not ignore.
-        if self.process is None or self._killed or self.process.poll() is not None:
-            return None
-        requests, answers = cast("tuple[IO[bytes], IO[bytes]]", (self.process.stdin, self.process.stdout))
+    def take(self, job: _Job) -> bool:
+        self.collect(wait=False)
+        if self._closed or not self._ready or len(self._jobs) == _JOBS_PER_HELPER:
+            return False
         try:
-            if os.pwrite(self._tray, data, 0) < len(data):
-                return None
-            requests.write(pickle.dumps((work, len(data))))
-            requests.flush()
-            result: _Result | None = pickle.load(answers)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self.kill()
-            return None
-        return result
+            if os.pwrite(self._trays[0], job.data, 0) < len(job.data):
+                return False
+            self._line.send((self._trays[0], len(job.data)))
+        except OSError:
+            self.close()
+            return False
+        self._trays.rotate()
+        self._jobs.append(job)
+        job.helper = self
+        return True
 
-    def kill(self) -> None:
-        self._killed = True
-        if self.process is not None:
-            self.process.kill()
+    def collect(self, *, wait: bool) -> None:
+        """Take the answers that have come; with `wait`, at least one."""
+        try:
+            while not self._closed and (wait or self._line.poll()):
+                answer, wait = self._line.recv(), False
+                if self._ready:
+                    job = self._jobs.popleft()
+                    job.result, job.helper = answer, None
+                else:
+                    self._line.send(self._work)
+                    self._ready = True
+        except (OSError, EOFError):
+            self.close()
 
     def close(self) -> None:
-        self.kill()
-        with contextlib.suppress(OSError):
-            self._resources.close()
+        self._closed = True
+        while self._jobs:
+            self._jobs.pop().helper = None
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+        self._resources.close()
 
 
-def serve(tray: int) -> None:
+def _tray() -> IO[bytes]:
+    return open(os.memfd_create("kernelmark"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
+def serve(descriptor: int) -> None:
     """Ends with an EOFError, which nobody sees, if the parent dies."""
+    from multiprocessing.connection import Connection
+
+    import kernelmark.read.batch  # noqa: F401  # Being ready means having the slow imports done.
+
     keep_buffers_warm()
+    line: Connection[Any, Any] = Connection(descriptor)
+    line.send(None)
+    work = line.recv()
     while True:
-        work, size = pickle.load(sys.stdin.buffer)
-        try:
-            result = work(os.pread(tray, size, 0))
-        except LimitError:
-            result = None
-        sys.stdout.buffer.write(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-        sys.stdout.buffer.flush()
+        tray, size = line.recv()
+        line.send(_attempt(work, os.pread(tray, size, 0)))
