@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint gpu-test bench gpu-bench
 
 demo: $(VENV)/.base
-	$(BIN)/kernelmark demo --force
+	$(BIN)/kernelmark demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 -m "not gpu"

@@ -1,1 +1,58 @@
-"""Names for the kernels in CUDA graph replays."""
+"""Names for the kernels in CUDA graph replays: readable timelines, and where the time went.
+
+Everything but `mark` loads on first use, so that importing this package loads no torch, CUDA or numpy.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kernelmark._version import __version__
+from kernelmark.marks import mark
+from kernelmark.model.errors import KernelmarkError, KernelmarkWarning
+
+if TYPE_CHECKING:
+    from kernelmark.live.capturing import clear_labels, disable, enable, graph, save_labels, watch
+    from kernelmark.live.profiling import profile
+    from kernelmark.live.torch_traces import export_chrome_trace, trace_handler
+    from kernelmark.ranks import report_ranks
+    from kernelmark.result import Result, diff, load
+
+__all__ = [
+    "KernelmarkError",
+    "KernelmarkWarning",
+    "Result",
+    "__version__",
+    "clear_labels",
+    "diff",
+    "disable",
+    "enable",
+    "export_chrome_trace",
+    "graph",
+    "load",
+    "mark",
+    "profile",
+    "report_ranks",
+    "save_labels",
+    "trace_handler",
+    "watch",
+]
+
+_HOMES = {
+    **dict.fromkeys(("clear_labels", "disable", "enable", "graph", "save_labels", "watch"), "live.capturing"),
+    **dict.fromkeys(("export_chrome_trace", "trace_handler"), "live.torch_traces"),
+    **dict.fromkeys(("Result", "diff", "load"), "result"),
+    "profile": "live.profiling",
+    "report_ranks": "ranks",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kernelmark' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"kernelmark.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

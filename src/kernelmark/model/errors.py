@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import warnings
+from collections.abc import Iterator
 
 
 class KernelmarkError(Exception):
@@ -19,6 +22,25 @@ _already_said: set[str] = set()
 def warn_once(message: str, key: str | None = None) -> None:
     """Warn inside a user's job, once per `key` (by default, per message)."""
     key = key or message
-    if key not in _already_said:
-        _already_said.add(key)
+    if key in _already_said:
+        return
+    _already_said.add(key)
+    try:
         warnings.warn(f"kernelmark: {message}", KernelmarkWarning, stacklevel=2)
+    except KernelmarkWarning as warning:
+        # Under `-W error` this would abort the job, perhaps in the middle of a capture.
+        print(warning, file=sys.stderr)
+
+
+def warn_of_failure(doing: str, error: Exception) -> None:
+    cause = str(error) if isinstance(error, KernelmarkError) else f"{type(error).__name__}: {error}"
+    warn_once(f"{doing} failed, and the program goes on without it. {cause}", key=doing)
+
+
+@contextlib.contextmanager
+def shielded(doing: str) -> Iterator[None]:
+    """Keep a failure of ours from reaching the user's job."""
+    try:
+        yield
+    except Exception as error:
+        warn_of_failure(doing, error)

@@ -23,6 +23,9 @@ UNDESCRIBED = "undescribed"
 REPLAY_MARKER = "kernelmark.replay "
 """A host range with this prefix and a graph's `marker` encloses each launch of that graph."""
 
+UNLABELLED_MARKER = "unlabelled"
+"""In place of a marker, around the launch of a graph whose capture nobody watched."""
+
 
 class Scope(msgspec.Struct, omit_defaults=True, gc=False):
     """One entry into a mark, module or range. Entering the same name twice makes two scopes."""

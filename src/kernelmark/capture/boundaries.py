@@ -1,0 +1,113 @@
+"""Notes, at each change of scope, how far a capture has come.
+
+The driver lists nodes in creation order, so the node count says it exactly. But counting takes time linear in the
+count. While all work seems to be on one stream, that stream's newest node stands in for the count, in constant time.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from threading import get_ident
+
+from kernelmark.capture.stack import Frame
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.native.driver import Driver, StreamReader
+
+Boundary = tuple[int | None, list[int], int, Frame | None]
+"""The node count; the tips of the stream that was current until now; that stream; the frame from here on.
+
+With no count there is exactly one tip, and nothing depended on it yet."""
+
+COUNT_WHILE_CHEAP = 64
+COUNT_WHILE_BLIND = 4000
+"""Where no fork is announced, count until that costs about 25 µs, and see if the graph branches."""
+
+
+class BoundaryLog:
+    def __init__(
+        self, driver: Driver, stream: int, current_stream: Callable[[], int] | None, thread: int, sees_forks: bool
+    ) -> None:
+        self._driver = driver
+        self._streams = StreamReader(driver)
+        # With buffers of its own, which only the capturing thread uses, the common case needs no lock.
+        self._lone_tip = StreamReader(driver).lone_tip
+        found = self._streams.capture_of(stream)
+        if found is None:
+            raise KernelmarkError("The stream is not capturing. Begin the capture first, then watch it.")
+        self.capture_id, self.graph = found
+        self.origin = self._stream = stream
+        self.thread = thread
+        self._current_stream = current_stream
+        self._count_below = COUNT_WHILE_CHEAP if sees_forks else COUNT_WHILE_BLIND
+        self._count = 0
+        self._branched = False
+        self._lock = threading.Lock()
+        self.own: list[Boundary] = []
+        self.guests: dict[int, list[Boundary]] = {}
+        """The boundaries of other threads that put work into this capture."""
+        self._guest_streams: dict[int, int] = {}
+        self.failure: KernelmarkError | None = None
+
+    @property
+    def active(self) -> bool:
+        with self._lock:
+            return self._streams.tips(self.origin, self.capture_id) is not None
+
+    def expect_branches(self) -> None:
+        """Work may go to another stream from now on, so count at every boundary."""
+        self._branched = True
+
+    def note(self, frame: Frame | None) -> None:
+        thread = get_ident() if frame is None else frame.thread
+        if thread != self.thread:
+            self._note_guest(thread, frame)
+            return
+        stream = self._stream
+        if self._current_stream is not None and (now := self._current_stream()) != stream:
+            self._stream, self._branched = now, True
+        tip = 0 if self._branched else self._lone_tip(stream)
+        if tip and self._count >= self._count_below:
+            self.own.append((None, [tip], stream, frame))
+            return
+        with self._lock:
+            tips, before = self._streams.tips(stream, self.capture_id), self._count
+            if not self._recount(tips):
+                return
+            if (self._count and not tip) or (self._count > before and self.own and tips == self.own[-1][1]):
+                self._branched = True
+            self.own.append((self._count, tips or [], stream, frame))
+
+    def _note_guest(self, thread: int, frame: Frame | None) -> None:
+        if self._current_stream is None:
+            return
+        now = self._current_stream()
+        stream = self._guest_streams.get(thread, now)
+        with self._lock:
+            tips = self._streams.tips(stream, self.capture_id)
+            if thread not in self.guests and tips is None:
+                return
+            self._branched = True
+            self._guest_streams[thread] = now
+            if self._recount(tips):
+                self.guests.setdefault(thread, []).append((self._count, tips or [], stream, frame))
+
+    def _recount(self, tips: list[int] | None) -> bool:
+        # The graph's handle dangles once the capture has ended or failed, so first see a stream that is still in it.
+        if tips is None and self._streams.tips(self.origin, self.capture_id) is None:
+            return False
+        try:
+            self._count = self._driver.node_count(self.graph)
+        except KernelmarkError as error:
+            self.failure = error
+            return False
+        return True
+
+    def close(self) -> None:
+        """Note the end of the capture."""
+        self.expect_branches()
+        last = Frame(None)
+        last.thread = self.thread
+        self.note(last)
+        for thread in list(self.guests):
+            self._note_guest(thread, None)

@@ -1,0 +1,83 @@
+"""Turns the frames of a capture into the label file's scopes, and puts them on its nodes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kernelmark.capture.stack import Frame
+from kernelmark.model import fields as names
+from kernelmark.model.labels import RECORDED_TYPES, Fields, Lane, Node, Scope
+
+
+class _Place(NamedTuple):
+    """The nearest named scope, and what the nameless frames inside it add."""
+
+    scope: int | None
+    fields: Fields
+    lane: Lane | None
+
+
+_NOWHERE = _Place(None, {}, None)
+
+
+class ScopeWriter:
+    """Appends to `scopes` those that hold a node, and no others."""
+
+    def __init__(self, scopes: list[Scope]) -> None:
+        self._scopes = scopes
+        self._places: dict[Frame | None, _Place] = {None: _NOWHERE}
+        self._homes: dict[Frame | None, tuple[int | None, Fields]] = {}
+        self._counted: set[Frame | None] = set()
+
+    def label(self, nodes: list[Node], frames: list[Frame | None]) -> None:
+        homes = self._homes
+        for node, frame in zip(nodes, frames, strict=True):
+            node.scope, fields = homes.get(frame) or homes.setdefault(frame, self._home(frame))
+            if fields and node.type in RECORDED_TYPES:
+                node.fields = self._node_fields(node, frame, fields)
+
+    def _node_fields(self, node: Node, frame: Frame | None, fields: Fields) -> Fields:
+        if names.COLLECTIVE in fields and not _may_be_collective(node):
+            fields = {key: value for key, value in fields.items() if key not in names.COLLECTIVE_FIELDS}
+        if frame in self._counted:
+            return fields | {amount: 0 for amount in (names.FLOPS, names.MOVED_BYTES) if amount in fields}
+        self._counted.add(frame)
+        return fields
+
+    def _home(self, frame: Frame | None) -> tuple[int | None, Fields]:
+        scope, fields, lane = self._place(frame)
+        if lane is None:
+            return scope, fields
+        # Only a scope can have a lane, so the node gets a twin of its scope, or one of its own.
+        if scope is None:
+            self._scopes.append(Scope(str(fields.get(names.COLLECTIVE, lane)).replace("/", "|"), None, lane=lane))
+        else:
+            around = self._scopes[scope]
+            self._scopes.append(Scope(around.name, around.parent, around.fields, lane))
+        return len(self._scopes) - 1, fields
+
+    def _place(self, frame: Frame | None) -> _Place:
+        unplaced = []
+        while frame is not None and frame not in self._places:
+            unplaced.append(frame)
+            frame = frame.parent
+        place = self._places[frame]
+        for inner in reversed(unplaced):
+            scope, fields, lane = place
+            fields = fields | inner.fields if fields else inner.fields
+            lane = lane if inner.lane is None else inner.lane
+            if inner.names:
+                for name in inner.names[:-1]:
+                    self._scopes.append(Scope(name, scope))
+                    scope = len(self._scopes) - 1
+                self._scopes.append(Scope(inner.names[-1], scope, fields, lane))
+                place = _Place(len(self._scopes) - 1, _NOWHERE.fields, None)
+            else:
+                place = _Place(scope, fields, lane)
+            self._places[inner] = place
+        return place
+
+
+def _may_be_collective(node: Node) -> bool:
+    """A collective also launches copies, which must not count as communication."""
+    return node.type == "kernel" and (node.name is None or "nccl" in node.name.lower())

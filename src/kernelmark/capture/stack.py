@@ -1,0 +1,159 @@
+"""The scopes that are open now, in this thread or task. Kept outside captures too, so this must stay cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from threading import Lock, get_ident
+from typing import Any
+
+NO_FIELDS: dict[str, Any] = {}
+
+
+class Frame:
+    """One entry into a scope. With no names, it only adds fields or a lane to the scope around it."""
+
+    __slots__ = ("cleanup", "fields", "inherited", "lane", "names", "owner", "parent", "previous", "thread")
+
+    def __init__(
+        self,
+        parent: Frame | None,
+        names: tuple[str, ...] = (),
+        fields: dict[str, Any] = NO_FIELDS,
+        lane: str | int | None = None,
+    ) -> None:
+        self.parent = parent
+        self.names = names
+        self.fields = fields
+        self.lane = lane
+        self.thread: int = get_ident() if parent is None else parent.thread
+        """The thread on whose behalf this runs. Autograd's threads work for the one that called `backward`."""
+        self.inherited: dict[str, Any] = NO_FIELDS if parent is None else parent.inherited
+        """What adapters hand down to inner frames. Replace it, never change it."""
+        self.owner: object = None
+        self.previous: Frame | None = None
+        self.cleanup: Callable[[], None] | None = None
+
+    def hand_down(self, **values: object) -> Frame:
+        self.inherited = {**self.inherited, **values}
+        return self
+
+    def lineage(self) -> list[Frame]:
+        """From the outermost frame to this one."""
+        frames = []
+        frame: Frame | None = self
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.parent
+        return frames[::-1]
+
+    def moved_under(self, parent: Frame | None) -> Frame:
+        moved = Frame(parent, self.names, self.fields, self.lane)
+        outer = NO_FIELDS if self.parent is None else self.parent.inherited
+        own = {key: value for key, value in self.inherited.items() if outer.get(key) is not value}
+        return moved.hand_down(**own) if own else moved
+
+
+Listener = Callable[[Frame | None], None]
+
+listeners: tuple[Listener, ...] = ()
+"""Told of the innermost frame whenever it changes. Empty unless a capture is being watched."""
+
+lent: dict[int, Frame] = {}
+"""Per thread, the frame that it works under while it has none of its own."""
+
+_top: ContextVar[Frame | None] = ContextVar("kernelmark.frame", default=None)
+_listeners_lock = Lock()
+
+
+def listen(listener: Listener) -> Callable[[], None]:
+    """Returns the function that stops it."""
+    global listeners
+    with _listeners_lock:
+        listeners = (*listeners, listener)
+
+    def stop() -> None:
+        global listeners
+        with _listeners_lock:
+            listeners = tuple(other for other in listeners if other is not listener)
+
+    return stop
+
+
+def current() -> Frame | None:
+    top = _top.get()
+    return lent.get(get_ident()) if top is None and lent else top
+
+
+def announce() -> None:
+    frame = current()
+    for listener in listeners:
+        listener(frame)
+
+
+def enter(frame: Frame, owner: object) -> None:
+    frame.owner = owner
+    frame.previous = _top.get()
+    _top.set(frame)
+    for listener in listeners:
+        listener(frame)
+
+
+def leave(owner: object) -> None:
+    """Close the newest frame of `owner`, if it has one open."""
+    top = frame = _top.get()
+    while frame is not None and frame.owner is not owner:
+        frame = frame.previous
+    if frame is None:
+        return
+    _top.set(frame.previous if frame is top else _without(frame, top))
+    if listeners:
+        announce()
+    if frame.cleanup is not None:
+        frame.cleanup()
+
+
+def _without(closed: Frame, top: Frame | None) -> Frame | None:
+    # Ranges that are pushed and popped, and marks in generators, need not close in the order they opened.
+    above = []
+    while top is not None and top is not closed:
+        above.append(top)
+        top = top.previous
+    replaced, previous = {closed: closed.parent}, closed.previous
+    for old in reversed(above):
+        new = old.moved_under(None if old.parent is None else replaced.get(old.parent, old.parent))
+        new.owner, new.previous, new.cleanup = old.owner, previous, old.cleanup
+        replaced[old] = previous = new
+    return previous
+
+
+def replace(owner: object, frame: Frame) -> None:
+    """Make `frame` the innermost, in place of the one that `owner` has open."""
+    top = _top.get()
+    if top is not None and top.owner is owner:
+        _top.set(top.previous)
+    else:
+        leave(owner)
+    enter(frame, owner)
+
+
+def mover(root: Frame | None) -> Callable[[Frame | None], Frame | None]:
+    """A function that gives each frame's twin in a copy of its whole tree under `root`."""
+    twins: dict[Frame | None, Frame | None] = {None: root}
+
+    def move(frame: Frame | None) -> Frame | None:
+        if frame is not None and frame not in twins:
+            twins[frame] = frame.moved_under(move(frame.parent))
+        return twins[frame]
+
+    return move
+
+
+def common_frame(frames: Iterable[Frame | None]) -> Frame | None:
+    """The innermost frame that encloses all of them."""
+    shared = None
+    for level in zip(*([] if frame is None else frame.lineage() for frame in frames), strict=False):
+        if any(frame is not level[0] for frame in level):
+            break
+        shared = level[0]
+    return shared

@@ -1,0 +1,43 @@
+"""Makes what users pass as fields fit for JSON, keeping each type that JSON has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_DEEPEST = 16
+_INTEGERS = range(-(1 << 63), 1 << 63)
+
+
+def plain_text(text: str) -> str:
+    """Without the lone surrogates that undecodable file names carry."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def plain_fields(fields: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
+    """A deep copy, so that changing the original later relabels nothing."""
+    return {plain_text(str(key)): _plain(value, depth) for key, value in fields.items()}
+
+
+def _plain(value: Any, depth: int) -> object:
+    if value is None or value is True or value is False:
+        return value
+    if isinstance(value, int):
+        return int(value) if int(value) in _INTEGERS else hex(value)
+    if isinstance(value, str):
+        return plain_text(str.__str__(value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, Mapping | list | tuple):
+        if depth >= _DEEPEST:
+            return "..."
+        if isinstance(value, Mapping):
+            return plain_fields(value, depth + 1)
+        return [_plain(item, depth + 1) for item in value]
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return _plain(value.item(), depth)
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        # Reading or printing a GPU array waits for the GPU, which would break a capture.
+        return f"{type(value).__name__}({list(value.shape)}, {value.dtype})"
+    return plain_text(str(value))

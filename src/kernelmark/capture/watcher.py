@@ -1,0 +1,150 @@
+"""Watching one capture from its beginning to just before its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import get_ident
+
+from kernelmark.capture import registry, stack
+from kernelmark.capture.attribute import attribute
+from kernelmark.capture.boundaries import BoundaryLog
+from kernelmark.capture.describe import Description, describe
+from kernelmark.capture.registry import Captured
+from kernelmark.capture.stack import Frame
+from kernelmark.model.labels import UNKNOWN_ID
+from kernelmark.model.text import counted
+from kernelmark.native import driver as cuda
+
+watching: dict[int, Watcher] = {}
+"""By the driver's capture id."""
+
+
+@dataclass
+class Draft:
+    """A described graph whose capture may yet fail to end."""
+
+    name: str | None
+    described: Description
+    frames: list[Frame | None]
+    notes: list[str]
+
+    def register(self) -> Captured:
+        return registry.add(self.name, self.described, self.frames, self.notes)
+
+
+class Watcher:
+    def __init__(
+        self,
+        stream: int,
+        name: str | None,
+        current_stream: Callable[[], int] | None = None,
+        *,
+        sees_forks: bool = False,
+    ) -> None:
+        """`current_stream` says where the calling thread's framework launches work, if there is such a thing.
+
+        `sees_forks` promises a call of `expect_branches` when the program makes one stream wait for another."""
+        self._driver = cuda.load()
+        self._name = name
+        frame = stack.current()
+        thread = get_ident() if frame is None else frame.thread
+        self.log = BoundaryLog(self._driver, stream, current_stream, thread, sees_forks)
+        self.log.note(frame)
+        self._stop_listening = stack.listen(self.log.note)
+        watching[self.log.capture_id] = self
+
+    def abandon(self) -> None:
+        self._stop_listening()
+        watching.pop(self.log.capture_id, None)
+
+    def finish(self) -> Draft | None:
+        """Call this before the capture ends. None if the capture has failed or is empty."""
+        self.abandon()
+        if not self.log.active:
+            return None
+        self.log.close()
+        if self.log.failure:
+            raise self.log.failure
+        described = describe(self._driver, self.log.graph)
+        if not described.nodes:
+            return None
+        origins = attribute(self.log, described)
+        for node, stream in zip(described.nodes, origins.streams, strict=False):
+            node.stream = stream
+        notes = []
+        if origins.uncertain:
+            notes.append(
+                f"{counted(origins.uncertain, 'node')} went to a stream that kernelmark could not see, "
+                "and got only the scope that is certain"
+            )
+        return Draft(self._name, described, _with_children(described, origins.frames), notes)
+
+
+def _with_children(described: Description, frames: list[Frame | None]) -> list[Frame | None]:
+    """A child graph's nodes lie in the scope that holds it. A copy of a labelled graph keeps its own scopes too."""
+    frames = frames + [frames[holder] for holder in described.holder]
+    if not described.children:
+        return frames
+    driver = cuda.load()
+    # Only a graph that is known to be alive can be asked about, since its handles dangle afterwards.
+    alive = [(entry, graph) for entry in registry.captured() if entry.kept_graph and (graph := entry.kept_graph())]
+    originals = [entry for entry, graph in alive if driver.nodes(graph) == entry.handles]
+    for child, members in described.children.items():
+        for original in originals:
+            if len(original.frames) == len(members) and driver.is_copy(child, original.handles[0]):
+                move = stack.mover(frames[members.start])
+                frames[members.start : members.stop] = map(move, original.frames)
+                break
+    return frames
+
+
+def expect_branches() -> None:
+    for watcher in list(watching.values()):
+        watcher.log.expect_branches()
+
+
+def after_edits(captured: Captured, graph: int) -> Captured:
+    """The labels of a kept graph as it is now: `captured`, or new ones if its owner has changed it since."""
+    described = describe(cuda.load(), graph)
+    before = captured.graph
+
+    def unchanged(old: int, new: int) -> bool:
+        was, now = before.nodes[old], described.nodes[new]
+        return (was.type, was.name, was.grid, was.block, was.bytes) == (
+            now.type,
+            now.name,
+            now.grid,
+            now.block,
+            now.bytes,
+        )
+
+    same_nodes = list(described.position) == captured.handles and len(described.nodes) == len(before.nodes)
+    if same_nodes and described.edges == before.edges and all(unchanged(at, at) for at in range(len(before.nodes))):
+        return captured
+    frames: list[Frame | None] = [None] * len(described.position)
+    for old, handle in enumerate(captured.handles):
+        new = described.position.get(handle)
+        # A destroyed node's handle can be reused, so among changed nodes a handle alone proves nothing.
+        if new is not None and (same_nodes or unchanged(old, new)):
+            frames[new] = captured.frames[old]
+            described.nodes[new].stream = before.nodes[old].stream
+    if same_nodes:
+        for was, now in zip(before.nodes, described.nodes, strict=True):
+            now.id = was.id
+    else:
+        _renumber(described, {handle: before.node_id(old) for old, handle in enumerate(captured.handles)}, frames)
+    return registry.add(f"{before.name} (edited)", described, _with_children(described, frames), [])
+
+
+def _renumber(described: Description, old_ids: dict[int, int], frames: list[Frame | None]) -> None:
+    """A destroyed node leaves a gap in the ids."""
+    driver = cuda.load()
+    for node in described.nodes:
+        node.id = UNKNOWN_ID
+    for handle, at in described.position.items():
+        known = driver.local_id(handle)
+        if known is None and frames[at] is not None:
+            known = old_ids[handle]
+        if known is not None:
+            described.nodes[at].id = None if known == at else known

@@ -1,0 +1,27 @@
+"""`kernelmark doctor`."""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+from kernelmark.model.text import printable
+
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
+
+
+@click.command()
+@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table", help="How to print.")
+def command(form: str) -> None:
+    """Say what works here, and how to mend what does not."""
+    from kernelmark.doctor.checks import run_checks
+
+    if form == "json":
+        click.echo(json.dumps({"checks": [check._asdict() for check in run_checks()]}, indent=2))
+        return
+    for check in run_checks():
+        status = click.style(f"{check.status:8}", fg=_COLOURS[check.status])
+        click.echo(f"{status}{check.name:16}{printable(check.detail)}")
+        if check.fix:
+            click.echo(f"{'':24}{click.style(check.fix, bold=True)}")

@@ -1,0 +1,214 @@
+"""PyTorch's graph annotation API under its own names, so that a program written for it only changes its imports.
+
+It works on every driver that kernelmark supports, and its scopes are ordinary marks to the rest of kernelmark.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kernelmark.capture import registry
+from kernelmark.capture.stack import Frame
+from kernelmark.capture.values import plain_fields, plain_text
+from kernelmark.files import StrPath
+from kernelmark.frameworks import host
+from kernelmark.live import capturing
+from kernelmark.marks import Mark, checked_lane
+from kernelmark.model import fields
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID
+from kernelmark.model.text import scope_name
+from kernelmark.native import driver
+
+__all__ = [
+    "clear_kernel_annotations",
+    "disable_annotations",
+    "enable_annotations",
+    "export_chrome_trace",
+    "get_kernel_annotations",
+    "get_stream_for_pg",
+    "graph",
+    "is_available",
+    "make_graphed_callables",
+    "mark_kernels",
+    "mark_stream",
+    "remap_to_exec_graph",
+    "resolve_pending_annotations",
+]
+
+_Annotation = dict[str, Any]
+_ANNOTATED_TYPES = RECORDED_TYPES | {"batch_mem_op", "event_record", "wait_event", "host"}
+_FIRST_LANE = 60
+
+_lane_numbers = itertools.count(_FIRST_LANE)
+_lanes: dict[object, int] = {}
+_switch = contextlib.ExitStack()
+
+
+class _Kernels(Mark):
+    __slots__ = ("_annotation", "_backward")
+
+    def __init__(self, annotation: str | Mapping[str, Any], backward: bool) -> None:
+        self._annotation = _as_dict(annotation)
+        self._backward = backward
+        rest = dict(self._annotation)
+        # The name stays a field too, since readers of PyTorch's export look for it there.
+        name = rest.get("name", rest.get("str"))
+        lane = rest.pop("stream", None)
+        names = () if name is None else (scope_name(plain_text(str(name))),)
+        super().__init__(names, plain_fields(rest), None if lane is None else checked_lane(lane))
+
+    def _frame(self) -> Frame:
+        frame = super()._frame()
+        merged = frame.inherited.get("annotation", {}) | self._annotation
+        # As in PyTorch, an outer scope that follows its ops into backward takes the inner ones along.
+        stays_forward = not self._backward and frame.inherited.get("forward_only", True)
+        return frame.hand_down(annotation=merged, forward_only=stays_forward)
+
+
+def _as_dict(annotation: object) -> _Annotation:
+    if isinstance(annotation, str):
+        return {"name": annotation}
+    if isinstance(annotation, Mapping):
+        return dict(annotation)
+    raise KernelmarkError(f"An annotation is a string or a dict, not {type(annotation).__name__}.")
+
+
+def mark_kernels(annotation: str | Mapping[str, Any], *, backward: bool = True) -> Any:
+    """Tag the nodes captured inside. Nested dicts merge, the inner key winning; "stream" is a lane number."""
+    return contextlib.nullcontext() if host.compiling() else _Kernels(annotation, backward)
+
+
+@contextlib.contextmanager
+def mark_stream(stream: Any, annotation: str | Mapping[str, Any]) -> Iterator[None]:
+    """Switch to `stream` and tag its work, on a lane of its own unless it is the current stream. Inserts no waits."""
+    import torch
+
+    tagged = _as_dict(annotation)
+    if stream.cuda_stream != torch.cuda.current_stream().cuda_stream:
+        tagged["stream"] = _lane_of(stream.cuda_stream)
+    with mark_kernels(tagged), torch.cuda.stream(stream):
+        yield
+
+
+def _lane_of(key: object) -> int:
+    if key not in _lanes:
+        _lanes[key] = next(_lane_numbers)
+    return _lanes[key]
+
+
+def get_stream_for_pg(pg_key: str) -> int:
+    """A lane number for a process group."""
+    return _lane_of(pg_key)
+
+
+def is_available() -> bool:
+    """Whether captures can be annotated here."""
+    try:
+        import torch
+
+        return bool(torch.cuda.is_available() and driver.load())
+    except (ImportError, KernelmarkError):
+        return False
+
+
+def graph(cuda_graph: Any, *args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
+    """`torch.cuda.graph`, with PyTorch's opt-in."""
+    import torch
+
+    return (capturing.graph if enable_annotations else torch.cuda.graph)(cuda_graph, *args, **kwargs)
+
+
+def make_graphed_callables(*args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
+    """`torch.cuda.make_graphed_callables`, with PyTorch's opt-in."""
+    import torch
+
+    with capturing.enable() if enable_annotations and not capturing.is_enabled() else contextlib.nullcontext():
+        return torch.cuda.make_graphed_callables(*args, **kwargs)
+
+
+def enable_annotations() -> None:
+    """Annotate every capture that begins from now on."""
+    if not capturing.is_enabled():
+        _switch.enter_context(capturing.enable())
+
+
+def disable_annotations() -> None:
+    _switch.close()
+
+
+def resolve_pending_annotations() -> None:
+    """There is nothing to do: annotations are resolved when their capture ends."""
+
+
+def remap_to_exec_graph(torch_cuda_graph: Any) -> None:
+    """There is nothing to do: executables are looked up when the mapping is asked for."""
+
+
+def clear_kernel_annotations() -> None:
+    registry.clear()
+
+
+def _annotation_of(frame: Frame | None) -> _Annotation:
+    if frame is None:
+        return {}
+    own: _Annotation = frame.inherited.get("annotation", {})
+    if "backward_of" not in frame.inherited:
+        return own
+    forward, around = frame.inherited["backward_of"]
+    if forward is None:
+        # PyTorch gives gradient sums only the scope around `backward()`.
+        return _annotation_of(around)
+    return _annotation_of(around) | own | ({fields.PHASE: fields.BACKWARD} if "annotation" in forward.inherited else {})
+
+
+def get_kernel_annotations() -> dict[int, list[_Annotation]]:
+    """`{exec id << 32 | node id: [annotation]}`.
+
+    Before driver 13.1 the ids come from CUPTI, which makes every later graph launch in the process slower.
+    """
+    mapping: dict[int, list[_Annotation]] = {}
+    for captured in registry.captured():
+        if executable := captured.executable and captured.executable():
+            captured.add_executable(_exec_id(executable))
+        for position, frame in enumerate(captured.frames):
+            node_id, annotation = captured.graph.node_id(position), _annotation_of(frame)
+            if annotation and node_id != UNKNOWN_ID and captured.graph.nodes[position].type in _ANNOTATED_TYPES:
+                mapping |= {exec_id << 32 | node_id: [dict(annotation)] for exec_id in captured.graph.exec_ids}
+    return mapping
+
+
+def _exec_id(executable: int) -> int | None:
+    from kernelmark.record import cupti
+
+    return driver.load().exec_id(executable) if driver.load().has_ids else cupti.load().exec_id(executable)
+
+
+def export_chrome_trace(
+    profiler: Any,
+    path: StrPath,
+    *,
+    cuda_graph_annotations: Mapping[int, list[Any]] | None = None,
+    graph_lanes: str = "none",
+    default_stream: int = 7,
+) -> None:
+    """In place of `profiler.export_chrome_trace(path, ...)`.
+
+    `cuda_graph_annotations` may be left out, which spares the call that finds its ids.
+    """
+    from kernelmark.live import torch_traces
+    from kernelmark.live.mappings import label_with_mapping
+    from kernelmark.write.options import TimelineOptions
+    from kernelmark.write.timeline import write_timeline
+
+    options = TimelineOptions.like_pytorch(graph_lanes, default_stream)
+    if cuda_graph_annotations is None or cuda_graph_annotations == get_kernel_annotations():
+        labelled = torch_traces.label_profiler(profiler)
+    else:
+        own_exec_ids = {exec_id for captured in registry.captured() for exec_id in captured.graph.exec_ids}
+        labelled = label_with_mapping(profiler, cuda_graph_annotations, own_exec_ids)
+    torch_traces.say_warnings(labelled)
+    write_timeline(labelled, path, options)

@@ -1,0 +1,139 @@
+"""The checks. Whatever touches the GPU or imports torch runs in a child process, where it may crash."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from kernelmark._version import __version__
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.native import driver
+from kernelmark.record import layouts, locate
+
+_CHILD_SECONDS = 180
+_VARIABLES = {
+    "TEARDOWN_CUPTI": ("1", "torch.profiler will finalise CUPTI, after which a live graph fails to replay"),
+    "CUDA_INJECTION64_PATH": (None, "that tool takes CUPTI, so no other profiler can record"),
+    "KINETO_USE_DAEMON": (None, "torch attaches CUPTI at start-up, which slows graph launches"),
+    "CUDA_LAUNCH_BLOCKING": ("1", "each launch waits for the GPU, so timings are not typical"),
+    "CUDA_VISIBLE_DEVICES": ("", "every GPU is hidden"),
+}
+"""The value that harms (None for any), and how."""
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+def run_checks() -> Iterator[Check]:
+    yield Check("kernelmark", "ok", f"{__version__} on Python {platform.python_version()}; reading traces works")
+    cuda = None
+    try:
+        cuda = driver.load()
+        yield Check("driver", "ok", f"CUDA {driver.version_text(cuda.version)}")
+    except KernelmarkError as error:
+        yield Check("driver", "note", str(error), "Capture on a GPU machine, and read the files here.")
+    bindings, torch = _version_of("cuda-bindings"), _version_of("torch")
+    yield Check("bindings", "ok", f"ctypes; cuda-bindings is {bindings or 'not installed'}, and is not needed")
+    if torch:
+        yield Check("torch", "ok", torch)
+    else:
+        yield Check("torch", "note", "not installed", "km.graph needs it. CuPy and cuda-python programs use km.watch.")
+    yield from _variables()
+    if cuda is None:
+        yield from _libraries([], None)
+        return
+    yield _ids(cuda, torch)
+    yield from _self_tests(bool(torch))
+
+
+def _version_of(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _variables() -> Iterator[Check]:
+    harmful = [name for name, (bad, _) in _VARIABLES.items() if name in os.environ and bad in (None, os.environ[name])]
+    for name in harmful:
+        yield Check("environment", "problem", f"{name}={os.environ[name]}: {_VARIABLES[name][1]}", f"Unset {name}.")
+    if not harmful:
+        yield Check("environment", "ok", "no variable that disturbs profiling")
+
+
+def _ids(cuda: driver.Driver, torch: str | None) -> Check:
+    graphs = "the driver" if cuda.has_ids else "the launches that a profile sees"
+    detail = f"km.profile gets node ids from CUPTI, and graph ids from {graphs}"
+    if torch and tuple(int(part) for part in torch.split(".")[:2] if part.isdecimal()) < (2, 12):
+        return Check(
+            "ids",
+            "note",
+            f"{detail}; this torch.profiler writes none, so its traces are matched by structure",
+            "If parallel branches have the same kernels, run one replay under km.profile() first.",
+        )
+    return Check("ids", "ok", detail)
+
+
+def _libraries(loaded: list[str], runtime_major: int | None) -> Iterator[Check]:
+    in_use = set(map(os.path.realpath, loaded))
+    paths = [*loaded, *(path for path in locate.installed() if os.path.realpath(path) not in in_use)]
+    for path in paths:
+        major, is_loaded = locate.major_of(path), path in loaded
+        detail = f"{path} ({'loaded' if is_loaded else 'on the path'})"
+        if is_loaded and len(loaded) > 1:
+            yield Check("libcupti", "problem", f"{detail}, beside another", "Take the other off LD_LIBRARY_PATH.")
+        elif major and runtime_major and major != runtime_major:
+            fix = f"Install the libcupti of CUDA {runtime_major}." if is_loaded else None
+            detail += f" is for CUDA {major}, and the runtime is CUDA {runtime_major}"
+            yield Check("libcupti", "problem" if is_loaded else "note", detail, fix)
+        else:
+            yield Check("libcupti", "ok", detail)
+    if not paths:
+        fix = "For km.profile, install the one for your CUDA: nvidia-cuda-cupti (13) or nvidia-cuda-cupti-cu12."
+        yield Check("libcupti", "problem" if runtime_major else "note", "none found", fix)
+
+
+def _self_tests(has_torch: bool) -> Iterator[Check]:
+    ours = _in_child("cupti")
+    yield from _libraries(ours.get("libcupti", []), ours.get("runtime_major"))
+    if (version := ours.get("cupti_version")) and layouts.record_sizes(version) is None:
+        yield Check("record layout", "problem", f"CUPTI {version} is unknown", "Update kernelmark.")
+    if rival := _in_child("subscriber").get("subscriber"):
+        yield Check("subscriber", "problem", rival, "Run without that tool: only one can use CUPTI.")
+    else:
+        yield Check("subscriber", "ok", "no other tool holds CUPTI")
+    yield _outcome("CUPTI recorder", ours)
+    if has_torch:
+        yield _outcome("torch.profiler", _in_child("torch"))
+
+
+def _outcome(name: str, found: dict[str, Any]) -> Check:
+    if "skipped" in found:
+        return Check(name, "note", found["skipped"])
+    if "error" in found:
+        return Check(name, "problem", found["error"], "Mend the problems above, and check that nvidia-smi shows a GPU.")
+    return Check(name, "ok", f"captured, replayed and labelled {found['events']} events by {found['matched_by']}")
+
+
+def _in_child(test: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "kernelmark.doctor.self_test", test]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_CHILD_SECONDS)
+    except subprocess.TimeoutExpired:
+        return {"error": f"the test did not end within {_CHILD_SECONDS} seconds"}
+    try:
+        found: dict[str, Any] = json.loads(child.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        last_words = child.stderr.strip().rpartition("\n")[2]
+        return {"error": f"the test crashed with status {child.returncode}. {last_words}".strip()}
+    return found

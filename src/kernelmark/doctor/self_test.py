@@ -1,0 +1,116 @@
+"""A tiny capture, replay and match, in a process of its own. Prints what it found as one line of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from kernelmark.live.capturing import graph, watch
+from kernelmark.live.profiling import profile
+from kernelmark.marks import mark
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Match
+from kernelmark.native import driver, libraries
+from kernelmark.record import cupti, locate, rivals
+
+_SCOPES = ("first", "second/inner", "third")
+_REPLAYS = 2
+_MULTIPLE_SUBSCRIBERS = 39
+
+
+def _torch_with_gpu() -> Any:
+    with contextlib.suppress(ImportError):
+        torch = importlib.import_module("torch")
+        return torch if torch.cuda.is_available() else None
+    return None
+
+
+def _capture_with_torch(torch: Any) -> Callable[[], object]:
+    values, captured = torch.zeros(1024, device="cuda"), torch.cuda.CUDAGraph()
+    with graph(captured):
+        for name in _SCOPES:
+            with mark(name):
+                values.add_(1)
+    return lambda: (captured.replay(), values)
+
+
+def _capture_with_driver() -> Callable[[], object]:
+    cuda = driver.load()
+    context, stream, captured, executable, memory = c_void_p(), c_void_p(), c_void_p(), c_void_p(), c_uint64()
+    cuda.call("cuInit", 0)
+    cuda.call("cuDevicePrimaryCtxRetain", byref(context), 0)
+    cuda.call("cuCtxSetCurrent", context)
+    cuda.call("cuStreamCreate", byref(stream), 1)
+    cuda.call("cuMemAlloc_v2", byref(memory), c_size_t(4096))
+    cuda.call("cuStreamBeginCapture_v2", stream, 0)
+    with watch(stream.value) as watched:
+        for name in _SCOPES:
+            with mark(name):
+                cuda.call("cuMemsetD8Async", memory, 0, c_size_t(4096), stream)
+    cuda.call("cuStreamEndCapture", stream, byref(captured))
+    cuda.call("cuGraphInstantiateWithFlags", byref(executable), captured, c_uint64(0))
+
+    def replay() -> None:
+        with watched.replaying():
+            cuda.call("cuGraphLaunch", executable, stream)
+
+    return replay
+
+
+def _end_to_end(recorder: str, found: dict[str, Any]) -> None:
+    torch = _torch_with_gpu()
+    if recorder == "torch" and torch is None:
+        found["skipped"] = "this build of torch sees no GPU"
+        return
+    found["runtime_major"] = locate.runtime_major()
+    replay = _capture_with_torch(torch) if torch else _capture_with_driver()
+    if recorder == "cupti":
+        found["cupti_version"] = cupti.load().version
+        # Raises here what `profile` would answer with a quiet change of recorder.
+        _ = cupti.load().record_sizes
+    with profile(recorder) as result:
+        for _replay in range(_REPLAYS):
+            replay()
+    labelled = result._labelled
+    events, attribution = labelled.replay >= 0, labelled.attribution
+    labels = [attribution.table[row].text if row >= 0 else None for row in attribution.label[events].tolist()]
+    if labels != [*_SCOPES] * _REPLAYS:
+        raise KernelmarkError(f"Expected the labels {[*_SCOPES] * _REPLAYS}, got {labels}. {' '.join(result.warnings)}")
+    found |= {"events": len(labels), "matched_by": Match(attribution.match[events][0]).name.lower().replace("_", " ")}
+
+
+def _subscriber(found: dict[str, Any]) -> None:
+    """The only way to find a subscriber is to try to become one, which is safe in this process alone."""
+    driver.load().call("cuInit", 0)
+    if tool := rivals.injected_tool():
+        found["subscriber"] = f"{tool} is attached"
+        return
+    library, handle = cupti.load().library, c_void_p()
+    ignore = ctypes.CFUNCTYPE(None)(lambda: None)
+    status = library.cuptiSubscribe(byref(handle), ignore, None)
+    if status == _MULTIPLE_SUBSCRIBERS:
+        found["subscriber"] = "a tool that is loaded into every process has subscribed to CUPTI"
+    elif not status:
+        library.cuptiUnsubscribe(handle)
+
+
+def main(test: str) -> None:
+    found: dict[str, Any] = {}
+    try:
+        if test == "subscriber":
+            _subscriber(found)
+        else:
+            _end_to_end(test, found)
+    except Exception as error:
+        found["error"] = str(error) or type(error).__name__
+    print(json.dumps(found | {"libcupti": libraries.loaded("libcupti")}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,80 @@
+"""What marks and replays need from whichever framework is loaded. This module never imports one."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from kernelmark.capture import launches
+
+OWN_RANGE = "_kernelmark_own"
+"""Set on our own `record_function` objects, which must not become scopes a second time."""
+
+range_recorders: list[Callable[[str, int, int], None]] = []
+"""Our own profilers, while they record: each takes a range's name, start and end."""
+
+
+def compiling() -> bool:
+    """True only in code that torch.compile is tracing, which folds this to a constant."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def torch_is_profiling() -> bool:
+    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+def open_ranges(names: tuple[str, ...]) -> Callable[[], None] | None:
+    """Show nested ranges in the profilers that are running. Returns what closes them, or None if none runs."""
+    to_torch = torch_is_profiling()
+    if not to_torch and not range_recorders:
+        return None
+    opened = [(name, time.time_ns(), _enter_torch_range(name) if to_torch else None) for name in names]
+
+    def close() -> None:
+        for name, start_ns, torch_range in reversed(opened):
+            if torch_range is not None:
+                torch_range.__exit__(None, None, None)
+            for record in range_recorders:
+                record(name, start_ns, time.time_ns())
+
+    return close
+
+
+def _enter_torch_range(name: str) -> Any:
+    torch_range = sys.modules["torch.autograd.profiler"].record_function(name)
+    setattr(torch_range, OWN_RANGE, True)
+    return torch_range.__enter__()
+
+
+def is_capturing() -> bool:
+    """Whether this thread's current stream in torch or CuPy is in a capture."""
+    torch_cuda, cupy_cuda = sys.modules.get("torch.cuda"), sys.modules.get("cupy.cuda")
+    if torch_cuda is not None and torch_cuda.is_initialized() and torch_cuda.is_current_stream_capturing():
+        return True
+    return cupy_cuda is not None and _cupy_is_capturing(cupy_cuda)
+
+
+def distributed_info() -> dict[str, Any]:
+    """As in the header of torch.profiler's traces. Empty outside a distributed run."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        backend = str(distributed.get_backend())
+        return {"backend": backend, "rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return {"rank": int(rank), "world_size": int(size)} if rank.isdecimal() and size.isdecimal() else {}
+
+
+def _cupy_is_capturing(cupy_cuda: Any) -> bool:
+    try:
+        stream = cupy_cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())
+    except RuntimeError:
+        return False
+
+
+def replays_are_observed() -> bool:
+    return bool(launches.observers) or torch_is_profiling()

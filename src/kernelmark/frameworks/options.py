@@ -1,0 +1,23 @@
+"""Which labels a capture gets besides the user's marks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kernelmark.capture.stack import Frame
+
+
+class Options(NamedTuple):
+    modules: bool = False
+    ops: bool = False
+    collectives: bool = True
+    backward: bool = True
+
+
+_NONE = Options(collectives=False, backward=False)
+
+
+def options_of(frame: Frame | None) -> Options:
+    """Hooks are process-wide, so each looks up what the capture on its own thread asked for."""
+    options: Options = _NONE if frame is None else frame.inherited.get("options", _NONE)
+    return options

@@ -1,0 +1,33 @@
+"""Tells the running profilers which graph a launch belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from kernelmark.capture import launches
+from kernelmark.capture.registry import Captured
+from kernelmark.frameworks import host
+from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER
+
+
+@contextlib.contextmanager
+def replaying(captured: Captured | None) -> Iterator[None]:
+    """Around exactly one launch. `captured` is None for a graph without labels."""
+    for observer in list(launches.observers):
+        observer.before_replay()
+    to_torch = host.torch_is_profiling()
+    marker = captured.graph.marker if captured else UNLABELLED_MARKER
+    close_marker = host.open_ranges((f"{REPLAY_MARKER}{marker}",)) if to_torch else None
+    start_ns = time.time_ns()
+    try:
+        yield
+    finally:
+        launch = launches.Launch(start_ns, time.time_ns(), captured)
+        if close_marker is not None:
+            close_marker()
+    if to_torch:
+        launches.under_torch_profiler.append(launch)
+    for observer in list(launches.observers):
+        observer.after_replay(launch)

@@ -1,0 +1,114 @@
+"""Gives each node the op that launched it, with shapes and the source line."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from kernelmark.capture import stack
+from kernelmark.capture.values import plain_text
+from kernelmark.frameworks import forward_log
+from kernelmark.frameworks import torch_private as private
+from kernelmark.frameworks.op_costs import costs_of
+from kernelmark.model import fields
+from kernelmark.model.errors import warn_of_failure
+
+MODE_SENSITIVE_NODES = re.compile(
+    r"(Atan2|BinaryCrossEntropy\w*|Clamp|CtcLoss|Cum(max|min|prod)|Gather|Index(Select)?|Kthvalue|Linalg(?!VectorNorm)\w+"
+    r"|Masked(Fill|Select)|Max|Median|Min|Mode|Nanmedian|Ormqr|Prod|Sort|Take|Topk|Trace)Backward\d"
+)
+"""Under any dispatch mode these backward formulas launch other kernels, such as a copy for an in-place scatter.
+
+They run without ours, and their op is the autograd node's name."""
+
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+@functools.cache
+def _is_users(code: CodeType) -> bool:
+    return not code.co_filename.startswith(_LIBRARY_FOLDERS) and not code.co_filename.endswith("contextlib.py")
+
+
+def _source_line() -> str | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and not _is_users(frame.f_code):
+        if frame.f_code.co_name == "run_hooked":
+            # Above the backward pass there is only the line that started it.
+            return None
+        frame = frame.f_back
+    return None if frame is None else plain_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+
+def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> object:
+    if types and any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
+        # Let a subclass such as DTensor turn the call into ops on plain tensors, which come back here.
+        return NotImplemented
+    kwargs = kwargs or {}
+    costs, parent = costs_of(op), stack.current()
+    if parent is None or not costs.launches:
+        return op(*args, **kwargs)
+    frame = stack.Frame(parent)
+    stack.enter(frame, frame)
+    try:
+        result = op(*args, **kwargs)
+    finally:
+        stack.leave(frame)
+    try:
+        frame.fields = costs.fields(args, kwargs, result)
+        if source := _source_line() or parent.inherited.get("source"):
+            frame.fields[fields.SOURCE] = source
+            forward_log.note_source(source)
+    except Exception as error:
+        warn_of_failure("Describing an op", error)
+    return result
+
+
+@functools.cache
+def _mode() -> Any:
+    """None if this PyTorch lacks what it takes."""
+    if not all(api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)):
+        return None
+    private.FLOP_FORMULAS.get()
+    mode = type("OpLabels", (private.DISPATCH_MODE.get(),), {"supports_higher_order_operators": True})
+    # Set afterwards, or PyTorch wraps it in a guard that imports the compiler in the middle of the capture.
+    mode.__torch_dispatch__ = _dispatch  # type: ignore[attr-defined]
+    return mode()
+
+
+def start() -> None:
+    """For this thread, and for the backward passes that it starts."""
+    if _mode() is not None:
+        private.PUSH_MODE.get()(_mode())
+
+
+def stop() -> bool:
+    """Returns whether op labels were on."""
+    if _mode() is None:
+        return False
+    top_mode, pop, push = private.TOP_MODE.get(), private.POP_MODE.get(), private.PUSH_MODE.get()
+    above = []
+    while (top := top_mode()) is not None and top is not _mode():
+        above.append(pop())
+    if top is not None:
+        pop()
+    for mode in reversed(above):
+        push(mode)
+    return top is not None
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    was_on = stop()
+    try:
+        yield
+    finally:
+        if was_on:
+            start()

@@ -1,0 +1,84 @@
+"""Joins a trace of this process with this process's labels, and learns from the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from kernelmark.capture import registry
+from kernelmark.capture.launches import Launch
+from kernelmark.capture.registry import Captured
+from kernelmark.match.join import label_trace
+from kernelmark.match.order import record_orders
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Labels
+from kernelmark.model.trace import Ints, Trace
+
+_CLOCK_ERROR_NS = 300_000
+"""torch.profiler converts CPU cycles to wall time, so its times are only close to ours."""
+
+
+def join(
+    trace: Trace, launches: Iterable[Launch], *, same_clock: bool, relabel: Callable[[Labels], Labels] | None = None
+) -> Labelled:
+    """`relabel` may swap the scopes and fields, and must keep the graphs in their order."""
+    labels, captured = registry.snapshot()
+    labels = relabel(labels) if relabel else labels
+    position = {entry: at for at, entry in enumerate(captured)}
+    pairs = _identify(trace, list(launches), same_clock)
+    launched = {correlation: -1 if entry is None else position.get(entry, -1) for correlation, entry in pairs}
+    labelled = label_trace(trace, labels if captured else None, launched, refuse_misfit=False)
+    if len(labelled.replays) and not captured:
+        labelled.warnings.append(
+            "Graphs were replayed, but no capture was watched, so their kernels have no labels. "
+            "Capture with km.graph(g), or call km.enable() before capturing."
+        )
+    _learn(labelled, captured, launched)
+    return labelled
+
+
+def _identify(trace: Trace, launches: list[Launch], same_clock: bool) -> list[tuple[int, Captured | None]]:
+    """Pairs each launch call's correlation with the graph that we saw being launched then."""
+    names = [at for at, name in enumerate(trace.names) if "GraphLaunch" in name]
+    rows = np.flatnonzero(np.isin(trace.calls.name, names) & (trace.calls.duration >= 0))
+    base_ns = trace.header.get("baseTimeNanoseconds", 0)
+    if not len(rows) or not launches or not isinstance(base_ns, int):
+        return []
+    rows = rows[np.argsort(trace.calls.start[rows], kind="stable")]
+    called = trace.calls.start[rows].astype(np.int64) + (trace.origin_ns + base_ns)
+    starts, ends = (np.array([launch[side] for launch in launches], np.int64) for side in (0, 1))
+    calls, ours = _enclosed(called, starts, ends) if same_clock else _in_step(called, starts, ends)
+    correlations = trace.calls.correlation[rows[calls]].tolist()
+    return [(correlation, launches[at].captured) for correlation, at in zip(correlations, ours.tolist(), strict=True)]
+
+
+def _enclosed(called: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    first, after = np.searchsorted(called, starts), np.searchsorted(called, ends, side="right")
+    alone = np.flatnonzero(after - first == 1)
+    return first[alone], alone
+
+
+def _in_step(called: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """By order, and only if both lists have the same launches, one after another."""
+    ours = np.flatnonzero((ends >= called[0] - _CLOCK_ERROR_NS) & (starts <= called[-1] + _CLOCK_ERROR_NS))
+    starts, ends = starts[ours], ends[ours]
+    agree = (
+        len(ours) == len(called)
+        and (starts[1:] >= ends[:-1]).all()
+        and ((called >= starts - _CLOCK_ERROR_NS) & (called <= ends + _CLOCK_ERROR_NS)).all()
+    )
+    return (np.arange(len(ours)), ours) if agree else (ours[:0], ours[:0])
+
+
+def _learn(labelled: Labelled, captured: list[Captured], launched: dict[int, int]) -> None:
+    """What a trace with ids shows makes later traces without them exact."""
+    gpu = labelled.trace.gpu
+    with_ids = np.flatnonzero(gpu.graph_id > 0)
+    if not captured or not len(with_ids):
+        return
+    for event in with_ids[np.unique(gpu.graph_id[with_ids], return_index=True)[1]].tolist():
+        if (graph := launched.get(int(gpu.correlation[event]), -1)) >= 0:
+            captured[graph].add_executable(int(gpu.graph_id[event]))
+    for graph, order in record_orders(labelled).items():
+        captured[graph].graph.record_order = order

@@ -1,0 +1,15 @@
+"""Which shared libraries the process has loaded."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+def loaded(prefix: str) -> list[str]:
+    """The paths of the loaded libraries whose file name starts with `prefix`. Empty where there is no /proc."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    paths = (line[line.index("/") :] for line in lines if f"/{prefix}" in line)
+    return list(dict.fromkeys(path for path in paths if Path(path).name.startswith(prefix)))

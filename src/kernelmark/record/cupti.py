@@ -1,0 +1,111 @@
+"""The CUPTI calls that the recorder makes.
+
+Two are missing on purpose. While anyone holds a subscription (`cuptiSubscribe`), torch.profiler records nothing, for
+good. After `cuptiFinalize`, the next replay of a live graph fails.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import threading
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.record import layouts, locate
+from kernelmark.record.buffers import UnsupportedError
+
+_NOT_COMPATIBLE = 14
+_FLUSH_FORCED = 1
+_DOMAIN = {layouts.DRIVER: 1, layouts.RUNTIME: 2}
+_MOST_CALLBACK_IDS = 2000
+_WORTH_RECORDING = re.compile("Launch|Memcpy|Memset|Synchronize")
+
+
+class Cupti:
+    def __init__(self, library: Any, path: str) -> None:
+        self.library = library
+        self.path = path
+        version = c_uint32()
+        self.call("cuptiGetVersion", byref(version))
+        self.version = version.value
+
+    def call(self, name: str, *args: object) -> None:
+        if status := getattr(self.library, name)(*args):
+            text = c_char_p()
+            self.library.cuptiGetResultString(status, byref(text))
+            cause = text.value.decode() if text.value else status
+            raise KernelmarkError(f"{name} failed with {cause}. Run `kernelmark doctor` to see why.")
+
+    @property
+    def record_sizes(self) -> dict[int, int]:
+        sizes = layouts.record_sizes(self.version)
+        if sizes is None:
+            raise UnsupportedError(
+                f"kernelmark does not know the record layout of CUPTI {self.version} ({self.path}). Update kernelmark."
+            )
+        return sizes
+
+    def exec_id(self, executable: int) -> int | None:
+        """This makes every later graph launch in the process slower, as does any other use of CUPTI."""
+        found = c_uint32()
+        get_id = getattr(self.library, "cuptiGetGraphExecId", None)
+        return None if get_id is None or get_id(c_void_p(executable), byref(found)) else found.value
+
+    @functools.cached_property
+    def call_names(self) -> dict[tuple[int, int], str]:
+        """The calls that launch work or wait for it, by record kind and callback id."""
+        names, text = {}, c_char_p()
+        for kind, domain in _DOMAIN.items():
+            for callback in range(1, _MOST_CALLBACK_IDS):
+                if self.library.cuptiGetCallbackName(domain, callback, byref(text)):
+                    break
+                if _WORTH_RECORDING.search(name := (text.value or b"").decode()):
+                    names[kind, callback] = re.sub(r"(_v\d+|_pt[sd][sz])+$", "", name)
+        return names
+
+    def someone_is_tracing(self) -> bool:
+        """CUPTI refuses serial kernel tracing while anyone has the concurrent kind on, which every profiler uses."""
+        status = self.library.cuptiActivityEnable(layouts.SERIAL_KERNEL)
+        if not status:
+            self.call("cuptiActivityDisable", layouts.SERIAL_KERNEL)
+        return bool(status == _NOT_COMPATIBLE)
+
+    def use_wall_clock(self) -> None:
+        """torch.profiler leaves CUPTI counting CPU cycles, and sets that clock again whenever it starts."""
+        # A native clock: a Python callback would take the GIL inside every traced call.
+        now = ctypes.CDLL("libstdc++.so.6")["_ZNSt6chrono3_V212system_clock3nowEv"]
+        self.call("cuptiActivityRegisterTimestampCallback", now)
+
+    def set_recording(self, on: bool) -> None:
+        # Enabling only the calls that we keep (cuptiActivityEnableRuntimeApi) gave no records at all on CUPTI 13.0.
+        for kind in (*layouts.GPU_KINDS, *layouts.CALL_KINDS):
+            self.call("cuptiActivityEnable" if on else "cuptiActivityDisable", kind)
+
+    def flush(self) -> None:
+        self.call("cuptiActivityFlushAll", _FLUSH_FORCED)
+
+    def take_dropped(self) -> int:
+        dropped = c_size_t()
+        self.library.cuptiActivityGetNumDroppedRecords(None, 0, byref(dropped))
+        return dropped.value
+
+    def next_record(self, buffer: int, valid_bytes: int, offset: int) -> int:
+        """The offset of the record after the one at `offset`, or `valid_bytes` after the last."""
+        record = c_void_p(buffer + offset)
+        if self.library.cuptiActivityGetNextRecord(c_void_p(buffer), c_size_t(valid_bytes), byref(record)):
+            return valid_bytes
+        return (record.value or 0) - buffer
+
+    def thread_id(self, thread: threading.Thread) -> int:
+        """As this CUPTI writes it into call records."""
+        uses_system_ids = c_int()
+        self.library.cuptiGetThreadIdType(byref(uses_system_ids))
+        return ((thread.native_id if uses_system_ids.value else thread.ident) or 0) & 0xFFFFFFFF
+
+
+@functools.cache
+def load() -> Cupti:
+    return Cupti(*locate.open_library())

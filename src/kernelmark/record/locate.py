@@ -1,0 +1,57 @@
+"""Finds the libcupti to use: the one that the process has, else one that matches its CUDA runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.native import driver, libraries
+
+
+def major_of(path: str) -> int | None:
+    """The CUDA major version in a library's name. A name such as libcupti.so.2025.3.1 gives none."""
+    found = re.search(r"\.so\.(\d\d)(\.|$)", path)
+    return int(found[1]) if found else None
+
+
+def runtime_major() -> int:
+    """Of the CUDA runtime that is loaded; where none is, or it is linked statically, of the driver."""
+    majors = filter(None, map(major_of, libraries.loaded("libcudart")))
+    return next(majors, None) or driver.load().version // 1000
+
+
+def installed() -> Iterator[str]:
+    """Each libcupti beside the loaded runtime, in NVIDIA's wheels, on the library path or in a toolkit."""
+    folders = [Path(path).parent for path in libraries.loaded("libcudart")]
+    for entry in sys.path:
+        folders += sorted(Path(entry or ".", "nvidia").glob("*/lib"))
+    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
+    for root in filter(None, [*map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")), sys.prefix, "/usr/local/cuda"]):
+        folders += (Path(root, "extras/CUPTI/lib64"), Path(root, "lib64"), Path(root, "lib"))
+    seen = set()
+    for folder in folders:
+        for path in sorted(folder.glob("libcupti.so.[0-9][0-9]")):
+            if path.resolve() not in seen:
+                seen.add(path.resolve())
+                yield str(path)
+
+
+def open_library() -> tuple[Any, str]:
+    """The library and its path. A second copy beside a loaded one would break both."""
+    major = runtime_major()
+    if present := libraries.loaded("libcupti"):
+        path = next((path for path in present if major_of(path) == major), present[0])
+        return ctypes.CDLL(path), path
+    for path in (*(path for path in installed() if major_of(path) == major), f"libcupti.so.{major}"):
+        try:
+            return ctypes.CDLL(path), path
+        except OSError:
+            continue
+    wheel = "nvidia-cuda-cupti-cu12" if major == 12 else f"'nvidia-cuda-cupti=={major}.*'"
+    raise KernelmarkError(f"No libcupti for CUDA {major} was found. Install one with: pip install {wheel}")

@@ -1,0 +1,168 @@
+"""torch.compile: marks inside it, and modules from its provenance."""
+
+import json
+
+import pytest
+
+import kernelmark as km
+from kernelmark.frameworks import torch_private
+from tests.live.test_automatic_labels import backward_of, captured, runs
+from tests.support.live import events_of, replayed, signatures_of_last_graph
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler(torch, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+def stack_of(torch, first, second):
+    """Matrix products alone, so that the CPU build needs no C++ compiler for it."""
+
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.add_module(first, torch.nn.Linear(64, 32, bias=False))
+            self.add_module(second, torch.nn.Linear(32, 64, bias=False))
+
+        def forward(self, x):
+            return getattr(self, second)(getattr(self, first)(x))
+
+    class Stack(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList([Pair(), Pair()])
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    return Stack().to(torch.test_device)
+
+
+def paths(first, second):
+    return [f"Stack/layers.{number}/{name}" for number in (0, 1) for name in (first, second)]
+
+
+@pytest.fixture
+def x(torch):
+    return torch.ones(16, 64, device=torch.test_device, requires_grad=True)
+
+
+def test_marks_cause_no_graph_break_and_no_recompile(torch, x):
+    graphs, stored = [], km.mark("stored")
+
+    @km.mark("decorated")
+    def inner(values):
+        return values.cos()
+
+    def function(values):
+        with km.mark("a/b", lane=3, layer=1), km.mark({"name": "c"}), stored:
+            return inner(values.sin())
+
+    compiled = torch.compile(function, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    compiled(x)
+    with torch.profiler.profile(), km.mark("outside"):
+        compiled(x)
+    with pytest.warns(km.KernelmarkWarning, match="carries no provenance"):
+        events = replayed(captured(torch, km.mark("outside")(lambda: compiled(x)), modules=True, ops=True))
+    assert len(graphs) == 1
+    assert runs(events) == ["outside"]
+
+
+def test_the_compiler_resumes_after_a_graph_break_inside_a_mark(torch, x):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def function(values):
+        with km.mark("a"):
+            values = values.sin()
+            torch._dynamo.graph_break()
+            return values.cos()
+
+    function(x)
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("how", ["whole", "function", "each layer"])
+def test_a_compiled_model_inside_the_users_capture(torch, x, how):
+    model = stack_of(torch, "up", "down")
+    with km.enable(modules=True, ops=True):
+        for layer in model.layers if how == "each layer" else ():
+            layer.compile()
+        call = {"whole": torch.compile(model), "function": torch.compile(lambda x: model(x)), "each layer": model}[how]
+
+        def step():
+            backward_of(call(x), x)
+
+        captured(torch, step, modules=False, ops=False)
+        plain = signatures_of_last_graph()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            events = replayed(captured(torch, step))
+    assert signatures_of_last_graph() == plain
+    assert runs(events) == paths("up", "down")
+    assert runs(events, "backward") == paths("up", "down")[::-1]
+    assert {key: events[0].fields[key] for key in ("module", "class", "op")} == {
+        "module": "layers.0.up",
+        "class": "Linear",
+        "op": "aten.mm.default",
+    }
+
+
+def test_a_warm_cache_has_the_labels_and_never_those_of_another_model(torch, x):
+    counters, hits = torch._dynamo.utils.counters["inductor"], []
+    for names in ("a", "b"), ("a", "b"), ("c", "d"):
+        torch.compiler.reset()
+        before = counters["fxgraph_cache_hit"]
+        with km.enable(modules=True), torch.no_grad():
+            model = torch.compile(stack_of(torch, *names))
+            assert runs(replayed(captured(torch, lambda model=model: model(x)))) == paths(*names)
+        hits.append(counters["fxgraph_cache_hit"] - before)
+    assert hits == [0, 1, 0]
+
+
+def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
+    from kernelmark.frameworks import torch_compiled
+
+    block = [["L['net']", "Net"], ["L['net'].layers.3", "Block"]]
+    chains = [[*block, [f"L['net'].layers.3.{name}", "Leaf"]] for name in ("norm", "act")]
+
+    def generated():
+        if call := torch_compiled.begin_call(False):
+            call.kernel(json.dumps([chains, ["aten.mul.Tensor", "aten.silu.default"]]))
+            x.sin()
+            call.end()
+
+    (event,) = replayed(captured(torch, generated, modules=True))
+    assert event.label == "Net/layers.3"
+    assert event.fields == {"module": "layers.3", "class": "Block", "owners": ["layers.3.act", "layers.3.norm"]}
+
+
+def test_without_a_way_to_hide_from_the_compiler_we_label_less(torch, x, monkeypatch):
+    monkeypatch.setattr(
+        torch_private, "AROUND_COMPILED_CALL", torch_private.AROUND_COMPILED_CALL._replace(attribute="gone")
+    )
+    model = stack_of(torch, "up", "down")
+    with pytest.warns(km.KernelmarkWarning, match="lest they cause a recompile"):
+        assert runs(replayed(captured(torch, lambda: model(x), modules=True))) == [""]
+
+
+def test_reduce_overhead(torch, x):
+    if torch.test_device == "cpu":
+        pytest.skip("the CPU build makes no graphs of its own")
+    model = stack_of(torch, "up", "down")
+    with km.enable(modules=True):
+        compiled = torch.compile(model, mode="reduce-overhead")
+        with km.profile(skip=3, steps=1) as result:
+            for _ in range(4):
+                model.zero_grad()
+                with km.mark("step"):
+                    output = compiled(x.detach())
+                output.sum().backward()
+                result.step()
+    expected = [f"step/{path}" for path in paths("up", "down")]
+    assert runs(events_of(result)) == expected
+    assert runs(events_of(result), "backward") == expected[::-1]

@@ -1,0 +1,80 @@
+"""Checks our structure layouts against the headers in NVIDIA's wheels, which `make headers` downloads."""
+
+import os
+import re
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kernelmark.native import driver
+from kernelmark.record import layouts
+from tests.support.environment import ROOT, missing
+from tests.support.headers import CUPTI_WHEELS, folder_of
+
+_STRUCTS = {
+    layouts.KERNEL: "Kernel", layouts.MEMCPY: "Memcpy", layouts.MEMSET: "Memset",
+    layouts.PEER_MEMCPY: "MemcpyPtoP", layouts.RUNTIME: "API", layouts.DRIVER: "API",
+}
+_KINDS = {"KERNEL": "CONCURRENT_KERNEL", "SERIAL_KERNEL": "KERNEL", "PEER_MEMCPY": "MEMCPY2"}
+HEADERS = Path(os.environ.get("KERNELMARK_HEADERS", ROOT / ".peers" / "headers"))
+
+
+def evaluate(wheel, header, expressions, tmp_path):
+    """The values of C constant expressions."""
+    folder = folder_of(HEADERS, wheel)
+    if not folder.exists() or not shutil.which("cc"):
+        missing("NVIDIA's headers (`make headers`) or a C compiler are missing")
+    lines = "".join(f'printf("%ld\\n", (long)({expression}));' for expression in expressions)
+    (tmp_path / "a.c").write_text(
+        f"#include <stddef.h>\n#include <stdio.h>\n#include <{header}>\nint main() {{{lines}}}"
+    )
+    subprocess.run(["cc", "-w", "-I", folder, "a.c"], cwd=tmp_path, check=True)
+    return list(map(int, subprocess.check_output([tmp_path / "a.out"]).split()))
+
+
+@pytest.mark.parametrize("wheel", CUPTI_WHEELS)
+def test_cupti_records(wheel, tmp_path):
+    (version,) = evaluate(wheel, "cupti_version.h", ["CUPTI_API_VERSION"], tmp_path)
+    text, expected = (folder_of(HEADERS, wheel) / "cupti_activity.h").read_text(errors="replace"), {}
+    for kind, name in _STRUCTS.items():
+        newest = f"CUpti_Activity{name}" + max(
+            re.findall(rf"}} CUpti_Activity{name}(\d*);", text), key=lambda n: int(n or 0)
+        )
+        expected[f"sizeof({newest})"] = layouts.record_sizes(version)[kind]
+        for field, (offset, form) in layouts.FIELDS[kind].items():
+            expected[f"offsetof({newest}, {field})"] = offset
+            expected[f"sizeof((({newest} *)0)->{field})"] = np.dtype(form).itemsize
+    for ours in "KERNEL", "SERIAL_KERNEL", "MEMCPY", "MEMSET", "PEER_MEMCPY", "RUNTIME", "DRIVER":
+        expected[f"CUPTI_ACTIVITY_KIND_{_KINDS.get(ours, ours)}"] = getattr(layouts, ours)
+    assert dict(zip(expected, evaluate(wheel, "cupti_activity.h", expected, tmp_path), strict=True)) == expected
+
+
+@pytest.mark.parametrize("wheel", [CUPTI_WHEELS[0], CUPTI_WHEELS[-1]])
+@pytest.mark.parametrize(
+    ("layout", "name", "fields"),
+    [
+        (
+            driver.KERNEL_PARAMS,
+            "CUDA_KERNEL_NODE_PARAMS_v2",
+            "func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ kern",
+        ),
+        (driver.MEMCPY_PARAMS, "CUDA_MEMCPY3D", "WidthInBytes Height Depth"),
+        (driver.MEMSET_PARAMS, "CUDA_MEMSET_NODE_PARAMS", "elementSize width height"),
+    ],
+)
+def test_driver_structures(wheel, layout, name, fields, tmp_path):
+    size, *offsets = evaluate(
+        wheel, "cuda.h", [f"sizeof({name})", *(f"offsetof({name}, {f})" for f in fields.split())], tmp_path
+    )
+    memory = bytearray(size)
+    for number, offset in enumerate(offsets, 1):
+        struct.pack_into("<I", memory, offset, number)
+    assert layout.unpack(memory) == tuple(range(1, len(offsets) + 1))
+
+
+def test_other_versions_are_unknown():
+    assert [layouts.record_sizes(version) for version in (17, 25, 130600, 140000)] == [None] * 4

@@ -1,0 +1,425 @@
+"""A CUDA driver and a CUPTI in Python, with the behaviour that the same tests see on a real GPU.
+
+They read and write real memory through the pointers that they are given. A handle that the real driver would crash
+on raises here.
+"""
+
+import ctypes
+import itertools
+import struct
+import threading
+import time
+from ctypes import CFUNCTYPE, POINTER, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from kernelmark.native import driver
+from kernelmark.record import cupti, layouts, locate
+
+KERNEL, MEMCPY, MEMSET, CHILD = 0, 1, 2, 4
+INVALID_VALUE, INVALIDATED = 1, 901
+
+
+def put(address, form, *values):
+    if address:
+        data = struct.pack("=" + form, *values)
+        ctypes.memmove(address, data, len(data))
+
+
+def get(address, form):
+    return struct.unpack("=" + form, ctypes.string_at(address, struct.calcsize("=" + form)))
+
+
+def _as_c(argument):
+    if isinstance(argument, int):
+        assert -(1 << 31) <= argument < 1 << 31, "ctypes would cut this to 32 bits"
+        return argument
+    if isinstance(argument, ctypes.Array):
+        return ctypes.addressof(argument)
+    if hasattr(argument, "_obj"):
+        return ctypes.addressof(argument._obj)
+    return getattr(argument, "value", argument) or 0
+
+
+class Library:
+    """Exports the methods of `owner` whose names start with "cu"."""
+
+    def __init__(self, owner, without=()):
+        self.lock = threading.RLock()
+        for name in dir(owner):
+            if name.startswith("cu") and name not in without:
+                setattr(self, name, self._exported(getattr(owner, name)))
+
+    def _exported(self, method):
+        def call(*arguments):
+            with self.lock:
+                return method(*map(_as_c, arguments)) or 0
+
+        return call
+
+
+@dataclass(eq=False)
+class Node:
+    type: int
+    function: int = 0
+    grid: int = 0
+    bytes: int = 0
+    child: "Graph | None" = None
+    parents: list = field(default_factory=list)
+    children: list = field(default_factory=list)
+    id: int = 0
+    handle: int = 0
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list = field(default_factory=list)
+    made: int = 0
+    original: "Graph | None" = None
+    handle: int = 0
+
+
+class FakeDriver:
+    def __init__(self, version=13000):
+        self.version = version
+        self._objects, self._handles = {}, itertools.count(1 << 40, 64)
+        self._ids, self._correlations = itertools.count(2), itertools.count(1)
+        self._arrays = {}
+        self._busy_until = 0
+        self.counted_nodes = 0
+        """What the calls that take linear time have cost."""
+        self.taps = []
+        """Each gets every call and its GPU events."""
+        newer = ("cuGraphExecGetId", "cuGraphNodeGetLocalId")
+        self.library = Library(self, without=newer if version < 13010 else ())
+
+    def _new(self, thing, out=0):
+        thing.handle = next(self._handles)
+        self._objects[thing.handle] = thing
+        put(out, "Q", thing.handle)
+        return thing
+
+    def function(self, name):
+        return self._new(SimpleNamespace(name=ctypes.create_string_buffer(name))).handle
+
+    def _nothing(self, *arguments):
+        pass
+
+    cuInit = cuCtxSetCurrent = cuDevicePrimaryCtxRelease_v2 = cuGetErrorName = _nothing
+
+    def _anything(self, out, *arguments):
+        self._new(SimpleNamespace(capture=None, tips=[]), out)
+
+    cuDevicePrimaryCtxRetain = cuCtxGetCurrent = cuModuleLoadData = cuMemAlloc_v2 = _anything
+    cuStreamCreate = cuEventCreate = _anything
+
+    def cuDriverGetVersion(self, out):
+        put(out, "i", self.version)
+
+    def cuDeviceGetCount(self, out):
+        put(out, "i", 1)
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        put(active, "i", 0)
+
+    def cuCtxSynchronize(self):
+        time.sleep(max(0, self._busy_until - time.time_ns()) / 1e9)
+
+    def cuModuleGetFunction(self, out, module, name):
+        put(out, "Q", self.function(name))
+
+    def cuFuncGetName(self, out, function):
+        put(out, "Q", ctypes.addressof(self._objects[function].name))
+
+    # Capture
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        capture = SimpleNamespace(id=next(self._ids), graph=self._new(Graph()), valid=True, streams=[])
+        self._join(self._objects[stream], capture)
+
+    def _join(self, stream, capture):
+        if stream.capture is None:
+            stream.capture, stream.tips = capture, []
+            capture.streams.append(stream)
+
+    def cuStreamEndCapture(self, stream, out):
+        capture = self._objects[stream].capture
+        for member in capture.streams:
+            member.capture = None
+        if not capture.valid:
+            self.cuGraphDestroy(capture.graph.handle)
+            return INVALIDATED
+        return put(out, "Q", capture.graph.handle)
+
+    def cuStreamSynchronize(self, stream):
+        if capture := self._objects[stream].capture:
+            capture.valid = False
+            return INVALIDATED
+        return None
+
+    def cuStreamGetCaptureInfo_v3(self, handle, status, capture_id, graph, tips, edge_data, count):
+        stream = self._objects[handle]
+        put(status, "i", 0 if stream.capture is None else 1 if stream.capture.valid else 2)
+        if stream.capture is not None and stream.capture.valid:
+            array = self._arrays[handle] = (c_uint64 * len(stream.tips))(*(node.handle for node in stream.tips))
+            values = stream.capture.id, stream.capture.graph.handle, ctypes.addressof(array), len(array)
+            for out, value in zip((capture_id, graph, tips, count), values, strict=True):
+                put(out, "Q", value)
+
+    def cuEventRecord(self, event, stream):
+        event, stream = self._objects[event], self._objects[stream]
+        event.capture, event.tips = stream.capture, list(stream.tips)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        stream, event = self._objects[stream], self._objects[event]
+        if event.capture is not None:
+            self._join(stream, event.capture)
+            stream.tips = list(dict.fromkeys([*stream.tips, *event.tips]))
+
+    def cuStreamUpdateCaptureDependencies(self, stream, nodes, count, flags):
+        self._objects[stream].tips = [self._objects[node] for node in get(nodes, f"{count}Q")]
+
+    def _add(self, graph, node, parents, out=0):
+        node.parents, node.id = list(parents), graph.made
+        graph.made += 1
+        graph.nodes.append(self._new(node, out))
+        for parent in parents:
+            parent.children.append(node)
+        return node
+
+    def _submit(self, call, handle, node):
+        stream = self._objects[handle]
+        if stream.capture is None:
+            self._run(call, [(node, 0, [])], 0)
+        else:
+            stream.tips = [self._add(stream.capture.graph, node, stream.tips)]
+
+    def cuLaunchKernel(self, function, grid, *rest):
+        self._submit("cuLaunchKernel", rest[6], Node(KERNEL, function, grid))
+
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
+        self._submit("cuMemcpyDtoDAsync_v2", stream, Node(MEMCPY, bytes=size))
+
+    def cuMemsetD8Async(self, target, value, size, stream):
+        self._submit("cuMemsetD8Async", stream, Node(MEMSET, bytes=size))
+
+    # Graphs
+
+    def _clone(self, graph):
+        clone, twins = self._new(Graph(original=graph)), {}
+        for node in graph.nodes:
+            twin = Node(node.type, node.function, node.grid, node.bytes, node.child and self._clone(node.child))
+            twins[node] = self._add(clone, twin, [twins[parent] for parent in node.parents])
+        return clone
+
+    def cuGraphAddChildGraphNode(self, out, graph, parents, count, child):
+        parents = [self._objects[node] for node in get(parents, f"{count}Q")]
+        self._add(self._objects[graph], Node(CHILD, child=self._clone(self._objects[child])), parents, out)
+
+    def cuGraphChildGraphNodeGetGraph(self, node, out):
+        put(out, "Q", self._objects[node].child.handle)
+
+    def cuGraphNodeFindInClone(self, out, node, clone):
+        return 0 if self._objects[node] in self._objects[clone].original.nodes else INVALID_VALUE
+
+    def cuGraphDestroyNode(self, handle):
+        node = self._objects.pop(handle)
+        next(g for g in self._objects.values() if isinstance(g, Graph) and node in g.nodes).nodes.remove(node)
+        for parent in node.parents:
+            parent.children.remove(node)
+        for child in node.children:
+            child.parents.remove(node)
+
+    def cuGraphDestroy(self, graph):
+        for node in self._objects.pop(graph).nodes:
+            del self._objects[node.handle]
+
+    def cuGraphExecDestroy(self, executable):
+        del self._objects[executable]
+
+    def cuGraphGetNodes(self, graph, out, count):
+        nodes = self._objects[graph].nodes
+        self.counted_nodes += len(nodes)
+        if out:
+            put(out, f"{len(nodes)}Q", *(node.handle for node in nodes))
+        put(count, "Q", len(nodes))
+
+    def cuGraphGetEdges_v2(self, graph, sources, targets, data, count):
+        edges = [(parent.handle, node.handle) for node in self._objects[graph].nodes for parent in node.parents]
+        for end, out in enumerate((sources, targets)):
+            put(out, f"{len(edges)}Q", *(edge[end] for edge in edges))
+        put(count, "Q", len(edges))
+
+    def cuGraphNodeGetDependentNodes_v2(self, node, out, data, count):
+        put(count, "Q", len(self._objects[node].children))
+
+    def cuGraphNodeGetType(self, node, out):
+        put(out, "i", self._objects[node].type)
+
+    def cuGraphNodeGetLocalId(self, node, out):
+        put(out, "I", self._objects[node].id)
+
+    def cuGraphKernelNodeGetParams_v2(self, node, out):
+        put(out, "Q6I40x", self._objects[node].function, self._objects[node].grid, 1, 1, 32, 1, 1)
+
+    def cuGraphMemcpyNodeGetParams(self, node, out):
+        put(out, "176x3Q", self._objects[node].bytes, 1, 1)
+
+    def cuGraphMemsetNodeGetParams(self, node, out):
+        put(out, "20xI2Q", 1, self._objects[node].bytes, 1)
+
+    # Replay
+
+    def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        plan = []
+        self._plan(self._objects[graph], plan, [], itertools.count())
+        self._new(SimpleNamespace(id=next(self._ids), plan=plan), out)
+
+    def _plan(self, graph, plan, before, numbers):
+        """Child graphs are numbered after their parent's own nodes, depth first. Returns what comes last."""
+        ids, last = [next(numbers) for _ in range(graph.made)], {}
+        for node in graph.nodes:
+            after = [step for parent in node.parents for step in last[parent]] or before
+            if node.type == CHILD:
+                last[node] = self._plan(node.child, plan, after, numbers)
+            else:
+                plan.append((node, ids[node.id], after))
+                last[node] = [len(plan) - 1]
+        return [step for node in graph.nodes if not node.children for step in last[node]] or before
+
+    def cuGraphExecGetId(self, executable, out):
+        put(out, "I", self._objects[executable].id)
+
+    def cuGraphLaunch(self, executable, stream):
+        self._run("cuGraphLaunch", self._objects[executable].plan, self._objects[executable].id)
+
+    def _run(self, name, plan, graph_id):
+        now = time.time_ns()
+        call = SimpleNamespace(name=name, start=now, end=now + 500, correlation=next(self._correlations))
+        events, streams = [], []
+        for node, node_id, after in plan:
+            start = max([now + 2000, self._busy_until, *(events[step].end + 100 for step in after)])
+            stream = next((at for at, end in enumerate(streams) if end <= start), len(streams))
+            event = SimpleNamespace(node=node, id=node_id, graph=graph_id, stream=7 + stream, start=start)
+            event.end = start + 1000 + 37 * (node_id % 11)
+            event.name = self._objects[node.function].name if node.type == KERNEL else None
+            streams[stream : stream + 1] = [event.end]
+            events.append(event)
+        self._busy_until = max([self._busy_until, *streams])
+        # In a graph that branches, records arrive neither in node order nor by time, but always in the same order.
+        for tap in self.taps:
+            tap(call, sorted(events, key=lambda event: event.stream))
+
+
+_CALLS = ("invalid", "cuLaunchKernel", "cuGraphLaunch", "cuMemcpyDtoDAsync_v2", "cuMemsetD8Async", "cuCtxGetCurrent")
+_Lend = CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
+_Take = CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
+_FORMS = {"u1": "B", "u2": "H", "u4": "I", "u8": "Q", "i8": "q"}
+_UNREAD_KIND, _UNREAD_BYTES = 17, 48
+
+
+class FakeCupti:
+    def __init__(self, cuda, version=130001):
+        self._cuda, self.version = cuda, version
+        self.sizes = {
+            **layouts.record_sizes(130001),
+            **(layouts.record_sizes(version) or {}),
+            _UNREAD_KIND: _UNREAD_BYTES,
+        }
+        self.enabled, self.dropped, self.opened = set(), 0, False
+        self._buffer, self._size, self._used = c_void_p(), c_size_t(), 0
+        self._names = [ctypes.create_string_buffer(name.encode()) for name in _CALLS]
+        cuda.taps.append(self._record)
+        self.library = Library(self)
+
+    def open(self):
+        self.opened = True
+        return self.library, "fake libcupti"
+
+    def cuptiGetVersion(self, out):
+        put(out, "I", self.version)
+
+    def cuptiGetResultString(self, *arguments):
+        pass
+
+    cuptiActivityRegisterTimestampCallback = cuptiGetThreadIdType = cuptiGetResultString
+
+    def cuptiGetGraphExecId(self, executable, out):
+        self._cuda.cuGraphExecGetId(executable, out)
+
+    def cuptiGetCallbackName(self, domain, callback, out):
+        if domain != 1 or callback >= len(_CALLS):
+            return INVALID_VALUE
+        return put(out, "Q", ctypes.addressof(self._names[callback]))
+
+    def cuptiActivityRegisterCallbacks(self, lend, take):
+        self._lend, self._take = _Lend(lend), _Take(take)
+
+    def cuptiActivityEnable(self, kind):
+        if kind == layouts.SERIAL_KERNEL and layouts.KERNEL in self.enabled:
+            return 14
+        return self.enabled.add(kind)
+
+    def cuptiActivityDisable(self, kind):
+        self.enabled.discard(kind)
+
+    def cuptiActivityFlushAll(self, flags):
+        if self._buffer:
+            self._take(None, 0, self._buffer, self._size, self._used)
+        self._buffer.value, self._used = None, 0
+
+    def cuptiActivityGetNumDroppedRecords(self, context, stream, out):
+        put(out, "Q", self.dropped)
+        self.dropped = 0
+
+    def cuptiActivityGetNextRecord(self, buffer, valid_bytes, record):
+        (at,) = get(record, "Q")
+        at += self.sizes[get(at, "I")[0]]
+        return put(record, "Q", at) if at < buffer + valid_bytes else 12
+
+    def _record(self, call, events):
+        if layouts.DRIVER not in self.enabled:
+            return
+        shared = {"correlationId": call.correlation, "threadId": threading.get_ident() & 0xFFFFFFFF}
+        self._write(_UNREAD_KIND)
+        self._write(layouts.DRIVER, cbid=len(_CALLS) - 1, start=call.start, end=call.start)
+        for event in events:
+            node = event.node
+            self._write(
+                {KERNEL: layouts.KERNEL, MEMCPY: layouts.MEMCPY, MEMSET: layouts.MEMSET}[node.type],
+                **shared,
+                start=event.start, end=event.end, streamId=event.stream, bytes=node.bytes,
+                graphId=event.graph, graphNodeId=event.graph << 32 | event.id,
+                gridX=node.grid, gridY=1, gridZ=1, blockX=32, blockY=1, blockZ=1,
+                copyKind=8, srcKind=3, dstKind=3, memoryKind=3,
+                name=ctypes.addressof(event.name) if event.name else 0,
+            )
+        self._write(layouts.DRIVER, **shared, cbid=_CALLS.index(call.name), start=call.start, end=call.end)
+
+    def _write(self, kind, **values):
+        if not self._buffer or self._used + self.sizes[kind] > self._size.value:
+            self.cuptiActivityFlushAll(0)
+            self._lend(self._buffer, self._size, c_size_t())
+        if not self._buffer:
+            self.dropped += 1
+            return
+        record = bytearray(self.sizes[kind])
+        struct.pack_into("=I", record, 0, kind)
+        for name, (offset, form) in layouts.FIELDS.get(kind, {}).items():
+            struct.pack_into("=" + _FORMS[form], record, offset, values.get(name, 0))
+        ctypes.memmove(self._buffer.value + self._used, bytes(record), len(record))
+        self._used += len(record)
+
+
+def install(monkeypatch, driver_version=13000, cupti_version=130001):
+    cuda = FakeDriver(driver_version)
+    cuda.profiler = FakeCupti(cuda, cupti_version)
+    monkeypatch.setattr(driver, "open_library", lambda: cuda.library)
+    monkeypatch.setattr(locate, "open_library", cuda.profiler.open)
+    forget()
+    return cuda
+
+
+def forget():
+    driver.load.cache_clear()
+    cupti.load.cache_clear()

@@ -1,0 +1,40 @@
+"""`python -m tests.support.headers FOLDER` unpacks the C headers of each CUPTI release from NVIDIA's wheels."""
+
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+_CUDA_12 = ("12.0.146", "12.1.105", "12.2.142", "12.3.101", "12.4.127", "12.5.82", "12.6.80", "12.8.90", "12.9.79")
+_CUDA_13 = ("13.0.85", "13.1.115", "13.2.86", "13.3.75", "13.4.92", "13.5.76")
+CUPTI_WHEELS = (
+    *(f"nvidia-cuda-cupti-cu12=={version}" for version in _CUDA_12),
+    *(f"nvidia-cuda-cupti=={version}" for version in _CUDA_13),
+)
+
+
+def folder_of(root, wheel):
+    return Path(root, wheel.partition("==")[2])
+
+
+def _fetch(root, wheel):
+    runtime = wheel.replace("cupti", "runtime").rpartition(".")[0] + ".*"
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", scratch, wheel, runtime], check=True
+        )
+        (unpacked := Path(scratch, "include")).mkdir()
+        for path in Path(scratch).glob("*.whl"):
+            with zipfile.ZipFile(path) as archive:
+                for name in archive.namelist():
+                    if name.endswith(".h") and Path(name).parent.name == "include":
+                        (unpacked / Path(name).name).write_bytes(archive.read(name))
+        unpacked.rename(folder_of(root, wheel))
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    for wanted in CUPTI_WHEELS:
+        if not folder_of(sys.argv[1], wanted).exists():
+            _fetch(sys.argv[1], wanted)
