@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,7 @@ from kernelmark.analyse.table import Placed
 from kernelmark.analyse.tree import Path
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import RECORDED_TYPES
+from kernelmark.model.topology import parents_first
 from kernelmark.model.trace import Ints
 
 Basis = Literal["edges", "stream"]
@@ -67,14 +69,17 @@ class Schedule:
         self.basis = basis
         begins, lengths = (start - start.min()).tolist(), duration.tolist()
         event_of = dict(zip(nodes.tolist(), range(len(nodes)), strict=True))
-        children = _children(parents)
+        edges = [(parent, child) for child, above in enumerate(parents) for parent in above]
+        if len(order := parents_first(len(parents), edges)) < len(parents):
+            raise graphlib.CycleError
+        children = Counter(parent for parent, _ in edges)
         done, segment = [0] * len(parents), [0] * len(parents)
         running = [0] * len(nodes)
         self._parents: list[list[int]] = []
         self._lengths: list[int] = []
-        for node in _in_order(parents, children):
+        for node in order:
             above = parents[node]
-            if len(above) == 1 and len(children[above[0]]) == 1:
+            if len(above) == 1 and children[above[0]] == 1:
                 segment[node], ready = segment[above[0]], done[above[0]]
             else:
                 segment[node], ready = len(self._parents), max(map(done.__getitem__, above), default=0)
@@ -117,27 +122,6 @@ class Schedule:
                 done[segment] += functools.reduce(np.maximum, map(done.__getitem__, above))
         elapsed: Ints = done.max(axis=0)
         return elapsed
-
-
-def _children(parents: list[list[int]]) -> list[list[int]]:
-    children: list[list[int]] = [[] for _ in parents]
-    for node, above in enumerate(parents):
-        for parent in above:
-            children[parent].append(node)
-    return children
-
-
-def _in_order(parents: list[list[int]], children: list[list[int]]) -> list[int]:
-    missing = [len(above) for above in parents]
-    order = [node for node, count in enumerate(missing) if not count]
-    for node in order:
-        for child in children[node]:
-            missing[child] -= 1
-            if not missing[child]:
-                order.append(child)
-    if len(order) < len(parents):
-        raise graphlib.CycleError
-    return order
 
 
 def schedule(labelled: Labelled, part: Part) -> Schedule | str:

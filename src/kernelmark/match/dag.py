@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -10,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from kernelmark.model.labels import RECORDED_TYPES, Graph
+from kernelmark.model.topology import parents_first
 from kernelmark.model.trace import Ints
 
 CONDITIONAL = "conditional"
@@ -60,7 +60,7 @@ class Dag:
         # What a dependency on a node comes to: the node, or for one that leaves no record, its own dependencies.
         stands_for: list[tuple[int, ...]] = [()] * len(graph.nodes)
         room = _MAX_BRIDGED_EDGES + len(graph.edges)
-        for position in _parents_first(graph, above):
+        for position in parents_first(len(graph.nodes), graph.edges):
             direct = above[position]
             if room <= 0:
                 parents: tuple[int, ...] = ()
@@ -117,25 +117,6 @@ class Dag:
                 after = self._mirrored_cover.earlier_relatives(family[::-1])[::-1]
                 self._relatives[key] = self.cover.earlier_relatives(family), after
         return self._relatives[key]
-
-
-def _parents_first(graph: Graph, above: list[list[int]]) -> list[int] | range:
-    """Positions in a topological order that stays as near to the order of capture as it can."""
-    if all(parent < child for parent, child in graph.edges):
-        return range(len(above))
-    below: list[list[int]] = [[] for _ in above]
-    for parent, child in graph.edges:
-        below[parent].append(child)
-    waiting = [len(parents) for parents in above]
-    ready = [position for position, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for child in below[order[-1]]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                heapq.heappush(ready, child)
-    return order
 
 
 def _cover(all_parents: list[tuple[int, ...]]) -> Cover:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID, Graph, Labels
+from kernelmark.model.topology import parents_first
 
 MAX_SCOPE_DEPTH = 1000
 MAX_VALUE_DEPTH = 32
@@ -73,30 +74,13 @@ def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
     for index, (parent, child) in enumerate(graph.edges):
         if not (0 <= parent < size and 0 <= child < size):
             yield f"edges[{index}] is [{parent}, {child}], and there are {size} nodes"
-    if _has_cycle(graph):
+    if len(parents_first(size, graph.edges)) < size:
         yield "edges form a cycle"
     if graph.record_order is not None:
         # Nodes whose ids could not be derived still report some, so an order may hold ids that we do not know.
         strangers = [] if UNKNOWN_ID in ids else [node_id for node_id in graph.record_order if node_id not in ids]
         if strangers:
             yield f"record_order holds {strangers[0]}, which is no node's id"
-
-
-def _has_cycle(graph: Graph) -> bool:
-    if all(parent < child for parent, child in graph.edges):
-        return False
-    children: list[list[int]] = [[] for _ in graph.nodes]
-    waiting = [0] * len(graph.nodes)
-    for parent, child in graph.edges:
-        children[parent].append(child)
-        waiting[child] += 1
-    ready = [position for position, count in enumerate(waiting) if not count]
-    while ready:
-        for child in children[ready.pop()]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                ready.append(child)
-    return any(waiting)
 
 
 def _too_deep(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kernelmark.model.labels import RECORDED_TYPES, Graph
+from kernelmark.model.topology import parents_first
 
 
 def branches(graph: Graph) -> list[int]:
@@ -17,7 +20,7 @@ def branches(graph: Graph) -> list[int]:
     children: list[list[int]] = [[] for _ in range(count)]
     for parent, child in edges:
         children[parent].append(child)
-    order = _topological(children)
+    order = parents_first(count, edges)
     weight = [int(node.type in RECORDED_TYPES) for node in graph.nodes]
     follower = _follow_longest_paths(edges, children, order, weight)
     _use_fewest_paths(follower, children)
@@ -32,22 +35,8 @@ def branches(graph: Graph) -> list[int]:
     return [renumbered[number] for number in branch]
 
 
-def _topological(children: list[list[int]]) -> list[int]:
-    waiting = [0] * len(children)
-    for found in children:
-        for child in found:
-            waiting[child] += 1
-    order = [node for node, parents in enumerate(waiting) if not parents]
-    for node in order:
-        for child in children[node]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                order.append(child)
-    return order
-
-
 def _follow_longest_paths(
-    edges: list[tuple[int, int]], children: list[list[int]], order: list[int], weight: list[int]
+    edges: list[tuple[int, int]], children: list[list[int]], order: Sequence[int], weight: list[int]
 ) -> list[int]:
     """Per node, the next on its path, or -1. The longest path stays whole, as a program's main stream would."""
     before, after = weight.copy(), weight.copy()
@@ -93,7 +82,7 @@ def _search_free_child(
     return -1
 
 
-def _join_paths(follower: list[int], children: list[list[int]], order: list[int]) -> list[int]:
+def _join_paths(follower: list[int], children: list[list[int]], order: Sequence[int]) -> list[int]:
     """Number the paths. One that starts after another has ended reuses its number, as a stream forked again does."""
     branch = [-1] * len(follower)
     # Sets of path ends, as bits: those among each waiting node's ancestors, and those that nothing continues yet.
