@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from kernelmark.result import load
+from tests.read.traces import complete, saved
 from tests.support.altered import NAMES, altered, read, recorded
 
 LLAMA = recorded("llama_infer", "trace"), "-a", recorded("llama_infer", "labels")
@@ -114,6 +115,21 @@ def test_each_side_may_have_its_own_labels(cli, tmp_path):
         row["label"]: row["verdict"] for row in json.loads(done.out)["comparisons"][0]["rows"] if row["change_ns"]
     }
     assert changed == {"net/lm_head": "removed", "net/head": "added"}
+
+
+def test_one_label_file_serves_an_eager_run_and_a_graphed_one(cli, tmp_path):
+    calls = [complete("cuda_runtime", "cudaLaunchKernel", 20 * n + 1, 2, 9, 9, correlation=n) for n in (1, 2)]
+    kernels = [complete("kernel", "k", 20 * n + 5, 4, correlation=n, stream=7) for n in (1, 2)]
+    marks = [complete("user_annotation", "net", 20 * n, 9, 9, 9) for n in (1, 2)]
+    eager = saved(tmp_path, calls + kernels + marks)
+    for sides in (eager, LLAMA[0]), (LLAMA[0], eager):
+        done = cli("diff", *sides, *LLAMA[1:], "--format", "json")
+        assert done.status == 0, done.err
+        rows = [row for each in json.loads(done.out)["comparisons"] for row in each["rows"]]
+        assert "net/lm_head" in {row["label"] for row in rows}
+        assert cli("diff", *sides, "-a", recorded("branches_12", "labels")).status == 2
+    neither = cli("diff", eager, eager, *LLAMA[1:])
+    assert (neither.status, LLAMA[2].name in neither.err) == (2, True)
 
 
 def test_pages_and_timelines_follow_the_suffix(cli, tmp_path):

@@ -56,8 +56,10 @@ def command(
     outputs.check(output, form, filter(None, [before, after, *labels]), force)
     first, second = (labels[0] or None, labels[-1] or None) if labels else (None, None)
     with progress_bar() as progress:
-        sides = Analysis(load(before, first, progress=progress)), Analysis(load(after, second, progress=progress))
-    diff = Diff(*sides, by, fail_above=fail_above, full=full)
+        one = load(before, first, progress=progress, may_be_eager=first == second)
+        # Shared labels must fit one side, so only one may be an eager run.
+        other = load(after, second, progress=progress, may_be_eager=first == second and len(one.replays) > 0)
+    diff = Diff(Analysis(one), Analysis(other), by, fail_above=fail_above, full=full)
     show_warnings(diff.warnings)
     outputs.deliver(diff, output, form)
     if output is not None or form not in (None, "table"):
