@@ -85,6 +85,38 @@ def test_an_interrupted_write_stops_the_helpers(tmp_path, request):
     assert not (tmp_path / "out.json").exists()
 
 
+LATE_EXPORT = """
+import atexit, multiprocessing, sys
+
+def export():
+    import kernelmark
+    from kernelmark.read import helper
+
+    helper.LARGE_BYTES = 0
+    result = kernelmark.load(sys.argv[2])
+    for suffix in ".json.gz", ".json.zst", ".pftrace", ".html":
+        result.export(sys.argv[2] + suffix)
+    print(result.report().to_dict()["gpu"]["events"], flush=True)
+
+if __name__ == "__main__" and sys.argv[1] == "atexit":
+    import threading  # Once it has shut down, `concurrent.futures` can no longer be used.
+
+    atexit.register(export)
+elif __name__ == "__main__":
+    worker = multiprocessing.get_context(sys.argv[1]).Process(target=export, daemon=True)
+    worker.start()
+    worker.join()
+"""
+
+
+@pytest.mark.parametrize("where", ["atexit", "spawn", "fork"])
+def test_reading_and_writing_work_at_exit_and_in_a_daemonic_worker(tmp_path, where):
+    script, source = saved(tmp_path, LATE_EXPORT.encode(), "train.py"), saved(tmp_path, document(EVENTS))
+    done = subprocess.run([sys.executable, script, where, source], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("200\n", "")
+    assert totals(reader.read_trace(f"{source}.json.zst")) == totals(reader.read_trace(source))
+
+
 def test_the_users_script_runs_once(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

@@ -124,7 +124,7 @@ class _Helper:
                     pass_fds=[far_end.fileno(), *self._trays],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 )
-        except OSError:
+        except (OSError, RuntimeError):  # The latter while the interpreter shuts down.
             self.close()
 
     def take(self, job: _Job) -> bool:
