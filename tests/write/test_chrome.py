@@ -203,6 +203,87 @@ def test_arrows_find_their_calls_where_thread_ids_are_text(tmp_path):
     assert (viewer.errors(), viewer.query("select count(*) from flow")) == ({}, [(1,)])
 
 
+def arrow(phase, number, ts, pid, tid):
+    return {"ph": phase, "cat": "ac2g", "name": "ac2g", "id": number, "ts": ts, "pid": pid, "tid": tid, "bp": "e"}
+
+
+STRADDLING = [
+    complete("python_function", "enter", START, 4, 40, 40),
+    complete("user_annotation", "step", START + 2, 20, 40, 40),
+    complete("cpu_op", "aten::mm", START + 5, 5, 40, 40),
+    complete("cuda_runtime", "cudaLaunchKernel", START + 6, 20, 40, 40, correlation=8),
+    arrow("s", 8, START + 6, 40, 40),
+    complete("overhead", "flush", START + 7, 4, 40, 40),
+    complete("python_function", "exit", START + 8, 30, 40, 40),
+    complete("cpu_op", "elsewhere", START + 1, 4, 40, 5_000_000),
+    complete("kernel", "k", START + 30, 1, correlation=8, stream=7),
+    arrow("f", 8, START + 30, 0, 7),
+]
+LAUNCHES = "select a.name tail, b.name head from flow join slice a on a.id = slice_out join slice b on b.id = slice_in"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("block_bytes", [200, 1 << 20])
+def test_host_slices_that_straddle_others_go_to_side_threads_and_come_back(tmp_path, order, block_bytes):
+    path = saved(tmp_path, STRADDLING[::order])
+    first = load(path)
+    for _ in range(2):
+        labelled = label_trace(read_trace(path, block_bytes=block_bytes), None)
+        assert facts(labelled) == facts(first)
+        assert set(labelled.trace.tracks) == set(first.trace.tracks)
+        write_timeline(labelled, path := path.with_name("x" + path.name))
+        viewer = in_perfetto(path)
+        assert (viewer.errors(), viewer.query(LAUNCHES)) == ({}, [("cudaLaunchKernel", "k")])
+        found = viewer.query("select name, ts / 1000, dur / 1000 from slice where category not like 'kernelmark%'")
+        assert sorted(found) == sorted((e["name"], e["ts"], e["dur"]) for e in STRADDLING if e["ph"] == "X")
+    assert viewer.query("select distinct name from thread where tid > 5000000") == [("thread 40: overlapping",)]
+    slim = annotated(path, tmp_path / "slim.json", python_frames=False)
+    assert [e["tid"] for e in slim["traceEvents"] if e.get("cat") == "user_annotation"] == [40]
+    write_timeline(load(path), tmp_path / "out.pftrace")
+    assert in_perfetto(tmp_path / "out.pftrace").query("select tid from thread where tid > 5000000") == []
+
+
+@pytest.mark.parametrize("tid", [-19360192, 0, 140230719428352])
+def test_a_thread_whose_id_perfetto_cannot_hold_gets_its_own_row(tmp_path, tid):
+    events = [
+        complete("cpu_op", "main", START, 4, 40, 40),
+        complete("cuda_runtime", "cudaLaunchKernel", START + 2, 4, 40, tid, correlation=8),
+        arrow("s", 8, START + 2, 40, tid),
+        *STRADDLING[-2:],
+    ]
+    annotated(saved(tmp_path, events), tmp_path / "out.json")
+    viewer = in_perfetto(tmp_path / "out.json")
+    assert (viewer.errors(), viewer.query(LAUNCHES)) == ({}, [("cudaLaunchKernel", "k")])
+    assert viewer.query("select name from thread where tid >= 5000000") == [(f"thread {tid}",)]
+    again = read_trace(tmp_path / "out.json")
+    assert again.tracks[again.calls.track[0]].tid == tid
+
+
+def test_straddling_host_slices_are_kept_without_a_file_too(tmp_path):
+    write_timeline(without_file(load(saved(tmp_path, STRADDLING))), tmp_path / "out.json")
+    viewer = in_perfetto(tmp_path / "out.json")
+    assert (viewer.errors(), viewer.query(LAUNCHES)) == ({}, [("cudaLaunchKernel", "k")])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_events_without_a_time_stay_in_the_file_and_off_the_timeline(tmp_path, order):
+    events = [
+        complete("kernel", "timed", START, 5, stream=7),
+        complete("cuda_runtime", "cudaLaunchKernel", 0, 0, 40, 40, correlation=8),
+        arrow("s", 8, 0, 40, 40),
+        complete("kernel", "k", 0, 0, correlation=8, stream=7),
+        arrow("f", 8, 0, 0, 7),
+        complete("gpu_user_annotation", "step", 0, START + 5),
+        {"ph": "X", "cat": "gpu_memset", "name": "Memset", "pid": 0, "tid": 7, "args": {"stream": 7}},
+    ][::order]
+    written = annotated(saved(tmp_path, events), tmp_path / "out.json")["traceEvents"]
+    assert [(e["name"], e.get("ts")) for e in written if "cat" in e] == [(e["name"], e.get("ts")) for e in events]
+    again = read_trace(tmp_path / "out.json")
+    assert (len(again.gpu), int(again.gpu.timed.sum()), len(again.calls)) == (3, 1, 1)
+    viewer = in_perfetto(tmp_path / "out.json")
+    assert (viewer.errors(), viewer.query("select end_ts - start_ts from trace_bounds")) == ({}, [(5000,)])
+
+
 def test_a_source_that_changed_is_refused_and_leaves_no_output(tmp_path):
     source = saved(tmp_path, document([event()]))
     labelled = load(source)
@@ -253,5 +334,6 @@ def test_columns_are_written_in_the_profilers_spelling(tmp_path):
     slices = [e for e in written if e["ph"] == "X" and not e["cat"].startswith("kernelmark")]
     for found in slices:
         found["args"] = {k: v for k, v in found["args"].items() if k not in ("label", "label_match", "kernelmark")}
-    assert slices == events
+    assert slices == events[:-1]
+    assert [(e["ph"], e["ts"], e["dur"]) for e in gpu_events({"traceEvents": written})][1:] == [("M", 0, 0)]
     assert [(e["ph"], e["id"], e["tid"]) for e in written if e.get("cat") == "ac2g"] == [("s", 8, 40), ("f", 8, 7)]

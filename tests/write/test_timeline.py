@@ -90,7 +90,15 @@ def test_dozens_of_replay_streams_fold_into_the_few_that_were_written(tmp_path):
 
 @both_formats
 @pytest.mark.parametrize(
-    "name", ["hta_v100_ns_annotations", "hta_multirank_rank0", "mlp_rtx5080_graph", "nodeids_split"]
+    "name",
+    [
+        "hta_v100_graphs_2022",
+        "hta_v100_ns_annotations",
+        "hta_multirank_rank0",
+        "mlp_rtx5080_graph",
+        "nodeids_split",
+        "vllm_rocm_piecewise_capture",
+    ],
 )
 def test_a_public_trace_imports_whole(name, suffix, tmp_path):
     source = public_trace(f"{name}.json.gz")
@@ -100,23 +108,20 @@ def test_a_public_trace_imports_whole(name, suffix, tmp_path):
     events = json.loads(gzip.decompress(source.read_bytes()))["traceEvents"]
     found = dict(perfetto.query("select category, count(*) from slice group by 1"))
     expected = Counter(event["cat"] for event in events if event["ph"] == "X")
-    if suffix == ".json" and "python_function" in expected:
-        # JSON leaves host threads as they are, and there a `with record_function` straddles two Python frames.
-        assert (expected - Counter(found)).keys() == {"user_annotation"}
-        perfetto = imported(labelled, tmp_path / "out.json", python_frames=False)
-        found = dict(perfetto.query("select category, count(*) from slice group by 1"))
-        del expected["python_function"]
     assert perfetto.errors() == {}
     assert {category: found[category] for category in expected} == expected
 
 
 @both_formats
-@pytest.mark.parametrize("name", ["string_epoch_times", "negative_duration", "bad_utf8_in_name", "bare_inf"])
+@pytest.mark.parametrize(
+    "name", ["string_epoch_times", "negative_duration", "zero_timestamp", "bad_utf8_in_name", "bare_inf"]
+)
 def test_a_damaged_trace_imports_cleanly(name, suffix, tmp_path):
     labelled = load(DAMAGED / f"{name}.json")
     perfetto = imported(labelled, tmp_path / f"out{suffix}")
     assert perfetto.errors() == {}
     assert_every_gpu_event_is_there(perfetto, labelled)
+    assert perfetto.query("select end_ts - start_ts < 1e6 from trace_bounds") == [(1,)]
 
 
 @both_formats

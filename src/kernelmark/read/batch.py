@@ -78,6 +78,13 @@ class SlicePart(NamedTuple):
     external_id: Ints
 
 
+class FramePart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """pid and tid."""
+
+
 class ArrowPart(NamedTuple):
     start: Ints
     shape: Keyed
@@ -92,6 +99,7 @@ class Batch:
     calls: CallPart
     ranges: RangePart
     slices: SlicePart
+    frames: FramePart
     loose_arrows: ArrowPart
     phased: bool
     """Some event has a "ph", as all do in a trace."""
@@ -141,7 +149,8 @@ class _Events:
         self.roles = self._roles()
 
     def batch(self, inline_annotated: bool) -> Batch:
-        calls, slices, arrows = (self._pick(self._rows(role)) for role in (Role.CALL, Role.SLICE, Role.LOOSE_ARROW))
+        roles = Role.CALL, Role.SLICE, Role.FRAME, Role.LOOSE_ARROW
+        calls, slices, frames, arrows = (self._pick(self._rows(role)) for role in roles)
         call_shapes = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
         return Batch(
             self.roles.tobytes(),
@@ -153,6 +162,7 @@ class _Events:
                 _keyed([(e.name, e.pid, e.tid, e.args.own) for e in slices]),
                 ids([e.args.external_id for e in slices]),
             ),
+            FramePart(*_times(frames), _keyed([(e.pid, e.tid) for e in frames])),
             ArrowPart(nanoseconds([e.ts for e in arrows]), _keyed([(e.pid, e.tid) for e in arrows])),
             phased=any(event.ph for event in self._events),
         )
@@ -167,8 +177,8 @@ class _Events:
 
     def _roles(self) -> NDArray[np.uint8]:
         events = self._events
-        kinds = _keyed([e.cat if e.ph == "X" else (e.ph,) for e in events])
-        known = [role_of("X", kind) if isinstance(kind, str) else role_of(kind[0], "") for kind in kinds.keys]
+        kinds = _keyed([e.cat if e.ph == "X" else (e.ph, e.cat) for e in events])
+        known = [role_of("X", kind) if isinstance(kind, str) else role_of(*kind) for kind in kinds.keys]
         roles: NDArray[np.uint8] = np.array(known, np.uint8)[kinds.rows]
         metadata, arrows = np.flatnonzero(roles == Role.METADATA.value), np.flatnonzero(roles == Role.ARROW.value)
         roles[[row for row in metadata.tolist() if events[row].args.own != -1]] = Role.OWN

@@ -88,13 +88,13 @@ class Group:
 
 class Columns:
     def __init__(self) -> None:
-        self.gpu, self.calls, self.ranges, self.slices, self.loose_arrows = (Group() for _ in range(5))
+        self.gpu, self.calls, self.ranges, self.slices, self.frames, self.loose_arrows = (Group() for _ in range(6))
         self.signatures: Table[Signature | None] = Table()
         self.tracks: Table[Track] = Table()
         self.names: Table[str] = Table()
         self.side_names: Table[str] = Table()
         self.side_tracks: Table[Track] = Table()
-        """These two serve slices and arrows, which only writers look at."""
+        """These two serve slices, frames and arrows, which only writers look at."""
         self.annotations: Table[bytes | None] = Table()
         self.field_sets: list[Fields] = []
         # Batch after batch brings the same keys.
@@ -123,7 +123,9 @@ class Columns:
         self.ranges.add(ranges.start, ranges.duration, sequence=ranges.sequence, **shape, **fields)
         shape = _spread(slices.shape, self._slice_shape, "name", "drawn", "track")
         self.slices.add(slices.start, slices.duration, external_id=slices.external_id, **shape)
-        shape = _spread(arrows.shape, lambda key: (self.side_tracks[track_of(*key)],), "drawn")
+        frames = batch.frames
+        self.frames.add(frames.start, frames.duration, **_spread(frames.shape, self._side_track, "track"))
+        shape = _spread(arrows.shape, self._side_track, "drawn")
         self.loose_arrows.add(arrows.start, np.ones(len(arrows.start), np.int32), **shape)
 
     def origin(self) -> int:
@@ -161,6 +163,9 @@ class Columns:
         name, pid, tid, first_tid = key
         home = track_of(pid, tid if first_tid == -1 else first_tid)
         return self.side_names[name], self.side_tracks[track_of(pid, tid)], self.side_tracks[home]
+
+    def _side_track(self, key: tuple[Any, ...]) -> tuple[int]:
+        return (self.side_tracks[track_of(*key)],)
 
     def _extra(self, key: tuple[bytes, bytes] | None) -> tuple[int, int]:
         collective, annotation = key or (b"", b"")

@@ -6,7 +6,7 @@ the number of an `Entry` in its arg "kernelmark", so the events may be saved aga
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -55,6 +55,14 @@ class SavedVerdict(msgspec.Struct):
     warnings: list[str]
 
 
+class SideThread(NamedTuple):
+    """A made-up thread for host slices that a viewer would drop from their own."""
+
+    pid: int | str
+    tid: int | str
+    home: int | str
+
+
 class Header(msgspec.Struct):
     trace: int
     """The version of this format."""
@@ -72,6 +80,7 @@ class Header(msgspec.Struct):
     """A label file."""
     partial: bool = False
     verdict: SavedVerdict | None = None
+    threads: list[SideThread] = []
 
 
 class _Version(msgspec.Struct):
@@ -140,9 +149,29 @@ def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
         fields = column([item.fields for item in entries])
         trace.gpu.fields = np.where(fields >= 0, fields + len(trace.field_sets), trace.gpu.fields)
         trace.field_sets += header.fields
+    if header.threads:
+        _rejoin_threads(trace, header.threads)
     _move(trace, header.tracks, column([item.track for item in entries]))
     trace.source.first_entry = header.first_entry
     trace.source.added = [header.added[item.added] for item in entries]
+
+
+def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
+    """Leaves a track twice in `trace.tracks`, which `_move` mends."""
+    source: Source = trace.source
+    source.threads = {(pid, tid): home for pid, tid, home in threads}
+
+    def rejoined(track: Track) -> Track:
+        return track._replace(tid=source.threads.get(track[:2], track.tid))
+
+    trace.tracks = list(map(rejoined, trace.tracks))
+    numbers: Table[Track] = Table()
+    renumbered = np.array([numbers[rejoined(track)] for track in source.tracks], np.int32)
+    slices, frames = source.slices, source.frames
+    slices.track, slices.drawn, frames.track, source.arrow_drawn = (
+        renumbered[column] for column in (slices.track, slices.drawn, frames.track, source.arrow_drawn)
+    )
+    source.tracks = list(numbers)
 
 
 def _verdict(saved: SavedVerdict, labels: Labels, name: str) -> Verdict:

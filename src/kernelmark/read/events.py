@@ -35,6 +35,8 @@ class Piece(NamedTuple):
     """Per event, an index into `Source.slices`, or -1."""
     arrow_track: Ints
     """For a loose arrow, an index into `Source.tracks`; else -1."""
+    earlier: Ints
+    """By `Role`, how many events of it the pieces before this one hold."""
 
     def text(self, before: bytes = b"[", after: bytes = b"]") -> bytes:
         """JSON in which only duplicate keys are left to mend."""
@@ -57,8 +59,6 @@ class SourceEvent(msgspec.Struct, gc=False):
     s: Any
     gpu: int
     """For a GPU event, and for an arrow's end that sits on one, the index into `Trace.gpu`; else -1."""
-    text: msgspec.Raw
-    """The whole event."""
 
 
 class _Members(Head, gc=False):
@@ -90,15 +90,15 @@ def iter_batches(trace: Trace, *, progress: Progress = silent) -> Iterator[list[
         except msgspec.ValidationError:
             events = [what_fits(split_object(text), _Members) for text in texts]
         starts, durations = nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
-        origin, own = trace.origin_ns, int(Role.OWN)
-        columns = events, texts, piece.roles.tolist(), piece.gpu.tolist(), starts.tolist(), durations.tolist()
+        origin, own, on_gpu, threads = trace.origin_ns, int(Role.OWN), int(Role.GPU), trace.source.threads
+        columns = events, piece.roles.tolist(), piece.gpu.tolist(), starts.tolist(), durations.tolist()
         yield [
             SourceEvent(
-                e.ph,
+                "X" if role == on_gpu else e.ph,
                 e.cat,
                 e.name,
                 e.pid,
-                e.tid,
+                threads.get((e.pid, e.tid), e.tid) if threads else e.tid,
                 None if start == NO_TIME else start - origin,
                 None if duration == NO_TIME else duration,
                 args if (args := bytes(e.args)).startswith(b"{") else b"{}",
@@ -106,9 +106,8 @@ def iter_batches(trace: Trace, *, progress: Progress = silent) -> Iterator[list[
                 e.bp,
                 e.s,
                 gpu,
-                text,
             )
-            for e, text, role, gpu, start, duration in zip(*columns, strict=True)
+            for e, role, gpu, start, duration in zip(*columns, strict=True)
             if role != own
         ]
 
@@ -118,14 +117,13 @@ def iter_pieces(trace: Trace, stage: str, progress: Progress) -> Iterator[Piece]
     loose_gpu = source.arrow_targets(trace.gpu.start, source.gpu_drawn, source.gpu_tracks)
     loose_slice = source.arrow_targets(source.slices.start, source.slices.drawn, source.tracks)
     loose_slice[loose_gpu >= 0] = -1
-    done = dict.fromkeys((Role.GPU, Role.SLICE, Role.LOOSE_ARROW), 0)
+    earlier = np.zeros(len(Role), np.int64)
     for extent, data in source.pieces(stage, progress):
         roles = np.frombuffer(extent.roles, np.uint8)
         numbers = {}
-        for role, count in done.items():
+        for role in Role.GPU, Role.SLICE, Role.LOOSE_ARROW:
             found = roles == role
-            numbers[role] = np.where(found, count + np.cumsum(found) - 1, -1)
-            done[role] += int(found.sum())
+            numbers[role] = np.where(found, earlier[role] + np.cumsum(found) - 1, -1)
         gpu, slices = numbers[Role.GPU], numbers[Role.SLICE]
         attached, loose = np.flatnonzero(roles == Role.ARROW), np.flatnonzero(roles == Role.LOOSE_ARROW)
         for column, targets in (gpu, loose_gpu), (slices, loose_slice):
@@ -134,7 +132,8 @@ def iter_pieces(trace: Trace, stage: str, progress: Progress) -> Iterator[Piece]
         arrow_track = np.full(len(roles), -1, np.int32)
         arrow_track[loose] = source.arrow_drawn[numbers[Role.LOOSE_ARROW][loose]]
         if len(roles):
-            yield Piece(extent, data, roles, gpu, slices, arrow_track)
+            yield Piece(extent, data, roles, gpu, slices, arrow_track, earlier)
+        earlier = earlier + np.bincount(roles, minlength=len(Role))
 
 
 def times_of(text: bytes) -> tuple[Ints, Ints]:

@@ -55,7 +55,9 @@ class Role(enum.IntEnum):
 def role_of(phase: str, category: str) -> Role:
     category = category.lower()
     if phase == "M":
-        return Role.METADATA
+        # An event that has no time is written as metadata, which viewers do not draw.
+        role = role_of("X", category)
+        return role if role in (Role.GPU, Role.CALL, Role.RANGE) else Role.METADATA
     if phase in ("s", "t", "f"):
         return Role.ARROW
     if phase != "X":

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
-from kernelmark.model.trace import Ints, Track, no_ints
+from kernelmark.model.trace import Bools, Ints, Track, no_ints
 from kernelmark.read import pieces
 from kernelmark.read.stream import open_stream
 
@@ -53,6 +53,16 @@ class Slices:
 
 
 @dataclass
+class Frames:
+    """The events with `Role.FRAME`, in file order."""
+
+    start: Ints
+    duration: Ints
+    track: Ints
+    """Indexes `Source.tracks`."""
+
+
+@dataclass
 class Source:
     path: str
     stamp: tuple[int, int] | None
@@ -62,7 +72,9 @@ class Source:
     names: list[str]
     tracks: list[Track]
     slices: Slices
+    frames: Frames
     arrow_start: Ints
+    arrow_timed: Bools
     arrow_drawn: Ints
     """Per event with `Role.LOOSE_ARROW`, an index into `tracks`."""
     gpu_drawn: Ints
@@ -73,6 +85,8 @@ class Source:
     first_entry: int = 0
     added: list[list[str]] = field(default_factory=list)
     """From `first_entry` on, by the number in a GPU event's own arg: the keys that its args gained."""
+    threads: dict[tuple[object, object], int | str] = field(default_factory=dict)
+    """By pid and tid, the thread whose overlapping slices an earlier labelling put there. The columns have that one."""
 
     def pieces(self, stage: str, progress: Progress = silent) -> Iterator[tuple[Extent, bytes]]:
         if self.stamp is None:

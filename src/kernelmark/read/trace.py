@@ -18,7 +18,7 @@ from kernelmark.read.batch import Batch, parse
 from kernelmark.read.columns import Columns
 from kernelmark.read.envelope import Envelope
 from kernelmark.read.mend import Repair, Repairs
-from kernelmark.read.source import Extent, Slices, Source, stamp_of
+from kernelmark.read.source import Extent, Frames, Slices, Source, stamp_of
 from kernelmark.read.stream import BLOCK_BYTES, Stream, open_stream
 
 
@@ -120,7 +120,9 @@ class _Reading:
             list(columns.side_names),
             list(columns.side_tracks),
             Slices(**columns.slices.finish(origin)),
+            Frames(**columns.frames.finish(origin)),
             arrow_start=arrows["start"],
+            arrow_timed=arrows["duration"] >= 0,
             arrow_drawn=arrows["drawn"],
             gpu_drawn=gpu["track"],
             gpu_tracks=list(columns.tracks),

@@ -20,6 +20,7 @@ from kernelmark.write.chrome_columns import recorded_events
 from kernelmark.write.chrome_marks import Marks
 from kernelmark.write.chrome_rewrite import Rewrite
 from kernelmark.write.chrome_text import SEPARATOR, TIME, Time, fill, literal, metadata, time_shift
+from kernelmark.write.chrome_threads import SideThreads
 from kernelmark.write.layout import Layout
 
 _BASE_TIME = "baseTimeNanoseconds"
@@ -31,30 +32,31 @@ def write_chrome(labelled: Labelled, layout: Layout, path: StrPath, *, progress:
     marks = Marks(labelled, layout)
     shift = time_shift(trace)
     stage = f"Writing {os.path.basename(path)}"
+    threads = SideThreads(trace, layout)
     if trace.source is None:
-        events = recorded_events(trace, layout, marks, trace.origin_ns - shift, stage, progress)
+        events = recorded_events(trace, layout, marks, threads, trace.origin_ns - shift, stage, progress)
     else:
-        events = Rewrite(trace, layout, marks, shift).events(stage, progress)
+        events = Rewrite(trace, layout, marks, threads, shift).events(stage, progress)
     with atomic_output(path) as file, contextlib.closing(events):
         file.write(b"{\n")
-        for key, value in _header(labelled, layout, marks, shift).items():
+        for key, value in {**_header(labelled, layout, shift), OWN_KEY: marks.header(threads.found)}.items():
             file.write(b"  %s: %s,\n" % (msgspec.json.encode(key), msgspec.json.encode(value)))
         file.write(b'  "traceEvents": [')
         started = False
-        for part in events, _spans(layout, trace.origin_ns - shift), _titles(layout):
+        for part in events, _spans(layout, trace.origin_ns - shift), _titles(layout, threads):
             for text in filter(None, part):
                 file.write(text if started else text.lstrip()[1:])
                 started = True
         file.write(b"\n  ]\n}\n")
 
 
-def _header(labelled: Labelled, layout: Layout, marks: Marks, shift: int) -> dict[str, Any]:
+def _header(labelled: Labelled, layout: Layout, shift: int) -> dict[str, Any]:
     header = {**labelled.trace.header, **layout.header}
     if shift:
         header[_BASE_TIME] = (whole_number(header.get(_BASE_TIME)) or 0) + shift
     if labelled.trace.source is not None and labelled.trace.source.added and INLINE_FLAG not in layout.header:
         header.pop(INLINE_FLAG, None)
-    return {**header, OWN_KEY: marks.header()}
+    return header
 
 
 def _spans(layout: Layout, offset: int) -> Iterator[bytes]:
@@ -67,7 +69,9 @@ def _spans(layout: Layout, offset: int) -> Iterator[bytes]:
         yield from fill(form, [spans.kind, spans.row], [Time(spans.start, offset), Time(spans.duration)])
 
 
-def _titles(layout: Layout) -> Iterable[bytes]:
+def _titles(layout: Layout, threads: SideThreads) -> Iterable[bytes]:
+    for thread, title in zip(threads.found, threads.titles, strict=True):
+        yield metadata("thread_name", thread.pid, thread.tid, {"name": title, OWN_ARG: 1})
     # A generator, because writing the events adds rows.
     for row in layout.rows:
         yield metadata("thread_name", row.pid, row.tid, {"name": row.title, OWN_ARG: 1})

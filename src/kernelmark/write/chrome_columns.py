@@ -9,8 +9,10 @@ import numpy as np
 
 from kernelmark.model.progress import Progress
 from kernelmark.model.trace import Bools, Calls, Ints, RangeKind, Ranges, Trace, Track
+from kernelmark.read.schema import Role
 from kernelmark.write.chrome_marks import Marks
-from kernelmark.write.chrome_text import SEPARATOR, TIME, Time, fill, literal, metadata
+from kernelmark.write.chrome_text import SEPARATOR, TIME, UNDRAWN, Time, fill, literal, metadata
+from kernelmark.write.chrome_threads import SideThreads
 from kernelmark.write.layout import Layout
 
 _GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
@@ -25,15 +27,15 @@ _STEP_EVENTS = 1 << 18
 
 
 def recorded_events(
-    trace: Trace, layout: Layout, marks: Marks, offset: int, stage: str, progress: Progress
+    trace: Trace, layout: Layout, marks: Marks, threads: SideThreads, offset: int, stage: str, progress: Progress
 ) -> Generator[bytes, None, None]:
     """`offset` is what to add to a start to get its `ts`."""
     yield from _titles(trace)
-    yield from _ranges(trace, layout, offset)
+    yield from _ranges(trace, layout, threads, offset)
     calls = np.flatnonzero(_kept(layout, trace.calls))
     launched = np.unique(trace.gpu.correlation[(marks.index >= 0) & trace.gpu.timed])
     linked = np.intersect1d(launched[launched >= 0], trace.calls.correlation[calls])
-    yield from _calls(trace, calls, linked, offset)
+    yield from _calls(trace, calls, threads, linked, offset)
     for first in range(0, len(trace.gpu), _STEP_EVENTS):
         rows = first + np.flatnonzero(marks.index[first : first + _STEP_EVENTS] >= 0)
         yield from _gpu_events(trace, marks, rows, linked, offset)
@@ -60,8 +62,8 @@ def _kept(layout: Layout, events: Calls | Ranges) -> Bools:
     return kept
 
 
-def _opening(category: str, name: str, pid: int | str, tid: int | str) -> bytes:
-    members = literal({"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid})[:-1]
+def _opening(category: str, name: str, pid: int | str, tid: int | str, phase: str = "X") -> bytes:
+    members = literal({"ph": phase, "cat": category, "name": name, "pid": pid, "tid": tid})[:-1]
     return b'%s%s,"ts":%s,"dur":%s' % (SEPARATOR, members, TIME, TIME)
 
 
@@ -83,21 +85,23 @@ _NO_ARROW = b"%.0a" * 3
 """Takes an arrow's time and id, and writes nothing."""
 
 
-def _ranges(trace: Trace, layout: Layout, offset: int) -> Iterator[bytes]:
-    def form(kind: int, name: int, track: int, fields: int, sequenced: int) -> bytes:
-        opening = _opening(_RANGE_CATEGORIES[RangeKind(kind)], trace.names[name], *trace.tracks[track][:2])
+def _ranges(trace: Trace, layout: Layout, threads: SideThreads, offset: int) -> Iterator[bytes]:
+    def form(kind: int, name: int, track: int, fields: int, sequenced: int, side: int) -> bytes:
+        place = threads.found[side] if side >= 0 else trace.tracks[track]
+        opening = _opening(_RANGE_CATEGORIES[RangeKind(kind)], trace.names[name], place.pid, place.tid)
         return opening + _args(trace.field_sets[fields] if fields >= 0 else {}, "Sequence number", sequenced)
 
     ranges = trace.ranges
     rows = np.flatnonzero(_kept(layout, ranges) & (layout.options.python_frames | (ranges.kind != RangeKind.MODULE)))
     sequence = _at(ranges.sequence, rows)
     kinds = [ranges.kind[rows], ranges.name[rows], ranges.track[rows], _at(ranges.fields, rows), _flag(sequence >= 0)]
+    kinds.append(threads.column(Role.RANGE, len(ranges))[rows])
     return fill(form, kinds, [Time(ranges.start[rows], offset), Time(ranges.duration[rows]), sequence])
 
 
-def _calls(trace: Trace, rows: Ints, linked: Ints, offset: int) -> Iterator[bytes]:
-    def form(name: int, track: int, correlated: int, launches: int) -> bytes:
-        title, (pid, tid) = trace.names[name], trace.tracks[track][:2]
+def _calls(trace: Trace, rows: Ints, threads: SideThreads, linked: Ints, offset: int) -> Iterator[bytes]:
+    def form(name: int, track: int, correlated: int, launches: int, side: int) -> bytes:
+        title, (pid, tid) = trace.names[name], (threads.found[side] if side >= 0 else trace.tracks[track])[:2]
         category = "cuda_driver" if title.startswith("cu") and not title.startswith("cuda") else "cuda_runtime"
         call = _opening(category, title, pid, tid) + _args({}, "correlation", correlated)
         return call + (_arrow("s", pid, tid) if launches else _NO_ARROW)
@@ -105,11 +109,14 @@ def _calls(trace: Trace, rows: Ints, linked: Ints, offset: int) -> Iterator[byte
     calls = trace.calls
     correlation, start = calls.correlation[rows], Time(calls.start[rows], offset)
     kinds = [calls.name[rows], calls.track[rows], _flag(correlation >= 0), _flag(np.isin(correlation, linked))]
+    kinds.append(threads.column(Role.CALL, len(calls))[rows])
     return fill(form, kinds, [start, Time(calls.duration[rows]), correlation, start, correlation])
 
 
 def _gpu_events(trace: Trace, marks: Marks, rows: Ints, linked: Ints, offset: int) -> Iterator[bytes]:
-    def form(number: int, signature: int, graph: int, node: int, fields: int, correlated: int, launched: int) -> bytes:
+    def form(
+        number: int, signature: int, graph: int, node: int, fields: int, correlated: int, launched: int, drawn: int
+    ) -> bytes:
         mark, (kind, name, grid, block, size) = marks.found[number], trace.signatures[signature]
         home: Track = mark.home
         args = {"device": home.device, "stream": home.stream, "grid": grid, "block": block, "bytes": size}
@@ -117,7 +124,7 @@ def _gpu_events(trace: Trace, marks: Marks, rows: Ints, linked: Ints, offset: in
             args |= {"graph id": graph, "graph node id": graph << 32 | node if node >= 0 else None if graph else 0}
         own = {key: value for key, value in args.items() if value is not None}
         own |= trace.field_sets[fields] if fields >= 0 else {}
-        event = _opening(_GPU_CATEGORIES[kind], name, home.pid, mark.tid)
+        event = _opening(_GPU_CATEGORIES[kind], name, home.pid, mark.tid, "X" if drawn else UNDRAWN)
         event += _args(own | marks.args(mark, own), "correlation", correlated)
         return event + (_arrow("f", home.pid, mark.tid) if launched else _NO_ARROW)
 
@@ -126,7 +133,7 @@ def _gpu_events(trace: Trace, marks: Marks, rows: Ints, linked: Ints, offset: in
     # A start and a duration of 0 is how the profiler spells an event that it could not time.
     start = Time(np.where(timed, gpu.start[rows].astype(np.int64) + offset, 0))
     kinds = [marks.index[rows], gpu.signature[rows], gpu.graph_id[rows], gpu.node_id[rows], _at(gpu.fields, rows)]
-    kinds += [_flag(correlation >= 0), _flag(timed & np.isin(correlation, linked))]
+    kinds += [_flag(correlation >= 0), _flag(timed & np.isin(correlation, linked)), _flag(timed)]
     return fill(form, kinds, [start, Time(np.maximum(gpu.duration[rows], 0)), correlation, start, correlation])
 
 

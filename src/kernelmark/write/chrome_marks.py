@@ -13,7 +13,7 @@ from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Track
 from kernelmark.read.columns import Table
-from kernelmark.read.embedded import TRACE_VERSION, Entry, Header, SavedVerdict
+from kernelmark.read.embedded import TRACE_VERSION, Entry, Header, SavedVerdict, SideThread
 from kernelmark.read.schema import ADDED_ARG, OWN_ARG
 from kernelmark.write.args import ORIGINAL_STREAM, gained_args
 from kernelmark.write.intervals import distinct
@@ -52,7 +52,7 @@ class Marks:
         self._find()
         self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
 
-    def header(self) -> Header:
+    def header(self, threads: list[SideThread]) -> Header:
         labelled = self._labelled
         return Header(
             TRACE_VERSION,
@@ -65,6 +65,7 @@ class Marks:
             msgspec.Raw(msgspec.json.encode(labelled.attribution.labels.document())),
             labelled.trace.partial,
             self._verdict() if self._layout.window is None else None,
+            threads,
         )
 
     def _verdict(self) -> SavedVerdict:

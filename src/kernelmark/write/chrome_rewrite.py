@@ -18,10 +18,11 @@ from kernelmark.read.helper import work_ahead
 from kernelmark.read.keys import Offsets, hashes_of, locate
 from kernelmark.read.mend import without_duplicates
 from kernelmark.read.numbers import NO_TIME, nanoseconds, one_time
-from kernelmark.read.schema import OWN_ARG, Role, decode_odd_event, split_object
+from kernelmark.read.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
 from kernelmark.read.source import Source
 from kernelmark.write.chrome_marks import Marks
-from kernelmark.write.chrome_text import SEPARATOR, TIME, microseconds
+from kernelmark.write.chrome_text import SEPARATOR, TIME, UNDRAWN, microseconds
+from kernelmark.write.chrome_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.write.layout import Bystander, Layout, Placed
 
 _ROW_METADATA = ("thread_name", "thread_sort_index")
@@ -29,23 +30,26 @@ _encode = msgspec.json.encode
 
 
 class Rewrite:
-    def __init__(self, trace: Trace, layout: Layout, marks: Marks, shift: int) -> None:
+    def __init__(self, trace: Trace, layout: Layout, marks: Marks, threads: SideThreads, shift: int) -> None:
         self._trace = trace
         self._source: Source = trace.source
         self._layout = layout
         self._marks = marks
+        self._threads = threads
         self._shift = shift
+        self._untimed = _untimed_events(trace)
+        self._side_tids = _objects([_encode(thread.tid) for thread in threads.found])
+        self._former_tids = {_encode(tid) for _, tid in self._source.threads}
         # The last of each serves the index -1.
         self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
         self._streams = _objects([*map(marks.stream_text, marks.found), b""])
         self._changes = np.array([*(mark.entry >= 0 or self._source.moved for mark in marks.found), False])
-        drawn = {(track.pid, track.tid) for track in self._source.gpu_tracks if track.device is not None}
-        self._gpu_rows = layout.streams | drawn
+        self._gpu_rows = gpu_rows(trace, layout)
         self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
         self._placed = self._place_bystanders()
         # In 2020 the profiler wrote a thread's id as text on its calls and as a number on their arrows.
-        threads = {track[:2] for track in trace.tracks}
-        misspelt = (t[:2] not in threads and (t.pid, str(t.tid)) in threads for t in self._source.tracks)
+        known = {track[:2] for track in trace.tracks}
+        misspelt = (t[:2] not in known and (t.pid, str(t.tid)) in known for t in self._source.tracks)
         self._misspelt = np.array([*misspelt, False])
         self._held: dict[int, bytes] = {}
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
@@ -90,6 +94,10 @@ class Rewrite:
         changed = self._changes[mark]
         parsed = odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
         parsed |= changed & is_gpu & ((stream[0] < 0) | clashes | self._source.moved)
+        thread, untimed = _picked(self._threads.moves, piece), _picked(self._untimed, piece) >= 0
+        parsed |= ((thread >= 0) & (tid[0] < 0)) | untimed
+        if self._former_tids:
+            parsed |= [text[a:b] in self._former_tids for a, b in zip(tid[0].tolist(), tid[1].tolist(), strict=True)]
         parsed &= ~dropped
         spliced = ~(parsed | dropped)
 
@@ -98,6 +106,8 @@ class Rewrite:
         edits.add(tid[0][rows], tid[1][rows], self._tids[mark[rows]])
         rows = rows[is_gpu[rows]]
         edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
+        rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
+        edits.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
         shifts = self._shifts(piece)
         if ts is not None:
             self._rebase(text, *ts, spliced & shifts, edits)
@@ -105,10 +115,12 @@ class Rewrite:
         before = np.append(0, ends[:-1])
         edits.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
         rows = np.flatnonzero(parsed)
-        events = [
-            self._reparsed(text[start:end], piece, row, int(mark[row]), odd[row], shifts[row])
-            for row, start, end in zip(rows.tolist(), starts[rows].tolist(), ends[rows].tolist(), strict=True)
-        ]
+        events = []
+        for row, start, end in zip(rows.tolist(), starts[rows].tolist(), ends[rows].tolist(), strict=True):
+            members: Members = split_object(without_duplicates(text[start:end]) if odd[row] else text[start:end])
+            self._set_time(members, shifts[row], untimed[row])
+            self._set_thread(members, int(piece.arrow_track[row]), int(thread[row]))
+            events.append(self._reparsed(members, piece, row, int(mark[row])))
         edits.add(before[rows], ends[rows], _objects(events))
         return edits.apply(text)
 
@@ -142,13 +154,25 @@ class Rewrite:
         rebased = ((TIME + b" ") * len(halves)) % tuple(halves.ravel().tolist())
         edits.add(start[late], end[late], _objects(rebased.split()))
 
-    def _reparsed(self, text: bytes, piece: Piece, row: int, number: int, odd: bool, shifts: bool) -> bytes:
-        """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
-        event: Members = split_object(without_duplicates(text) if odd else text)
-        if shifts and "ts" in event and (time := one_time(event["ts"])) >= self._shift:
+    def _set_time(self, event: Members, shifts: bool, untimed: bool) -> None:
+        time = one_time(event.get("ts", NULL))
+        if untimed and (time == NO_TIME or (time == 0 and self._trace.origin_ns)):
+            event["ph"] = UNDRAWN
+        elif shifts and time >= self._shift:
             event["ts"] = msgspec.Raw(microseconds(time - self._shift))
-        if self._misspelt[track := piece.arrow_track[row]]:
-            event["tid"] = str(self._source.tracks[track].tid)
+
+    def _set_thread(self, event: Members, arrow_track: int, side_thread: int) -> None:
+        if side_thread >= 0:
+            event["tid"] = self._threads.found[side_thread].tid
+        elif self._misspelt[arrow_track]:
+            event["tid"] = str(self._source.tracks[arrow_track].tid)
+        elif self._former_tids:
+            drawn = decode_odd_event(_encode(event))
+            if (home := self._source.threads.get((drawn.pid, drawn.tid))) is not None:
+                event["tid"] = home
+
+    def _reparsed(self, event: Members, piece: Piece, row: int, number: int) -> bytes:
+        """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
         if self._changes[number]:
             mark = self._marks.found[number]
             event["tid"] = mark.tid
@@ -189,6 +213,25 @@ class _Edits:
         ]
         parts[1::2] = texts[order].tolist()
         return b"".join(parts)
+
+
+def _untimed_events(trace: Trace) -> dict[Role, Picks]:
+    source: Source = trace.source
+    timed = {role: table.duration >= 0 for role, table in host_tables(trace).items()}
+    timed |= {Role.GPU: trace.gpu.timed, Role.LOOSE_ARROW: source.arrow_timed}
+    return {role: Picks(rows, rows) for role in timed if len(rows := np.flatnonzero(~timed[role]))}
+
+
+def _picked(picks: dict[Role, Picks], piece: Piece) -> Ints:
+    """Per event, its value or -1. An arrow has that of the event that it sits on."""
+    found = np.full(len(piece.roles), -1, np.int64)
+    for role, (rows, values) in picks.items():
+        own, earlier = np.flatnonzero(piece.roles == role), piece.earlier[role]
+        here = slice(*np.searchsorted(rows, [earlier, earlier + len(own)]))
+        found[own[rows[here] - earlier]] = values[here]
+    attached = np.flatnonzero(piece.roles == Role.ARROW)
+    found[attached] = found[attached - 1]
+    return found
 
 
 def _objects(texts: list[bytes]) -> NDArray[np.object_]:

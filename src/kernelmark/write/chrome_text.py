@@ -14,6 +14,8 @@ from kernelmark.write.intervals import distinct
 SEPARATOR = b",\n  "
 """Comes before every event. The writer takes the first one's comma off."""
 TIME = b"%d.%03d"
+UNDRAWN = "M"
+"""The phase of an event that has no time. Drawn at its `ts` of 0, it would open a viewer months wide."""
 
 _EXACT_NS = 2**43 * 1000
 """Past this, a viewer that holds microseconds in a double loses nanoseconds."""

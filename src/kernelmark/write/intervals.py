@@ -8,6 +8,8 @@ import numpy as np
 
 from kernelmark.model.trace import Bools, Ints
 
+_STEP = 1 << 16
+
 
 def distinct(*columns: Ints) -> tuple[Ints, Ints]:
     """Number the distinct rows of some columns, in sorted order: each one's first position, and each row's number."""
@@ -64,16 +66,28 @@ def levels(start: Ints, end: Ints) -> Ints:
 def nesting_levels(start: Ints, end: Ints) -> Ints:
     """For intervals sorted by start and then longest first, the lowest level on which each nests or stands apart."""
     stacks: list[list[int]] = [[]]
-    found = []
-    for begin, finish in zip(start.tolist(), end.tolist(), strict=True):
-        for level, open_ends in enumerate(stacks):  # noqa: B007
-            while open_ends and open_ends[-1] <= begin:
-                open_ends.pop()
-            if not open_ends or finish <= open_ends[-1]:
-                open_ends.append(finish)
-                break
-        else:
-            level = len(stacks)
-            stacks.append([finish])
-        found.append(level)
-    return np.array(found, np.int64)
+    ground = stacks[0]
+    found = np.zeros(len(start), np.int32)
+    for first in range(0, len(start), _STEP):
+        part = slice(first, first + _STEP)
+        for index, (begin, finish) in enumerate(zip(start[part].tolist(), end[part].tolist(), strict=True), first):
+            # `_stack` for level 0, where nearly all belong, without the call.
+            while ground and ground[-1] <= begin:
+                ground.pop()
+            if not ground or finish <= ground[-1]:
+                ground.append(finish)
+            else:
+                found[index] = _stack(stacks, begin, finish)
+    return found
+
+
+def _stack(stacks: list[list[int]], begin: int, finish: int) -> int:
+    """Put an interval on the first stack of open ends that it fits, and give that stack's number."""
+    for level, open_ends in enumerate(stacks):
+        while open_ends and open_ends[-1] <= begin:
+            open_ends.pop()
+        if not open_ends or finish <= open_ends[-1]:
+            open_ends.append(finish)
+            return level
+    stacks.append([finish])
+    return len(stacks) - 1

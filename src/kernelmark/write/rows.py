@@ -12,6 +12,8 @@ from kernelmark.model.trace import Trace
 from kernelmark.write.lanes import Kind, Lane
 
 TID_BLOCK = 1000
+FIRST_MADE_UP_ID = 5_000_000
+"""Above every pid and tid that Linux gives out."""
 
 
 class Part(enum.IntEnum):

@@ -10,10 +10,9 @@ import numpy as np
 from kernelmark.model.trace import Ints
 from kernelmark.write.drawing import Drawing
 from kernelmark.write.pftrace import wire
+from kernelmark.write.rows import FIRST_MADE_UP_ID
 
 _LAST = 2**31 - 1
-_FIRST_MADE_UP_ID = 5_000_000
-"""Above every pid that Linux gives out."""
 _PROFILERS_OWN = frozenset({"Spans", "Traces", "", -1})
 """The pids under which Kineto notes its own window and overhead. They share one heading."""
 
@@ -26,7 +25,7 @@ class Identities:
 
     def __init__(self) -> None:
         self.uuids = itertools.count(1)
-        self._made_up = itertools.count(_FIRST_MADE_UP_ID)
+        self._made_up = itertools.count(FIRST_MADE_UP_ID)
         self._used: set[tuple[str, int]] = set()
 
     def claim(self, kind: str, wish: int | str) -> int:
