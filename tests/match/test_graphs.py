@@ -88,7 +88,7 @@ def test_one_exec_id_on_the_wrong_graph_discredits_them_all():
 def test_an_exec_id_alone_proves_nothing(ran):
     labels = labels_for(chain(LETTERS, exec_ids=[2]))
     trace = trace_of([play(chain(ran), exec_id=2)])
-    with pytest.raises(KernelmarkError, match=r"No graph in labels.json fits any of the 1 replay in trace.json"):
+    with pytest.raises(KernelmarkError, match=r"No graph in labels.json fits the 1 replay in trace.json"):
         label_trace(trace, labels)
     labelled = label_trace(trace, labels, refuse_misfit=False)
     assert not any(sim.texts(labelled))
@@ -185,7 +185,7 @@ def test_without_labels_replays_are_grouped(ids):
     assert labelled.replays.group.tolist() == [0, 1, 0, 0, 0, 0]
     assert labelled.replays.whole.tolist() == [False, True, True, False, False, True]
     assert labelled.replays.group_names == (["graph 2", "graph 5"] if ids else ["graph A", "graph B"])
-    assert coverage(labelled).sentence.endswith("100% has no labels to match.")
+    assert coverage(labelled).sentence.startswith("There are no labels for the")
 
 
 def test_graph_events_without_a_correlation_are_split_by_their_ids():

@@ -163,3 +163,36 @@ def test_ops_or_kernels_are_listed_where_scopes_say_too_little():
         bare.eager("", 10 * index, 10, kernel="void ns::gemm<4>(int)")
     assert {"forward", "aten.op0", "aten.op1"} <= {line.split(" ")[0] for line in str(coarse.report()).splitlines()}
     assert "\ngemm " in str(bare.report())
+
+
+def test_kernels_with_one_short_name_are_told_apart():
+    made = Made()
+    for start, kernel in enumerate(["void norm<float>(float*)", "void norm<half>(half*)", "gemm"]):
+        made.eager("", 100 * start, 90 - start, kernel=kernel)
+    lines = [line.split("  ")[0] for line in str(made.report("kernel")).splitlines()]
+    assert [line for line in lines if line.startswith(("norm", "gemm"))] == ["norm #1", "norm #2", "gemm"]
+
+
+def test_one_slow_replay_does_not_pick_the_hottest_kernel():
+    made = Made()
+    graph = made.graph("g", ["", ""])
+    for first in 100, 100, 100, 900:
+        made.chain(graph, [first, 200], kernels={0: "erratic", 1: "steady"})
+    assert [each.label for each in made.report().findings if each.kind == "hot_spot"] == ["steady"]
+
+
+def test_scopes_are_not_called_gone_where_one_side_lacks_its_labels():
+    sides = Made(), Made()
+    for made, paths in zip(sides, (["a", "b"], ["", ""]), strict=True):
+        graph = made.graph("g", paths)
+        for _ in range(3):
+            made.chain(graph, [100, 200])
+    compared = diff(*(made.result() for made in sides))
+    assert "--by kernel" in compared.warnings[-1]
+    assert [finding.split(" within")[0] for finding in compared.findings] == ["Summed GPU time is the same"]
+
+
+def test_the_report_on_a_capture_says_what_that_trace_is_for():
+    made = Made()
+    made.eager("", 10, 5, call=(0, 1), api="cudaStreamBeginCapture")
+    assert "give it after -a" in " ".join(str(made.report()).split())

@@ -10,6 +10,7 @@ import numpy as np
 from kernelmark.match.arrays import find
 from kernelmark.match.host import HostView
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph, Labels, Node, Scope
 from kernelmark.model.trace import Ints, RangeKind, Trace
 
@@ -45,6 +46,10 @@ class _Capture:
     """How many nodes there were at the first event record, and at the last wait for an event."""
     shared: bool = False
     """Another capture was going on at the same time, so a third thread's calls could be for either."""
+
+
+def shows_only_a_capture(labelled: Labelled) -> bool:
+    return not len(labelled.replays) and any(_ROLES["begin"] in name for name in labelled.trace.names)
 
 
 def labels_from_capture(trace: Trace) -> Labels:

@@ -48,6 +48,8 @@ class Coverage:
     def sentence(self) -> str:
         if not self.total.events:
             return "The trace has no graph replays."
+        if list(self.unlabelled) == ["no_labels"] and not self.labelled.events:
+            return f"There are no labels for the {counted(self.total.events, 'event')} of graph replays."
         events = f"{self.labelled.events:,} of {counted(self.total.events, 'event')}"
         parts = [f"{self._percent(self.labelled)} of graph time is labelled ({events})"]
         parts += [f"{self._percent(part)} {REASONS[reason]}" for reason, part in self.unlabelled.items()]

@@ -28,7 +28,8 @@ def misfit(launches: Launches, labels: Labels, verdicts: Verdicts) -> str:
     if not labels.graphs:
         return f"There is no graph in {labels.source} for the {replays}. Capture under kernelmark.graph() or enable()."
     return (
-        f"No graph in {labels.source} fits any of the {replays}.{_nearest(labels, verdicts)} "
+        f"No graph in {labels.source} fits {'any of ' * (len(launches) > 1)}the {replays}."
+        f"{_nearest(labels, verdicts)} "
         "Use labels saved by the run that was profiled, after its captures."
     )
 

@@ -20,7 +20,7 @@ from kernelmark.model.text import counted
 from kernelmark.present import grids
 from kernelmark.present.blocks import Block, Column, Grid, Heading, Numbered, Sentence
 from kernelmark.present.document import DATA_VERSION, Document, Record, plain
-from kernelmark.present.names import short_kernel
+from kernelmark.present.names import short_kernel, short_kernels
 from kernelmark.present.units import Scale, count, percent, time
 
 TOTAL = "(all kernels)"
@@ -99,17 +99,22 @@ class Diff(Document):
                 found.append(f"{trace} has {counted(len(names), 'graph')} with no counterpart to compare: {listed}.")
         if any(each.before.samples == each.after.samples == 1 for each in self.comparisons):
             found.append("With one replay a side, noise cannot be measured and is taken as over 10%. Profile more.")
+        if shares := self._lopsided:
+            found.append(
+                f"{percent(shares[0], 1)} of the time is {grids.no_value(self.by)} in {self.before} and "
+                f"{percent(shares[1], 1)} in {self.after}. Give each its labels, or compare with --by kernel."
+            )
+        return found
+
+    @cached_property
+    def _lopsided(self) -> list[float] | None:
+        """The unlabelled share of each side, if one side is labelled much less than the other."""
         shares = [
             sum(getattr(each.unlabelled, side) for each in self.comparisons)
             / (sum(getattr(each.summed, side) for each in self.comparisons) or 1)
             for side in ("before_ns", "after_ns")
         ]
-        if abs(shares[0] - shares[1]) > 0.2:
-            found.append(
-                f"{percent(shares[0], 1)} of the time is {grids.no_value(self.by)} in {self.before} and "
-                f"{percent(shares[1], 1)} in {self.after}. Give each its labels, or compare by kernel."
-            )
-        return found
+        return shares if abs(shares[0] - shares[1]) > 0.2 else None
 
     @cached_property
     def findings(self) -> list[str]:
@@ -130,7 +135,9 @@ class Diff(Document):
         families = defaultdict(list)
         family_of = dict(zip((row.path for row in rows), fold([row.path for row in rows])[0], strict=True))
         for row in causes(rows):
-            families[family_of[row.path], row.verdict].append(row)
+            # A scope that one side lacks may be there all the same, among its unlabelled work.
+            if not (self._lopsided and row.verdict in ("added", "removed")):
+                families[family_of[row.path], row.verdict].append(row)
         ranked = sorted(families.items(), key=lambda item: -abs(sum(row.change_ns for row in item[1])))
         for (family, verdict), members in ranked[:3]:
             if len(members) > 2:
@@ -206,7 +213,8 @@ class Diff(Document):
             rows = [row for row in rows if row.path in kept]
         hidden = Counter(row.verdict == "same" for row in comparison.rows)
         hidden.subtract(row.verdict == "same" for row in rows)
-        names = [short_kernel(row.path[-1]) if self.by == KERNEL else row.path[-1] for row in rows]
+        names = [row.path[-1] for row in rows]
+        names = short_kernels(names) if self.by == KERNEL else names
         lines = grids.outline(
             [row.path for row in rows], names, [(row.before_events, row.after_events) for row in rows]
         )

@@ -62,6 +62,12 @@ def _brief(label: str) -> str:
     return label if "/".join(steps) == label else "…/" + "/".join(steps)
 
 
+def _hot_kernel(table: Table) -> Row | None:
+    """By the median, which the finding quotes. Rows come by their sums, which one slow replay can turn around."""
+    rows = (row for row in table.rows if row.median_ns and not row.rest)
+    return max(rows, key=lambda row: row.median_ns, default=None)
+
+
 def _hot_row(table: Table) -> Row | None:
     """Go down the heaviest scopes for as long as a child holds much of its parent, or the parent is nearly all."""
     hot = None
@@ -84,7 +90,7 @@ def _in_part(analysis: Analysis, part: Part, where: str) -> Iterator[Finding]:
             f"as its {odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
         )
         yield Finding("outlier", text, odd.label, odd.excess_ns * part.samples)
-    if hot := _hot_row(table):
+    if hot := _hot_kernel(table) if table.by == KERNEL else _hot_row(table):
         yield _hot_spot(analysis, part, table, hot, where)
     yield from _unevenness(part, table, where)
 

@@ -17,7 +17,7 @@ from kernelmark.analyse.table import Row, Stat, Table
 from kernelmark.analyse.tree import Path
 from kernelmark.model.text import counted
 from kernelmark.present.blocks import Block, Column, Grid, Heading, Sentence
-from kernelmark.present.names import short_kernel
+from kernelmark.present.names import short_kernels
 from kernelmark.present.units import Scale, count, percent, rate, size, time
 
 _Row = TypeVar("_Row", Row, SpreadRow)
@@ -62,7 +62,11 @@ def outline_of(rows: Sequence[_Row], by: str) -> list[tuple[_Row, str, int]]:
     siblings = Counter(row.path[:-1] for row in rows)
     # A scope whose children were all cut needs no line to say so.
     kept = [row for row in rows if row.path and not (row.rest and siblings[row.path[:-1]] == 1 and len(row.path) > 1)]
-    names = [short_kernel(row.path[-1]) if by == KERNEL and not row.rest else row.path[-1] for row in kept]
+    names = [row.path[-1] for row in kept]
+    if by == KERNEL:
+        names = [
+            whole if row.rest else short for row, whole, short in zip(kept, names, short_kernels(names), strict=True)
+        ]
     names = [f"{name} ×{row.folded}" if row.folded else name for name, row in zip(names, kept, strict=True)]
     lines = outline([row.path for row in kept], names, [row.events for row in kept])
     pathless = [(row, no_value(by), 0) for row in rows if not row.path and row.events]

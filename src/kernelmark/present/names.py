@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 _LONGEST = 60
 
@@ -31,6 +33,17 @@ def short_kernel(name: str) -> str:
                 loop = "elementwise" if "elementwise" in short else short.removesuffix("_kernel")
                 short = telling if short.startswith("Kernel") else f"{loop}<{telling}>"
     return short if len(short) <= _LONGEST else short[: _LONGEST - 1] + "…"
+
+
+def short_kernels(names: Sequence[str]) -> list[str]:
+    """For the rows of one table: kernels that differ only in what is cut are numbered."""
+    shorts = list(map(short_kernel, names))
+    total, seen = Counter(shorts), Counter[str]()
+    for position, short in enumerate(shorts):
+        if total[short] > 1:
+            seen[short] += 1
+            shorts[position] = f"{short} #{seen[short]}"
+    return shorts
 
 
 def _mangled_function(name: str) -> str | None:

@@ -18,6 +18,7 @@ from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Row, Shape, Table
+from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.match.coverage import coverage
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import OP
@@ -284,6 +285,10 @@ class Report(Document):
         launches = f", {counted(self.graphs.launches, 'replay')}" if self.graphs.launches else ""
         name = os.path.basename(self.name) if os.path.exists(self.name) else self.name
         blocks: list[Block] = [Heading(f"{name}: {counted(gpu.events, 'GPU event')}{launches}")]
+        if shows_only_a_capture(self._analysis.labelled):
+            blocks.append(
+                Sentence("This trace shows a capture and no replay. It can label a trace of replays: give it after -a.")
+            )
         if not gpu.events:
             return blocks
         busy = f"The GPU was busy {time(gpu.busy_ns)} of {time(gpu.span_ns)} ({percent(gpu.busy_ns, gpu.span_ns)})."

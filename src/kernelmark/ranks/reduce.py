@@ -13,6 +13,7 @@ from kernelmark import pipeline
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.spread import Summary, summarise
 from kernelmark.files import StrPath
+from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress, silent
@@ -108,7 +109,7 @@ def _read(file: RankFile, view: View) -> _Outcome:
     except KernelmarkError as error:
         return _Failure(str(error)) if file.trace in str(error) else _Failure(f"{file.trace}: {error}")
     trace = labelled.trace
-    if not len(labelled.replays) and any("BeginCapture" in name for name in trace.names):
+    if shows_only_a_capture(labelled):
         return _Failure(f"{file.trace} is the trace of a capture.", harmless=True)
     if not len(trace.gpu):
         return _Failure(" ".join(labelled.warnings) or f"{file.trace} has no GPU events.", not labelled.warnings)
