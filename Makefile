@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-test bench gpu-bench
+.PHONY: demo test lint headers gpu-test bench gpu-bench
 
 demo: $(VENV)/.base
 	$(BIN)/kernelmark demo
@@ -16,12 +16,16 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# With these, `make test` also checks our record layouts against each CUPTI release.
+headers: | $(BIN)/pip
+	$(BIN)/python -m tests.support.headers .peers/headers
+
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.offline
 
 # These two run in your own environment, which has the CUDA build of torch and kernelmark's dependencies.
 gpu-test:
-	KERNELMARK_STRICT=1 $(PYTHON) -m pytest -q -m gpu tests/gpu $(ARGS)
+	KERNELMARK_STRICT=1 $(PYTHON) -m pytest -q -m gpu tests/live tests/gpu $(ARGS)
 
 gpu-bench:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)

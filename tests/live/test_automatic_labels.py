@@ -8,6 +8,7 @@ import pytest
 
 import kernelmark as km
 from kernelmark.frameworks import torch_private
+from tests.support.environment import need_module
 from tests.support.live import named, replayed, signatures_of_last_graph
 
 
@@ -186,6 +187,21 @@ def test_a_tensor_hook_is_not_charged_to_the_node_before_it(torch, x):
     assert [event.label for event in replayed(captured(torch, step)) if "exp" in event.name] == ["block"]
 
 
+def test_a_range_that_spans_several_backward_nodes_follows_their_scopes(torch, x):
+    spanning = km.mark("hooked")
+
+    def step():
+        with km.mark("first"):
+            hidden = x.tanh()
+        with km.mark("second"):
+            output = hidden.tanh()
+        output.grad_fn.register_prehook(lambda *_: spanning.__enter__())
+        hidden.grad_fn.register_hook(lambda *_: spanning.__exit__())
+        backward_of(output, x)
+
+    assert runs(replayed(captured(torch, step)), "backward") == ["second/hooked", "first/hooked"]
+
+
 def test_double_backward(torch, x):
     def step():
         with km.mark("first"):
@@ -273,3 +289,16 @@ def test_a_missing_private_api_labels_less_and_warns(torch, model, x, monkeypatc
         events = replayed(captured(torch, lambda: model(x), modules=True, ops=True))
     assert runs(events) == [""]
     assert events[0].fields["op"] == "aten.mm.default"
+
+
+def test_ranges_of_the_nvtx_package_become_scopes(torch, x):
+    nvtx = pytest.importorskip("nvtx") if torch.test_device == "cuda" else need_module("nvtx")
+
+    def step():
+        with nvtx.annotate("block"):
+            x.sin()
+            nvtx.push_range("pushed")
+            x.cos()
+            nvtx.pop_range()
+
+    assert runs(replayed(captured(torch, step, modules=True))) == ["block", "block/pushed"]

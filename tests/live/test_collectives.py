@@ -1,4 +1,4 @@
-"""Collectives on the fake driver, through gloo. tests/gpu compares real ones with an eager trace."""
+"""Collectives on the fake driver and PyTorch's fake backend. tests/gpu compares real ones with an eager trace."""
 
 import pytest
 
@@ -14,16 +14,17 @@ def dist(fake, monkeypatch):
     from tests.support import fake_torch
 
     fake_torch.install(monkeypatch, fake)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # Not gloo: `call_boxed` keeps the GIL, and now and then deadlocks with gloo's threads.
+    store = need_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=1)
     library = torch.library.Library("c10d", "IMPL")
     for name in _KINETO_NAMES:
-        gloo = torch.library.get_kernel(f"c10d::{name}", "CPU")
+        backend = torch.library.get_kernel(f"c10d::{name}", "CPU")
 
-        def launch(keys, *args, gloo=gloo):
+        def launch(keys, *args, backend=backend):
             torch.cuda.launch_fake_kernel("copy_kernel")
             torch.cuda.launch_fake_kernel("ncclDevKernel")
-            return gloo.call_boxed(keys, *args)
+            return backend.call_boxed(keys, *args)
 
         library.impl(name, launch, "CPU", with_keyset=True)
     yield torch.distributed

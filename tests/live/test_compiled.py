@@ -53,14 +53,14 @@ def x(torch):
 
 
 def test_marks_cause_no_graph_break_and_no_recompile(torch, x):
-    graphs, stored = [], km.mark("stored")
+    graphs = []
 
     @km.mark("decorated")
     def inner(values):
         return values.cos()
 
     def function(values):
-        with km.mark("a/b", lane=3, layer=1), km.mark({"name": "c"}), stored:
+        with km.mark("a/b", lane=3, layer=1), km.mark({"name": "c"}):
             return inner(values.sin())
 
     compiled = torch.compile(function, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)

@@ -16,8 +16,12 @@ from tests.support.environment import ROOT, missing
 from tests.support.headers import CUPTI_WHEELS, folder_of
 
 _STRUCTS = {
-    layouts.KERNEL: "Kernel", layouts.MEMCPY: "Memcpy", layouts.MEMSET: "Memset",
-    layouts.PEER_MEMCPY: "MemcpyPtoP", layouts.RUNTIME: "API", layouts.DRIVER: "API",
+    layouts.KERNEL: "Kernel",
+    layouts.MEMCPY: "Memcpy",
+    layouts.MEMSET: "Memset",
+    layouts.PEER_MEMCPY: "MemcpyPtoP",
+    layouts.RUNTIME: "API",
+    layouts.DRIVER: "API",
 }
 _KINDS = {"KERNEL": "CONCURRENT_KERNEL", "SERIAL_KERNEL": "KERNEL", "PEER_MEMCPY": "MEMCPY2"}
 HEADERS = Path(os.environ.get("KERNELMARK_HEADERS", ROOT / ".peers" / "headers"))

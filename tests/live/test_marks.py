@@ -37,7 +37,11 @@ def test_fields_become_json_with_their_own_types():
     fields = json.loads(json.dumps(plain_fields(given | {"array": np.zeros((2, 3), np.int8)}), allow_nan=False))
     assert json.dumps(fields.pop("loop")).strip("[]") == '"..."'
     assert fields == {
-        "1": 0.5, "nan": "nan", "big": hex(1 << 70), "enum": "red", "odd": "\\udc80",
+        "1": 0.5,
+        "nan": "nan",
+        "big": hex(1 << 70),
+        "enum": "red",
+        "odd": "\\udc80",
         "array": "ndarray([2, 3], int8)",
     }
 

@@ -165,7 +165,7 @@ def test_our_failure_warns_once_and_the_capture_goes_on(torch, x, monkeypatch):
     monkeypatch.setattr("kernelmark.capture.watcher.describe", lambda *args: 1 / 0)
     with pytest.warns(km.KernelmarkWarning, match="ZeroDivisionError") as caught:
         graphs = [one_op(torch, x, "a"), one_op(torch, x, "b")]
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     with pytest.warns(km.KernelmarkWarning, match="no capture was watched"):
         assert named(replayed(*graphs)) == [("sin", ""), ("sin", "")]
 

@@ -65,7 +65,7 @@ def install(monkeypatch, fake):
             if is_capturing():
                 launch(f"{packet}_kernel")
             if overload == "Tensor" and not isinstance(args[1], torch.Tensor):
-                args = args[0], torch.scalar_tensor(args[1])
+                args = args[0], torch.scalar_tensor(args[1], dtype=args[0].dtype)
             return op.redispatch(keys & later, *args, **kwargs)
 
         return torch.compiler.disable(run)
@@ -115,9 +115,16 @@ def install(monkeypatch, fake):
                 cuda_graph.capture_end()
 
     replacements = {
-        "Stream": Stream, "Event": Event, "CUDAGraph": CUDAGraph, "graph": graph, "stream": on_stream,
-        "current_stream": current_stream, "is_current_stream_capturing": is_capturing,
-        "synchronize": lambda: None, "graph_pool_handle": lambda: None, "is_initialized": is_capturing,
+        "Stream": Stream,
+        "Event": Event,
+        "CUDAGraph": CUDAGraph,
+        "graph": graph,
+        "stream": on_stream,
+        "current_stream": current_stream,
+        "is_current_stream_capturing": is_capturing,
+        "synchronize": lambda: None,
+        "graph_pool_handle": lambda: None,
+        "is_initialized": is_capturing,
     }
     # The compiler lists what torch.cuda holds when it is first imported.
     torch.compiler.disable(lambda: None)

@@ -12,6 +12,14 @@ CUPTI_WHEELS = (
     *(f"nvidia-cuda-cupti-cu12=={version}" for version in _CUDA_12),
     *(f"nvidia-cuda-cupti=={version}" for version in _CUDA_13),
 )
+_COMPILER_MACROS = """
+#define __device_builtin__
+#define __host__
+#define __device__
+#define CUDARTAPI
+#define __align__(n) __attribute__((aligned(n)))
+#define __builtin_align__(n) __align__(n)
+"""
 
 
 def folder_of(root, wheel):
@@ -30,6 +38,9 @@ def _fetch(root, wheel):
                 for name in archive.namelist():
                     if name.endswith(".h") and Path(name).parent.name == "include":
                         (unpacked / Path(name).name).write_bytes(archive.read(name))
+        # The runtime's headers need a few macros from the compiler's, which would be a far larger download.
+        (unpacked / "crt").mkdir()
+        (unpacked / "crt" / "host_defines.h").write_text(_COMPILER_MACROS)
         unpacked.rename(folder_of(root, wheel))
 
 

@@ -54,13 +54,19 @@ class Frame:
         return moved.hand_down(**own) if own else moved
 
 
+class StandIn(Frame):
+    """Yields to the frame that is lent to the thread. Compiled backward code runs in a stale copy of the context."""
+
+    __slots__ = ()
+
+
 Listener = Callable[[Frame | None], None]
 
 listeners: tuple[Listener, ...] = ()
 """Told of the innermost frame whenever it changes. Empty unless a capture is being watched."""
 
 lent: dict[int, Frame] = {}
-"""Per thread, the frame that it works under while it has none of its own."""
+"""Per thread, the frame that it works under while it has none of its own, or only a stand-in."""
 
 _top: ContextVar[Frame | None] = ContextVar("kernelmark.frame", default=None)
 _listeners_lock = Lock()
@@ -82,7 +88,21 @@ def listen(listener: Listener) -> Callable[[], None]:
 
 def current() -> Frame | None:
     top = _top.get()
-    return lent.get(get_ident()) if top is None and lent else top
+    return lent.get(get_ident(), top) if lent and (top is None or type(top) is StandIn) else top
+
+
+def lend(frame: Frame) -> None:
+    """Make this thread work under `frame`. The scopes that it has left open move there."""
+    lent[get_ident()] = frame
+    left_open, top = [], _top.get()
+    while top is not None and type(top) is not StandIn:
+        left_open.append(top)
+        top = top.previous
+    for old in reversed(left_open):
+        frame = old.moved_under(frame)
+        frame.owner, frame.previous, frame.cleanup = old.owner, top, old.cleanup
+        _top.set(top := frame)
+    announce()
 
 
 def announce() -> None:

@@ -62,6 +62,7 @@ class _Pass:
         self._options = options_of(around)
         self._creates_graph = creates_graph
         self._caller = get_ident()
+        self._lent_by_outer_pass = stack.lent.get(self._caller)
         self._mirrors: dict[int, Mirror] = {}
         self._forward: dict[AutogradNode, Forward] = {}
         self._made: set[AutogradNode] = set()
@@ -87,7 +88,9 @@ class _Pass:
         for node, forward in self._forward.items():
             before, after = self._hooks(node.name(), forward, node in users)
             self._handles += node.register_prehook(before), node.register_hook(after)
-        self._set(self._mirror().of(None))
+        outside = self._mirror().of(None)
+        stack.enter(stack.StandIn(outside), self)
+        stack.lend(outside)
 
     def _hooks(self, name: str, forward: Forward, accumulates: bool) -> tuple[Callable[..., None], Callable[..., None]]:
         origin = forward.frame if self._options.backward else None
@@ -103,7 +106,7 @@ class _Pass:
                     frame = Frame(frame, (), {fields.OP: name})
                 if forward.source:
                     frame = Frame(frame).hand_down(source=forward.source)
-            self._set(frame)
+            stack.lend(frame)
 
         def after(produced: Iterable[Any], gradients: object) -> None:
             if self._options.ops:
@@ -111,7 +114,7 @@ class _Pass:
             # What runs next is this node's summing or the next node's tensor hooks: `before` settles its scope.
             gap = self._mirror().between([None])
             self._gaps[get_ident()] = gap, origin
-            self._set(gap)
+            stack.lend(gap)
             if self._creates_graph:
                 self._tag_new(produced, forward_log.find)
 
@@ -125,14 +128,6 @@ class _Pass:
             kind = Mirror if self._options.backward else _NoMirror
             self._mirrors[ident] = kind(self._around, ident if beside else self._around.thread)
         return self._mirrors[ident]
-
-    def _set(self, frame: Frame) -> None:
-        if get_ident() == self._caller:
-            stack.replace(self, frame)
-        else:
-            # Not entered: only that thread could leave it again, and it gets no call when the pass ends.
-            stack.lent[get_ident()] = frame
-            stack.announce()
 
     def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
         """Nodes made by this pass bear its thread's numbers, which a later pass could not tell from the caller's."""
@@ -148,8 +143,9 @@ class _Pass:
         for handle in self._handles:
             handle.remove()
         for ident in self._mirrors:
-            if ident != self._caller:
-                stack.lent.pop(ident, None)
+            stack.lent.pop(ident, None)
+        if self._lent_by_outer_pass is not None:
+            stack.lent[self._caller] = self._lent_by_outer_pass
         stack.leave(self)
         if self._creates_graph:
             leaves = [node.variable.grad for node in self._forward if hasattr(node, "variable")]

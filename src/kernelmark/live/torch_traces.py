@@ -62,6 +62,7 @@ def read_profiler(profiler: Any) -> Trace:
     raw = _raw_trace(profiler)
     trace = read_trace(raw.path)
     trace.name = "torch.profiler's trace"
+    trace.arrival_order = True
     weakref.finalize(trace, lambda kept: None, raw)
     return trace
 

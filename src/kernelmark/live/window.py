@@ -156,4 +156,4 @@ def _order_is_wanted() -> bool:
 
 
 def _is_chain(graph: Graph) -> bool:
-    return all(len({edge[end] for edge in graph.edges}) == len(graph.nodes) - 1 for end in (0, 1))
+    return sum(target == source + 1 for source, target in graph.edges) == len(graph.nodes) - 1

@@ -26,10 +26,18 @@ def warn_once(message: str, key: str | None = None) -> None:
         return
     _already_said.add(key)
     try:
-        warnings.warn(f"kernelmark: {message}", KernelmarkWarning, stacklevel=2)
+        warnings.warn(f"kernelmark: {message}", KernelmarkWarning, stacklevel=_level_of_caller())
     except KernelmarkWarning as warning:
         # Under `-W error` this would abort the job, perhaps in the middle of a capture.
         print(warning, file=sys.stderr)
+
+
+def _level_of_caller() -> int:
+    """So that a warning shows the program's line, and not one of ours."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("kernelmark", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def warn_of_failure(doing: str, error: Exception) -> None:

@@ -1,0 +1,39 @@
+"""How much longer a capture takes with automatic labels."""
+
+import functools
+
+import torch
+
+import kernelmark as km
+from benchmarks.gpu.common import fastest, seconds, target
+from examples.unedited import WORKLOADS, warm_up
+
+CONTEXTS = {
+    "plain": torch.cuda.graph,
+    "modules": functools.partial(km.graph, modules=True),
+    "ops": functools.partial(km.graph, modules=True, ops=True),
+}
+
+
+def capture_seconds(context, step, stream):
+    """The whole `with` statement, which ends by instantiating the graph."""
+    graph = torch.cuda.CUDAGraph()
+
+    def capture():
+        with context(graph, stream=stream):
+            step()
+
+    # Or the capture would start by freeing the last graph's memory.
+    torch.cuda.empty_cache()
+    return seconds(capture)
+
+
+for name, build in WORKLOADS.items():
+    _, step = build()
+    stream = warm_up(step)
+    trials = {kind: functools.partial(capture_seconds, context, step, stream) for kind, context in CONTEXTS.items()}
+    best = fastest(trials, 6)
+    print(f"{name}: {best['plain'] * 1e3:.1f} ms without labels")
+    for kind, limit in ("modules", 1.3), ("ops", 3):
+        ratio = best[kind] / best["plain"]
+        target(ratio <= limit, f"with {kind}: {best[kind] * 1e3:.1f} ms, {ratio:.2f} times (at most {limit})")

@@ -1,0 +1,65 @@
+"""Two real NCCL ranks, which share one GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import kernelmark as km
+from kernelmark.model.fields import COLLECTIVE_FIELDS
+from tests.support.live import events_of, python
+
+pytestmark = pytest.mark.gpu
+
+DDP = """
+import os, torch, torch.distributed as dist
+
+os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+dist.init_process_group("nccl")
+stream, x = torch.cuda.Stream(), torch.ones(8, 64, device="cuda")
+with torch.cuda.stream(stream):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(64, 64)).cuda())
+    for _ in range(12):
+        model(x).sum().backward()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    model(x).sum().backward()
+for _ in range(5):
+    graph.replay()
+torch.cuda.synchronize()
+del graph
+dist.destroy_process_group()
+"""
+
+
+def collectives_in(path):
+    events = json.loads(path.read_text())["traceEvents"]
+    return {e["args"].get("label"): e["args"] for e in events if e.get("cat") == "kernel" and "nccl" in e["name"]}
+
+
+def test_every_collective_has_the_fields_of_an_eager_trace(tmp_path, two_ranks):
+    python(*two_ranks, Path(__file__).with_name("every_collective.py"), cwd=tmp_path)
+    for rank in 0, 1:
+        eager, graphed = (collectives_in(tmp_path / f"{kind}{rank}.json") for kind in ("eager", "graphed"))
+        assert set(eager) == set(graphed) == set(json.loads((tmp_path / f"forms{rank}.json").read_text()))
+        assert all({"Collective name", "Process Group Ranks"} <= set(args) for args in graphed.values())
+        pairs = [
+            (form, key, eager[form][key], graphed[form].get(key))
+            for form in eager
+            for key in COLLECTIVE_FIELDS
+            if key in eager[form]
+        ]
+        assert len(pairs) >= 10 * len(COLLECTIVE_FIELDS)
+        assert [pair for pair in pairs if pair[2] != pair[3]] == []
+
+
+def test_run_under_torchrun_labels_ddps_all_reduce(tmp_path, two_ranks):
+    (tmp_path / "ddp.py").write_text(DDP)
+    python("-m", "kernelmark", "run", "-o", "t.json", *two_ranks, "ddp.py", cwd=tmp_path)
+    for rank in 0, 1:
+        events = events_of(km.load(tmp_path / f"t.rank{rank}.json"))
+        found = [
+            (event.fields["Collective name"], event.fields["In msg nelems"]) for event in events if "nccl" in event.name
+        ]
+        assert found == [("allreduce", 64 * 65)] * 5
+        assert "module.0" in {event.fields.get("module") for event in events}
