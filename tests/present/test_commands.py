@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -143,3 +146,21 @@ def test_pages_and_timelines_follow_the_suffix(cli, tmp_path):
     for page, text in ("page", "q_proj"), ("diff", "Nothing changed"), ("ranks", "straggler"):
         assert text in (tmp_path / f"{page}.html").read_text(encoding="utf-8")
     assert load(tmp_path / "timeline.json").report().rows == result.report().rows
+
+
+def run(*args, **options):
+    return subprocess.run([sys.executable, "-m", "kernelmark", *args], stderr=subprocess.PIPE, **options)
+
+
+@pytest.mark.parametrize("form", ["table", "json"])
+def test_a_full_disk_behind_stdout_is_a_refusal_and_no_regression(form):
+    with open("/dev/full", "w") as full:
+        done = run("diff", LLAMA[0], *LLAMA, "--format", form, stdout=full)
+    assert (done.returncode, done.stderr.count(b"\n"), b"No space left" in done.stderr) == (2, 1, True)
+
+
+def test_data_on_stdout_is_utf8_in_any_locale(tmp_path):
+    trace = saved(tmp_path, [complete("kernel", "注意é", 5, stream=7)])
+    ascii_only = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = run("report", trace, "--by", "kernel", "--format", "csv", stdout=subprocess.PIPE, env=ascii_only)
+    assert "注意é" in done.stdout.decode()

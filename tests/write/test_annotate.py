@@ -1,6 +1,10 @@
+import contextlib
 import json
+import os
+import pty
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -118,3 +122,30 @@ def test_a_full_disk_is_a_refusal_that_leaves_nothing(name, trace):
     assert done.returncode == 2
     assert f"{name} could not be written" in done.stderr
     assert list(trace.parent.iterdir()) == [trace]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_being_killed_leaves_nothing(number, cli, trace, monkeypatch):
+    def spans(self):
+        assert signal.getsignal(number) is not signal.SIG_DFL
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(Layout, "spans", spans)
+    before = signal.signal(number, signal.SIG_DFL)
+    try:
+        assert cli("annotate", trace, "-a", LABELS).status == 128 + number
+    finally:
+        assert signal.signal(number, before) is signal.SIG_DFL
+    assert list(trace.parent.iterdir()) == [trace]
+
+
+def test_a_terminal_gets_a_progress_bar(trace):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "kernelmark", "annotate", trace, "-a", LABELS]
+    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+            while text := file.read(4096):
+                shown += text
+    assert (process.returncode, b"Reading run.json.gz" in shown, b"Writing run.annotated" in shown) == (0, True, True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from kernelmark.cli.outputs import tidy_when_stopped
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
 from kernelmark.files import check_output
 from kernelmark.model.errors import KernelmarkError
@@ -71,7 +72,7 @@ def command(
     page = output.lower().endswith((".html", ".htm"))
     if not page:
         check_format(output)
-    with progress_bar() as progress:
+    with tidy_when_stopped(), progress_bar() as progress:
         labelled = load(trace, labels, progress=progress)
         total = len(labelled.trace.gpu)
         if page:

@@ -106,7 +106,7 @@ def _many(found: Survey, view: View, jobs: int | None, scheduler: str | None, me
     if merge:
         from kernelmark.write.timeline import write_merged
 
-        with progress_bar() as progress:
+        with outputs.tidy_when_stopped(), progress_bar() as progress:
             written = write_merged(labelled_ranks(found, report, progress), merge, progress=progress)
         show_warnings(written.warnings)
         held = f"{counted(len(report.ranks), 'rank')}, {counted(written.events, 'GPU event')}"
