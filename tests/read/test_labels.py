@@ -144,3 +144,8 @@ def test_changed_bytes_are_refused_or_read():
         except KernelmarkError:
             refused += 1
     assert 200 < refused < 500
+
+
+def test_numbers_may_all_be_text_as_boosts_property_tree_writes_them():
+    as_text = json.dumps(json.loads(TEXT, parse_int=str)).encode()
+    assert parse_labels(as_text, "l.json").graphs == parse_labels(TEXT.encode(), "l.json").graphs

@@ -13,6 +13,7 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import FORMAT_VERSION, Labels
 from kernelmark.read import pytorch_pickle
 from kernelmark.read.labels_check import find_fault
+from kernelmark.read.numbers import whole_number
 from kernelmark.read.pytorch_annotations import labels_from_annotations
 from kernelmark.read.stream import open_stream, peek, read_bytes, refuse_other_formats
 
@@ -80,7 +81,7 @@ def _from_document(document: Any, source: str) -> Labels:
             f'{source} is no label file: it has no "kernelmark" key, and is not PyTorch\'s mapping of node ids to '
             "annotations either. Give the file that kernelmark.save_labels() wrote."
         )
-    version = document["kernelmark"]
+    version = whole_number(document["kernelmark"]) or document["kernelmark"]
     if isinstance(version, bool) or not isinstance(version, int | float) or version < 1:
         raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}')
     if version > FORMAT_VERSION:
@@ -100,7 +101,7 @@ def _from_document(document: Any, source: str) -> Labels:
 
 
 def _convert_leniently(content: dict[str, Any], source: str) -> Labels:
-    """Other programs write null for an optional key, leave out a null parent, and spell 3 as 3.0."""
+    """Other programs write null for an optional key, leave out a null parent, and spell 3 as 3.0 or "3"."""
 
     def records(items: Any) -> list[dict[str, Any]]:
         found = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
