@@ -1,3 +1,4 @@
+import gc
 import json
 
 import numpy as np
@@ -171,3 +172,12 @@ def test_progress_reaches_the_end(tmp_path):
     assert len(seen) > 5
     assert seen == sorted(seen)
     assert seen[-1] == ("Reading trace.json", path.stat().st_size, path.stat().st_size)
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_reading_leaves_the_garbage_collector_as_it_was(tmp_path, switch):
+    switch()
+    read_trace(saved(tmp_path, [complete("kernel", "k", 5)]))
+    enabled = gc.isenabled()
+    gc.enable()
+    assert enabled == (switch is gc.enable)

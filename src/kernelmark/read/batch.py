@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +32,8 @@ from kernelmark.read.schema import (
 )
 
 _KINETO_LAYOUT = b'\n  {\n    "ph": "X", "cat": "'
+_ARROW = "f", ""
+"""The phase and category that stand for every arrow's head, which a third of all events are."""
 
 
 class Keyed(NamedTuple):
@@ -110,6 +114,19 @@ class Batch:
     repairs: Repairs = field(default_factory=Repairs)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A piece makes thousands of tuples and no cycle. Searching them for one takes a sixth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> Batch:
     """The whole events of a piece that starts at an event."""
     events = None if final or (text := pieces.as_list(piece)) is None else _sound_events(text)
@@ -177,13 +194,16 @@ class _Events:
 
     def _roles(self) -> NDArray[np.uint8]:
         events = self._events
-        kinds = _keyed([e.cat if e.ph == "X" else (e.ph, e.cat) for e in events])
+        kinds = _keyed([e.cat if e.ph == "X" else _ARROW if e.ph == "f" else (e.ph, e.cat) for e in events])
         known = [role_of("X", kind) if isinstance(kind, str) else role_of(*kind) for kind in kinds.keys]
         roles: NDArray[np.uint8] = np.array(known, np.uint8)[kinds.rows]
         metadata, arrows = np.flatnonzero(roles == Role.METADATA.value), np.flatnonzero(roles == Role.ARROW.value)
         roles[[row for row in metadata.tolist() if events[row].args.own != -1]] = Role.OWN
-        pairs = zip(self._pick(arrows.tolist()), self._pick((arrows - 1).tolist()), strict=True)
-        attached = np.array([a.ts == b.ts and a.tid == b.tid and a.pid == b.pid for a, b in pairs], np.bool_)
+        same = [
+            (a := events[row]).ts == (b := events[row - 1]).ts and a.tid == b.tid and a.pid == b.pid
+            for row in arrows.tolist()
+        ]
+        attached = np.frombuffer(bytes(same), np.bool_)
         roles[arrows[~attached | (arrows == 0) | (roles[arrows - 1] == Role.ARROW.value)]] = Role.LOOSE_ARROW
         return roles
 

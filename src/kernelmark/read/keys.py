@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -127,36 +127,6 @@ def _repeated(values: NDArray[Any]) -> Ints:
     ordered = np.sort(values)
     twice = ordered[1:][ordered[1:] == ordered[:-1]]
     return np.flatnonzero(np.isin(values, twice)) if len(twice) else no_ints()
-
-
-class Offsets(NamedTuple):
-    """What a rewrite needs, per event. Each pair is a start and an end, or -1 where there is no such value."""
-
-    event: tuple[Ints, Ints]
-    tid: tuple[Ints, Ints]
-    stream: tuple[Ints, Ints]
-    ts: tuple[Ints, Ints] | None
-    odd: Bools
-    """See `Keys.odd`."""
-    clashes: Bools
-    """Its args may have one of the keys that the rewrite adds."""
-
-
-def locate(text: bytes, added: Hashes, with_ts: bool) -> Offsets:
-    keys = Keys(text)
-    return Offsets(
-        _narrow((keys.starts, keys.ends)),
-        _narrow(keys.scalar("tid")),
-        _narrow(keys.scalar("stream", within=keys.inner_object("args"))),
-        _narrow(keys.scalar("ts")) if with_ts else None,
-        keys.odd,
-        keys.may_have_inner(added),
-    )
-
-
-def _narrow(pair: tuple[Ints, Ints]) -> tuple[Ints, Ints]:
-    """So that a helper's answer fits in its pipe."""
-    return pair[0].astype(np.int32), pair[1].astype(np.int32)
 
 
 def hashes_of(names: Iterable[str]) -> Hashes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Generator
 
 import msgspec
@@ -15,9 +14,9 @@ from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.read.columns import track_of
 from kernelmark.read.events import Members, Piece, args_of, iter_pieces, times_of, unlabel
 from kernelmark.read.helper import work_ahead
-from kernelmark.read.keys import Offsets, hashes_of, locate
 from kernelmark.read.mend import without_duplicates
 from kernelmark.read.numbers import NO_TIME, nanoseconds, one_time
+from kernelmark.read.offsets import Locator, Offsets
 from kernelmark.read.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
 from kernelmark.read.source import Source
 from kernelmark.write.chrome_marks import Marks
@@ -55,7 +54,7 @@ class Rewrite:
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, stage: str, progress: Progress) -> Generator[bytes, None, None]:
-        work = functools.partial(locate, added=hashes_of(self._marks.keys()), with_ts=self._shift != 0)
+        work = Locator(self._marks.keys(), with_ts=self._shift != 0)
         jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, stage, progress))
         size = sum(extent.used for extent in self._source.extents)
         with contextlib.closing(work_ahead(work, jobs, lambda: size)) as done:
@@ -109,7 +108,7 @@ class Rewrite:
         rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
         edits.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
         shifts = self._shifts(piece)
-        if ts is not None:
+        if self._shift:
             self._rebase(text, *ts, spliced & shifts, edits)
         # An event's separator goes with it, and lies between the end of the one before and its start.
         before = np.append(0, ends[:-1])
