@@ -1,6 +1,7 @@
 """Times `kernelmark annotate` and `kernelmark report` beside their peers, and says which targets hold."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import kernelmark
 from benchmarks.offline import peers, traces
 from benchmarks.offline.measure import measure
 
@@ -30,6 +32,8 @@ class Benchmark:
 
     def run(self):
         print(f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores, {platform.machine()}")
+        # As pip does on installing. An editable install may never have been compiled.
+        compileall.compile_dir(Path(kernelmark.__file__).parent, quiet=1)
         first = None
         for variant in self.options.variants:
             path, written = self.make(variant, self.options.size)
@@ -60,24 +64,25 @@ class Benchmark:
         return path, written
 
     def time(self, title, command, output=None):
-        cost = measure(command, self.options.repeat)
+        cost = measure(command, self.options.repeat, output)
         print(f"  {title:<34}{cost.seconds:>9.2f}{cost.cpu_seconds:>9.2f}{cost.peak_bytes / MB:>9.0f}", flush=True)
-        if output is not None:
-            output.unlink()
         return cost
 
     def ours(self, path):
         out = path.with_name("out." + path.name)
-        command = [*KERNELMARK, "annotate", path, "-a", self.labels, "-o", out, "--force"]
+        command = [*KERNELMARK, "annotate", path, "-a", self.labels, "-o", out]
         annotate = self.time("kernelmark annotate", command, out)
         share = re.search(r"([\d.]+)% of graph time labelled", annotate.output)
         if not share or float(share[1]) < traces.LABELLED_PERCENT:
             raise SystemExit(f"annotate left graph time unlabelled:\n{annotate.output}")
         return annotate, self.time("kernelmark report", [*KERNELMARK, "report", path, "-a", self.labels])
 
-    def compare(self, variant, path):
+    def copy(self, path):
         out = path.with_name("out." + path.name)
-        copy = self.time("copying the file", [*COPY, path, out], out)
+        return self.time("copying the file", [*COPY, path, out], out)
+
+    def compare(self, variant, path):
+        out, copy = path.with_name("out." + path.name), self.copy(path)
         annotate, report = self.ours(path)
         print(f"  annotate takes {annotate.seconds / copy.seconds:.1f} times as long as the copy")
         self.judge(
@@ -102,6 +107,7 @@ class Benchmark:
 
     def scaling(self, variant, small, small_costs):
         path, large = self.make(variant, self.options.size * self.options.scale)
+        self.copy(path)
         growth = large.events / small.events
         for name, before, after in zip(("annotate", "report"), small_costs, self.ours(path), strict=True):
             slower = after.seconds / before.seconds
@@ -139,7 +145,7 @@ def main(args=None):
     parser.add_argument("--size", type=float, default=400, metavar="MB", help="of the trace (default: 400)")
     parser.add_argument("--scale", type=int, default=10, help="also run at this many times the size; 1 skips that")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--repeat", type=int, default=1, help="keep the fastest of this many runs of each command")
+    parser.add_argument("--repeat", type=int, default=5, help="take the median of this many runs of a short command")
     parser.add_argument("--no-peers", action="store_true", help="neither install nor run the peers")
     parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")
     options = parser.parse_args(args)

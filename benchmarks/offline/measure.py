@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 POLL_SECONDS = 0.02
+ENOUGH_SECONDS = 20
 
 
 class Cost(NamedTuple):
@@ -20,9 +21,14 @@ class Cost(NamedTuple):
     output: str
 
 
-def measure(command, repeat=1):
-    """The fastest of some runs."""
-    return min(_once([str(word) for word in command]) for _ in range(repeat))
+def measure(command, repeat=1, output=None):
+    """The median of some runs, with the most memory that any took. A long run evens out its own noise."""
+    runs = []
+    while len(runs) < repeat and sum(run.seconds for run in runs) < ENOUGH_SECONDS:
+        runs.append(_once([str(word) for word in command]))
+        if output is not None:
+            output.unlink()
+    return sorted(runs)[len(runs) // 2]._replace(peak_bytes=max(run.peak_bytes for run in runs))
 
 
 def _once(command):
@@ -32,6 +38,7 @@ def _once(command):
         while not finished.wait(POLL_SECONDS):
             peaks.append(_peak_bytes(process.pid))
 
+    os.sync()  # Or this command would pay for writing back the files of the one before.
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
