@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.05
+"""Watching takes time from a command that uses every core."""
 ENOUGH_SECONDS = 20
 
 
