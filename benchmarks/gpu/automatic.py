@@ -32,7 +32,7 @@ for name, build in WORKLOADS.items():
     _, step = build()
     stream = warm_up(step)
     trials = {kind: functools.partial(capture_seconds, context, step, stream) for kind, context in CONTEXTS.items()}
-    best = fastest(trials, 6)
+    best = fastest(trials, 8)
     print(f"{name}: {best['plain'] * 1e3:.1f} ms without labels")
     for kind, limit in ("modules", 1.3), ("ops", 3):
         ratio = best[kind] / best["plain"]

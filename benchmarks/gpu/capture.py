@@ -72,13 +72,15 @@ def beside_the_peer():
 
 def growth():
     added = {}
-    for groups in 500, 5000:
+    for groups in 500, 1250, 2500, 5000:
         best = fastest(
-            {"plain": trial(torch.cuda.graph, groups=groups), "ours": trial(km.graph, km.mark, 1, groups)}, 3
+            {"plain": trial(torch.cuda.graph, groups=groups), "ours": trial(km.graph, km.mark, 1, groups)}, 4
         )
         added[groups] = (best["ours"] - best["plain"]) / (groups * GROUP) * 1e6
-    text = f"{added[500]:.1f} µs added a node at 5,000 nodes, {added[5000]:.1f} at 50,000 (linear: under twice)"
-    target(added[5000] < 2 * added[500], text)
+    print("µs added a node:", ", ".join(f"{cost:.1f} at {groups * GROUP:,}" for groups, cost in added.items()))
+    # Small graphs fit the processor's caches, so the last doubling tells: a quadratic cost would double too.
+    ratio = added[5000] / added[2500]
+    target(ratio < 1.5, f"a node costs {ratio:.2f} times as much at 50,000 as at 25,000 (linear: under 1.5)")
 
 
 def replay_microseconds(context, mark, depth):

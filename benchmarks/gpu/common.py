@@ -1,6 +1,5 @@
 """Timing, and saying whether a target holds."""
 
-import gc
 import time
 from pathlib import Path
 
@@ -18,7 +17,6 @@ def fastest(trials, repeat):
     best = dict.fromkeys(trials, float("inf"))
     for _ in range(repeat):
         for name, trial in trials.items():
-            gc.collect()
             best[name] = min(best[name], trial())
     return best
 

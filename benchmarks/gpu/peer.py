@@ -21,10 +21,12 @@ def load():
     stand_ins = {"_check_cuda_bindings": _checked, "_check_cuda_bindings_driver": _checked, "_HAS_CUDA_BINDINGS": True}
     for name, stand_in in stand_ins.items():
         vars(importlib.import_module("torch.cuda._utils")).setdefault(name, stand_in)
-    vars(torch._C).setdefault("_remove_obj_from_tls", lambda key: torch._C._stash_obj_in_tls(key, None))
     spec = importlib.util.spec_from_file_location("peer_annotations", torch_file("torch/cuda/_graph_annotations.py"))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if not hasattr(torch._C, "_remove_obj_from_tls"):
+        # These two serve only backward, and on such a PyTorch the storage under them corrupts the annotations.
+        module._enter_region = module._exit_region = lambda region: None
     return module
 
 

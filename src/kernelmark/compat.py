@@ -61,8 +61,8 @@ class _Kernels(Mark):
         names = () if name is None else (scope_name(plain_text(str(name))),)
         super().__init__(names, plain_fields(rest), None if lane is None else checked_lane(lane))
 
-    def _frame(self) -> Frame:
-        frame = super()._frame()
+    def _frame(self, *args: Any) -> Frame:
+        frame = Frame(*args)
         merged = frame.inherited.get("annotation", {}) | self._annotation
         # As in PyTorch, an outer scope that follows its ops into backward takes the inner ones along.
         stays_forward = not self._backward and frame.inherited.get("forward_only", True)

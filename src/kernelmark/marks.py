@@ -21,6 +21,7 @@ class Mark:
     """A scope that can be entered any number of times, from any thread."""
 
     __slots__ = ("_fields", "_lane", "_names")
+    _frame: Callable[..., stack.Frame] = stack.Frame
 
     def __init__(self, names: tuple[str, ...], fields: dict[str, Any], lane: str | int | None) -> None:
         self._names = names
@@ -35,16 +36,14 @@ class Mark:
                 "km.mark was used in a capture that nobody watches, so its kernels stay unlabelled. Capture with "
                 "km.graph(g) in place of torch.cuda.graph(g), or call km.enable() before capturing."
             )
-        frame = self._frame()
-        frame.cleanup = host.open_ranges(self._names)
+        frame = self._frame(stack.current(), self._names, self._fields, self._lane)
+        if host.range_recorders or host.torch_is_profiling():
+            frame.cleanup = host.open_ranges(self._names)
         stack.enter(frame, self)
 
     def __exit__(self, *exception: object) -> None:
         if not host.compiling():
             stack.leave(self)
-
-    def _frame(self) -> stack.Frame:
-        return stack.Frame(stack.current(), self._names, self._fields, self._lane)
 
     def __call__(self, function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
         import inspect
@@ -75,6 +74,8 @@ def mark(name: str | Mapping[str, Any] | None = None, /, lane: str | int | None 
     if host.compiling():
         # Unlike a class of ours, this one lets the compiler resume after a graph break inside the block.
         return cast(Mark, contextlib.nullcontext())
+    if type(name) is str and lane is None and not fields:
+        return _plain_mark(name)
     text: object = name
     if not isinstance(name, str):
         if not isinstance(name, Mapping | None):
@@ -82,8 +83,16 @@ def mark(name: str | Mapping[str, Any] | None = None, /, lane: str | int | None 
         fields = {**(name or {}), **fields}
         text, lane_in_dict = fields.pop("name", ""), fields.pop("lane", None)
         lane = lane_in_dict if lane is None else lane
-    names = tuple(filter(None, plain_text(str(text)).split("/")))
-    return Mark(names, plain_fields(fields) if fields else fields, None if lane is None else checked_lane(lane))
+    return Mark(_names_in(str(text)), plain_fields(fields), None if lane is None else checked_lane(lane))
+
+
+def _names_in(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, plain_text(text).split("/")))
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain_mark(name: str) -> Mark:
+    return Mark(_names_in(name), stack.NO_FIELDS, None)
 
 
 def checked_lane(lane: Any) -> str | int:

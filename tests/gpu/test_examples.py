@@ -1,6 +1,7 @@
 """Each example and command, as a user runs it."""
 
 import json
+import re
 
 import pytest
 
@@ -84,7 +85,8 @@ def test_run_on_an_unedited_program(tmp_path, arguments, recorder):
     child = python(
         "-m", "kernelmark", "run", "--recorder", recorder, EXAMPLES / "unedited.py", *arguments, cwd=tmp_path
     )
-    assert (child.stdout, "KernelmarkWarning" in child.stderr) == ("done\n", False), child.stderr
+    assert child.stdout == "done\n"
+    assert not re.search("KernelmarkWarning|Traceback", child.stderr), child.stderr
     events = events_of(km.load(tmp_path / "kernelmark-run.json.gz"))
     phases = {
         e.fields.get("autograd_phase") for e in events if e.label == "LlamaForCausalLM/model/layers.3/mlp/up_proj"

@@ -18,6 +18,22 @@ def contradicts(event, truth, root):
     return not says_less or wrong_op or truth.backward != ("autograd_phase" in event.fields)
 
 
+@pytest.mark.parametrize("second", ["cupti", "torch"])
+def test_a_graphs_first_launch_survives_in_a_second_profile(torch, second):
+    from examples.unedited import llama_decode, warm_up
+
+    _, step = llama_decode()
+    stream, graph = warm_up(step), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream), km.profile() as eager:
+        step()
+    with km.graph(graph, stream=stream):
+        step()
+    with km.profile(second) as graphed:
+        graph.replay()
+        torch.cuda.synchronize()
+    assert eager.warnings == graphed.warnings == []
+
+
 @pytest.mark.parametrize("workload", ["llama-decode", "llama-train", "resnet-train"])
 def test_labels_agree_with_an_eager_run_and_change_no_node(torch, workload, tmp_path, monkeypatch):
     from examples.unedited import WORKLOADS, warm_up
@@ -37,6 +53,7 @@ def test_labels_agree_with_an_eager_run_and_change_no_node(torch, workload, tmp_
     assert shapes[0] == shapes[1]
 
     events = [e for e in replayed(graphs[-1]) if e.type == "kernel" and not e.name.startswith(("memcpy", "memset"))]
+    torch.cuda.synchronize()
     aligned = difflib.SequenceMatcher(None, [e.name for e in events], [e.name for e in eager], autojunk=False)
     pairs = [(events[a + at], eager[b + at]) for a, b, size in aligned.get_matching_blocks() for at in range(size)]
     known = [(event, truth) for event, truth in pairs if truth.module is not None]

@@ -34,7 +34,8 @@ dist.destroy_process_group()
 
 def collectives_in(path):
     events = json.loads(path.read_text())["traceEvents"]
-    return {e["args"].get("label"): e["args"] for e in events if e.get("cat") == "kernel" and "nccl" in e["name"]}
+    kernels = [event["args"] for event in events if event.get("cat") == "kernel" and "nccl" in event["name"]]
+    return {args["label"].partition("/")[0]: args for args in kernels}
 
 
 def test_every_collective_has_the_fields_of_an_eager_trace(tmp_path, two_ranks):

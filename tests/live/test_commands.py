@@ -8,6 +8,7 @@ import pytest
 import kernelmark as km
 from kernelmark.doctor import checks, self_test
 from kernelmark.native import driver
+from tests.support.environment import need_module
 from tests.support.live import REAL, events_of, python
 
 PROGRAM = """
@@ -97,6 +98,12 @@ def test_a_program_without_graphs_keeps_its_traceback_and_its_sitecustomize(tmp_
     ours = python("-m", "kernelmark", "run", "p.py", cwd=tmp_path, status=1, env=env)
     assert ours.stdout == alone.stdout
     assert ours.stderr.removeprefix(alone.stderr).startswith("kernelmark: nothing was profiled")
+
+
+def test_hooks_that_are_never_undone_say_nothing_at_exit(tmp_path):
+    need_module("torch")
+    program = "import kernelmark as km, torch; torch.kept = km.enable(modules=True)"
+    assert python("-c", program, cwd=tmp_path).stderr == ""
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """torch.compile: marks inside it, and modules from its provenance."""
 
 import json
+import sys
 
 import pytest
 
@@ -52,7 +53,7 @@ def x(torch):
     return torch.ones(16, 64, device=torch.test_device, requires_grad=True)
 
 
-def test_marks_cause_no_graph_break_and_no_recompile(torch, x):
+def test_marks_cause_no_graph_break_and_no_recompile(torch, x, monkeypatch):
     graphs = []
 
     @km.mark("decorated")
@@ -65,6 +66,7 @@ def test_marks_cause_no_graph_break_and_no_recompile(torch, x):
 
     compiled = torch.compile(function, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     compiled(x)
+    monkeypatch.setitem(sys.modules, "imported_later", json)
     with torch.profiler.profile(), km.mark("outside"):
         compiled(x)
     with pytest.warns(km.KernelmarkWarning, match="carries no provenance"):
@@ -119,6 +121,7 @@ def test_a_warm_cache_has_the_labels_and_never_those_of_another_model(torch, x):
         before = counters["fxgraph_cache_hit"]
         with km.enable(modules=True), torch.no_grad():
             model = torch.compile(stack_of(torch, *names))
+            model(x)
             assert runs(replayed(captured(torch, lambda model=model: model(x)))) == paths(*names)
         hits.append(counters["fxgraph_cache_hit"] - before)
     assert hits == [0, 1, 0]

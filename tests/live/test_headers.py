@@ -23,7 +23,7 @@ _STRUCTS = {
     layouts.RUNTIME: "API",
     layouts.DRIVER: "API",
 }
-_KINDS = {"KERNEL": "CONCURRENT_KERNEL", "SERIAL_KERNEL": "KERNEL", "PEER_MEMCPY": "MEMCPY2"}
+_KINDS = {"KERNEL": "CONCURRENT_KERNEL", "PEER_MEMCPY": "MEMCPY2"}
 HEADERS = Path(os.environ.get("KERNELMARK_HEADERS", ROOT / ".peers" / "headers"))
 
 
@@ -52,7 +52,7 @@ def test_cupti_records(wheel, tmp_path):
         for field, (offset, form) in layouts.FIELDS[kind].items():
             expected[f"offsetof({newest}, {field})"] = offset
             expected[f"sizeof((({newest} *)0)->{field})"] = np.dtype(form).itemsize
-    for ours in "KERNEL", "SERIAL_KERNEL", "MEMCPY", "MEMSET", "PEER_MEMCPY", "RUNTIME", "DRIVER":
+    for ours in "KERNEL", "MEMCPY", "MEMSET", "PEER_MEMCPY", "RUNTIME", "DRIVER":
         expected[f"CUPTI_ACTIVITY_KIND_{_KINDS.get(ours, ours)}"] = getattr(layouts, ours)
     assert dict(zip(expected, evaluate(wheel, "cupti_activity.h", expected, tmp_path), strict=True)) == expected
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import kernelmark as km
-from kernelmark.record import buffers, cupti, layouts
+from kernelmark.record import buffers, layouts
 from tests.live.test_raw_capture import capture, labels, profile
 from tests.support import fake_cuda
 from tests.support.live import events_of
@@ -81,7 +81,7 @@ def test_it_stops_on_an_exception_and_keeps_what_it_has(cuda):
     with pytest.raises(KeyError):
         fail()
     assert len(labels(result)) == 3
-    assert not cupti.load().someone_is_tracing()
+    assert len(labels(profile(cuda, watched))) == 3
 
 
 def test_records_span_many_buffers(cuda, small_buffers):
@@ -119,11 +119,18 @@ def test_a_second_profile_leaves_the_first_unharmed(cuda):
         inner.report()
 
 
-def test_an_unknown_profiler_is_left_running(fake):
-    fake.profiler.enabled.add(layouts.KERNEL)
-    with pytest.warns(km.KernelmarkWarning, match="Another profiler is active"), km.profile():
+def test_a_tool_that_started_the_process_is_left_alone(fake, monkeypatch):
+    monkeypatch.setenv("CUDA_INJECTION64_PATH", "libtool.so")
+    with pytest.warns(km.KernelmarkWarning, match="libtool.so.* is profiling this process"), km.profile():
         pass
-    assert fake.profiler.enabled == {layouts.KERNEL}
+    assert not fake.profiler.enabled
+
+
+def test_an_eager_profile_does_not_mind_earlier_captures(cuda):
+    chain(cuda)
+    with km.profile() as result:
+        cuda.launch(cuda.stream(), 1)
+    assert result.warnings == []
 
 
 @pytest.mark.parametrize("release", layouts.RELEASES)

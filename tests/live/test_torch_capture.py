@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 from ctypes import c_void_p
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from kernelmark.capture import registry
 from kernelmark.model.labelled import Match
 from kernelmark.native import driver
 from tests.support import fake_cuda
+from tests.support.environment import ROOT
 from tests.support.live import events_of, named, replayed
 from tests.support.raw_cuda import Cuda
 
@@ -165,7 +167,7 @@ def test_our_failure_warns_once_and_the_capture_goes_on(torch, x, monkeypatch):
     monkeypatch.setattr("kernelmark.capture.watcher.describe", lambda *args: 1 / 0)
     with pytest.warns(km.KernelmarkWarning, match="ZeroDivisionError") as caught:
         graphs = [one_op(torch, x, "a"), one_op(torch, x, "b")]
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [Path(warning.filename).is_relative_to(ROOT / "tests") for warning in caught] == [True]
     with pytest.warns(km.KernelmarkWarning, match="no capture was watched"):
         assert named(replayed(*graphs)) == [("sin", ""), ("sin", "")]
 
@@ -262,11 +264,15 @@ def test_the_two_recorders_take_turns(torch, x, tmp_path):
         assert all(100 < event.ns < 1_000_000 for event in ours + theirs)
 
 
-def test_an_active_torch_profiler_is_left_unharmed(torch, x, tmp_path):
+@pytest.mark.parametrize("warming_up", [False, True])
+def test_an_active_torch_profiler_is_left_unharmed(torch, x, tmp_path, warming_up):
     graph = one_op(torch, x, "a")
-    with torch.profiler.profile() as profiler:
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=2) if warming_up else None
+    with torch.profiler.profile(schedule=schedule) as profiler:
         with pytest.warns(km.KernelmarkWarning, match="torch.profiler is active"), km.profile():
-            graph.replay()
+            pass
+        profiler.step()
+        graph.replay()
         graph.replay()
         torch.cuda.synchronize()
     assert len(events_of(km.export_chrome_trace(profiler, tmp_path / "t.json"))) == 2

@@ -356,9 +356,8 @@ class FakeCupti:
         self._lend, self._take = _Lend(lend), _Take(take)
 
     def cuptiActivityEnable(self, kind):
-        if kind == layouts.SERIAL_KERNEL and layouts.KERNEL in self.enabled:
-            return 14
-        return self.enabled.add(kind)
+        assert kind not in (3, layouts.PEER_MEMCPY), "on a real GPU, a graph in a later profile would fail to launch"
+        self.enabled.add(kind)
 
     def cuptiActivityDisable(self, kind):
         self.enabled.discard(kind)

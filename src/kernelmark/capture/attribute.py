@@ -38,6 +38,8 @@ class _Parents:
 
 def attribute(log: BoundaryLog, graph: Description) -> Origins:
     size = len(graph.position)
+    if not log.visits and len(graph.own_edges) == size - 1 and all(b == a + 1 for a, b in graph.own_edges):
+        return _along_chain(log, graph)
     parents = _Parents(size, graph.own_edges)
     first_child = [size] * size
     for source, target in graph.own_edges:
@@ -76,6 +78,22 @@ def attribute(log: BoundaryLog, graph: Description) -> Origins:
     return origins
 
 
+def _along_chain(log: BoundaryLog, graph: Description) -> Origins:
+    """In a chain, a tip on which nothing depends is the newest node, so every boundary is exact."""
+    origins, numbers, position = Origins([], []), {log.origin: 0}, graph.position
+    start, frame = 0, None
+    for count, tips, stream, following in log.own:
+        end = position[tips[0]] + 1 if count is None else count
+        if end > start:
+            origins.frames += [frame] * (end - start)
+            # What follows the stream's own tip is on some other stream.
+            own_end = end if count is None else max([start, *(position[tip] + 1 for tip in tips)])
+            origins.streams += [numbers.setdefault(stream, len(numbers))] * (own_end - start) + [None] * (end - own_end)
+            start = end
+        frame = following
+    return origins
+
+
 def _on_stream(closing: Boundary, start: int, graph: Description, parents: _Parents) -> Iterator[int]:
     """The nodes from `start` on that lie on every path to the stream's tips. Others may be on a library's stream."""
     pending = [-node for tip in closing[1] if (node := graph.position[tip]) >= start]
@@ -102,7 +120,7 @@ def _attribute_guests(
     log: BoundaryLog, graph: Description, parents: _Parents, origins: Origins, numbers: dict[int, int]
 ) -> None:
     """Threads interleave their nodes, so a node is a guest's only if it lies on the guest's stream."""
-    spans = [pair for boundaries in log.guests.values() for pair in pairwise(boundaries)]
+    spans = [pair for boundaries in log.visits for pair in pairwise(boundaries)]
     contested: dict[int, list[Frame | None]] = {}
     for opening, closing in sorted(spans, key=lambda pair: pair[0][0] or 0):
         start, end = opening[0] or 0, closing[0] or 0

@@ -7,14 +7,14 @@ count. While all work seems to be on one stream, that stream's newest node stand
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import get_ident
 
 from kernelmark.capture.stack import Frame
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.native.driver import Driver, StreamReader
 
-Boundary = tuple[int | None, list[int], int, Frame | None]
+Boundary = tuple[int | None, Sequence[int], int, Frame | None]
 """The node count; the tips of the stream that was current until now; that stream; the frame from here on.
 
 With no count there is exactly one tip, and nothing depended on it yet."""
@@ -41,11 +41,13 @@ class BoundaryLog:
         self._current_stream = current_stream
         self._count_below = COUNT_WHILE_CHEAP if sees_forks else COUNT_WHILE_BLIND
         self._count = 0
+        self._last_tips = (0,)
         self._branched = False
         self._lock = threading.Lock()
         self.own: list[Boundary] = []
-        self.guests: dict[int, list[Boundary]] = {}
+        self.visits: list[list[Boundary]] = []
         """The boundaries of other threads that put work into this capture."""
+        self._guests: dict[int, list[Boundary]] = {}
         self._guest_streams: dict[int, int] = {}
         self.failure: KernelmarkError | None = None
 
@@ -63,18 +65,23 @@ class BoundaryLog:
         if thread != self.thread:
             self._note_guest(thread, frame)
             return
+        if self._guests and get_ident() in self._guests:
+            # An autograd thread that opened a scope of its own, and now works for the capturing thread.
+            self._end_visit(get_ident())
         stream = self._stream
         if self._current_stream is not None and (now := self._current_stream()) != stream:
             self._stream, self._branched = now, True
         tip = 0 if self._branched else self._lone_tip(stream)
         if tip and self._count >= self._count_below:
-            self.own.append((None, [tip], stream, frame))
+            if tip != self._last_tips[0]:
+                self._last_tips = (tip,)
+            self.own.append((None, self._last_tips, stream, frame))
             return
         with self._lock:
             tips, before = self._streams.tips(stream, self.capture_id), self._count
             if not self._recount(tips):
                 return
-            if (self._count and not tip) or (self._count > before and self.own and tips == self.own[-1][1]):
+            if (self._count and not tip) or (self._count > before and self.own and tips == [*self.own[-1][1]]):
                 self._branched = True
             self.own.append((self._count, tips or [], stream, frame))
 
@@ -85,12 +92,18 @@ class BoundaryLog:
         stream = self._guest_streams.get(thread, now)
         with self._lock:
             tips = self._streams.tips(stream, self.capture_id)
-            if thread not in self.guests and tips is None:
+            if thread not in self._guests and tips is None:
                 return
             self._branched = True
             self._guest_streams[thread] = now
             if self._recount(tips):
-                self.guests.setdefault(thread, []).append((self._count, tips or [], stream, frame))
+                if thread not in self._guests:
+                    self.visits.append(self._guests.setdefault(thread, []))
+                self._guests[thread].append((self._count, tips or [], stream, frame))
+
+    def _end_visit(self, thread: int) -> None:
+        self._note_guest(thread, None)
+        self._guests.pop(thread, None)
 
     def _recount(self, tips: list[int] | None) -> bool:
         # The graph's handle dangles once the capture has ended or failed, so first see a stream that is still in it.
@@ -109,5 +122,5 @@ class BoundaryLog:
         last = Frame(None)
         last.thread = self.thread
         self.note(last)
-        for thread in list(self.guests):
-            self._note_guest(thread, None)
+        for thread in list(self._guests):
+            self._end_visit(thread)

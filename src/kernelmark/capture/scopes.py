@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from kernelmark.capture.stack import Frame
+from kernelmark.capture.stack import NO_FIELDS, Frame
 from kernelmark.model import fields as names
 from kernelmark.model.labels import RECORDED_TYPES, Fields, Lane, Node, Scope
 
-
-class _Place(NamedTuple):
-    """The nearest named scope, and what the nameless frames inside it add."""
-
-    scope: int | None
-    fields: Fields
-    lane: Lane | None
-
-
-_NOWHERE = _Place(None, {}, None)
+_Place = tuple[int | None, Fields, Lane | None]
+"""The nearest named scope, and what the nameless frames inside it add."""
 
 
 class ScopeWriter:
@@ -25,7 +15,7 @@ class ScopeWriter:
 
     def __init__(self, scopes: list[Scope]) -> None:
         self._scopes = scopes
-        self._places: dict[Frame | None, _Place] = {None: _NOWHERE}
+        self._places: dict[Frame | None, _Place] = {None: (None, NO_FIELDS, None)}
         self._homes: dict[Frame | None, tuple[int | None, Fields]] = {}
         self._counted: set[Frame | None] = set()
 
@@ -57,25 +47,22 @@ class ScopeWriter:
         return len(self._scopes) - 1, fields
 
     def _place(self, frame: Frame | None) -> _Place:
-        unplaced = []
-        while frame is not None and frame not in self._places:
+        places, scopes, unplaced = self._places, self._scopes, []
+        while frame is not None and frame not in places:
             unplaced.append(frame)
             frame = frame.parent
-        place = self._places[frame]
+        scope, fields, lane = places[frame]
         for inner in reversed(unplaced):
-            scope, fields, lane = place
             fields = fields | inner.fields if fields else inner.fields
-            lane = lane if inner.lane is None else inner.lane
+            if inner.lane is not None:
+                lane = inner.lane
             if inner.names:
-                for name in inner.names[:-1]:
-                    self._scopes.append(Scope(name, scope))
-                    scope = len(self._scopes) - 1
-                self._scopes.append(Scope(inner.names[-1], scope, fields, lane))
-                place = _Place(len(self._scopes) - 1, _NOWHERE.fields, None)
-            else:
-                place = _Place(scope, fields, lane)
-            self._places[inner] = place
-        return place
+                for name in inner.names:
+                    innermost, scope = Scope(name, scope, NO_FIELDS), len(scopes)
+                    scopes.append(innermost)
+                innermost.fields, innermost.lane, fields, lane = fields, lane, NO_FIELDS, None
+            places[inner] = scope, fields, lane
+        return scope, fields, lane
 
 
 def _may_be_collective(node: Node) -> bool:

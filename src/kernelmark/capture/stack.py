@@ -13,7 +13,13 @@ NO_FIELDS: dict[str, Any] = {}
 class Frame:
     """One entry into a scope. With no names, it only adds fields or a lane to the scope around it."""
 
-    __slots__ = ("cleanup", "fields", "inherited", "lane", "names", "owner", "parent", "previous", "thread")
+    __slots__ = ("cleanup", "depth", "fields", "inherited", "lane", "names", "owner", "parent", "previous", "thread")
+
+    depth: int
+    thread: int
+    """The thread on whose behalf this runs. Autograd's threads work for the one that called `backward`."""
+    inherited: dict[str, Any]
+    """What adapters hand down to inner frames. Replace it, never change it."""
 
     def __init__(
         self,
@@ -26,10 +32,10 @@ class Frame:
         self.names = names
         self.fields = fields
         self.lane = lane
-        self.thread: int = get_ident() if parent is None else parent.thread
-        """The thread on whose behalf this runs. Autograd's threads work for the one that called `backward`."""
-        self.inherited: dict[str, Any] = NO_FIELDS if parent is None else parent.inherited
-        """What adapters hand down to inner frames. Replace it, never change it."""
+        if parent is None:
+            self.depth, self.thread, self.inherited = 0, get_ident(), NO_FIELDS
+        else:
+            self.depth, self.thread, self.inherited = parent.depth + 1, parent.thread, parent.inherited
         self.owner: object = None
         self.previous: Frame | None = None
         self.cleanup: Callable[[], None] | None = None
@@ -47,9 +53,16 @@ class Frame:
             frame = frame.parent
         return frames[::-1]
 
+    def settle_under(self, parent: Frame) -> None:
+        """For a frame whose place is known only after its work. Frames inside it keep a stale depth, which at worst
+        makes `common_frame` say less."""
+        self.parent, self.depth, self.inherited = parent, parent.depth + 1, parent.inherited
+
     def moved_under(self, parent: Frame | None) -> Frame:
         moved = Frame(parent, self.names, self.fields, self.lane)
         outer = NO_FIELDS if self.parent is None else self.parent.inherited
+        if self.inherited is outer:
+            return moved
         own = {key: value for key, value in self.inherited.items() if outer.get(key) is not value}
         return moved.hand_down(**own) if own else moved
 
@@ -94,7 +107,7 @@ def current() -> Frame | None:
 def lend(frame: Frame) -> None:
     """Make this thread work under `frame`. The scopes that it has left open move there."""
     lent[get_ident()] = frame
-    left_open, top = [], _top.get()
+    top, left_open = _top.get(), []
     while top is not None and type(top) is not StandIn:
         left_open.append(top)
         top = top.previous
@@ -102,7 +115,8 @@ def lend(frame: Frame) -> None:
         frame = old.moved_under(frame)
         frame.owner, frame.previous, frame.cleanup = old.owner, top, old.cleanup
         _top.set(top := frame)
-    announce()
+    for listener in listeners:
+        listener(frame)
 
 
 def announce() -> None:
@@ -126,9 +140,9 @@ def leave(owner: object) -> None:
         frame = frame.previous
     if frame is None:
         return
-    _top.set(frame.previous if frame is top else _without(frame, top))
-    if listeners:
-        announce()
+    _top.set(top := frame.previous if frame is top else _without(frame, top))
+    for listener in listeners:
+        listener(current() if lent else top)
     if frame.cleanup is not None:
         frame.cleanup()
 
@@ -171,9 +185,11 @@ def mover(root: Frame | None) -> Callable[[Frame | None], Frame | None]:
 
 def common_frame(frames: Iterable[Frame | None]) -> Frame | None:
     """The innermost frame that encloses all of them."""
-    shared = None
-    for level in zip(*([] if frame is None else frame.lineage() for frame in frames), strict=False):
-        if any(frame is not level[0] for frame in level):
-            break
-        shared = level[0]
+    others = iter(frames)
+    shared = next(others, None)
+    for other in others:
+        while shared is not other:
+            if shared is None or other is None:
+                return None
+            shared, other = (shared.parent, other) if shared.depth > other.depth else (shared, other.parent)
     return shared

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import get_ident
 
@@ -20,6 +22,18 @@ watching: dict[int, Watcher] = {}
 """By the driver's capture id."""
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Describing a large graph makes enough objects to set off full garbage collections, and no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass
 class Draft:
     """A described graph whose capture may yet fail to end."""
@@ -29,6 +43,7 @@ class Draft:
     frames: list[Frame | None]
     notes: list[str]
 
+    @_without_collections()
     def register(self) -> Captured:
         return registry.add(self.name, self.described, self.frames, self.notes)
 
@@ -58,6 +73,7 @@ class Watcher:
         self._stop_listening()
         watching.pop(self.log.capture_id, None)
 
+    @_without_collections()
     def finish(self) -> Draft | None:
         """Call this before the capture ends. None if the capture has failed or is empty."""
         self.abandon()

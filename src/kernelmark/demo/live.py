@@ -11,7 +11,7 @@ from torch.nn import functional
 from kernelmark.live.capturing import graph, save_labels
 from kernelmark.marks import mark
 
-_BATCH, _TOKENS, _WIDTH, _HEADS = 4, 512, 1024, 16
+_BATCH, _TOKENS, _WIDTH, _HEADS = 4, 2048, 1024, 16
 _REPLAYS = 5
 
 
@@ -38,9 +38,13 @@ def record(trace: Path, labels: Path) -> str:
     _block(x, weights)
     with graph(captured, name="transformer block"), mark("block"):
         _block(x, weights)
-    captured.replay()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(acc_events=True) as profiler:
+    # The first launch under a profiler takes milliseconds, so it goes into a warm-up step.
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=1), acc_events=True
+    ) as profiler:
+        captured.replay()
+        torch.cuda.synchronize()
+        profiler.step()
         for _ in range(_REPLAYS):
             captured.replay()
         torch.cuda.synchronize()

@@ -6,20 +6,16 @@ import functools
 import threading
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import NamedTuple
 
 from kernelmark.capture import stack
 from kernelmark.capture.stack import Frame
 from kernelmark.frameworks import torch_private as private
 from kernelmark.frameworks.patches import Patches, SharedPatches
 
+Forward = tuple[Frame | None, str | None]
+"""A frame and a source line."""
 
-class Forward(NamedTuple):
-    frame: Frame | None
-    source: str | None = None
-
-
-UNKNOWN = Forward(None)
+UNKNOWN: Forward = None, None
 
 
 class _Log:
@@ -30,13 +26,16 @@ class _Log:
         self.claims: dict[int, Frame] = {}
         self.sources: dict[int, str] = {}
         self.number_at_last_op = -1
+        self.next_number: Callable[[], int] = private.SEQUENCE_NUMBER.get() or int
 
     def find(self, number: int) -> Frame | None:
         if number in self.claims:
             return self.claims[number]
         # The last entry is open-ended: its thread may have made any number of nodes since, or none.
         at = bisect_right(self.numbers, number)
-        return self.frames[at - 1] if at < len(self.numbers) else None
+        frame = self.frames[at - 1] if at < len(self.numbers) else None
+        # Work outside a watched capture has no later boundary, so its frame would seem to last into the next capture.
+        return frame if frame is not None and "options" in frame.inherited else None
 
 
 _logs: list[_Log] = []
@@ -52,15 +51,9 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-@functools.cache
-def _next_number() -> Callable[[], int]:
-    getter: Callable[[], int] = private.SEQUENCE_NUMBER.get() or int
-    return getter
-
-
 def note(frame: Frame | None) -> None:
-    log, number = _thread.log, _next_number()()
-    if log.numbers[-1] == number:
+    log = _thread.log
+    if (number := log.next_number()) == log.numbers[-1]:
         log.frames[-1] = frame
     else:
         log.numbers.append(number)
@@ -69,7 +62,8 @@ def note(frame: Frame | None) -> None:
 
 def note_source(source: str) -> None:
     """For the node that autograd has just made for the op now running, if it made one."""
-    log, number = _thread.log, _next_number()()
+    log = _thread.log
+    number = log.next_number()
     if number != log.number_at_last_op:
         log.number_at_last_op = number
         log.sources[number - 1] = source
@@ -77,7 +71,7 @@ def note_source(source: str) -> None:
 
 def claim_newest(frame: Frame) -> None:
     """For a compiled function's node, which exists before we learn which modules are around it."""
-    _thread.log.claims[_next_number()() - 1] = frame
+    _thread.log.claims[_thread.log.next_number() - 1] = frame
 
 
 def find(node: object) -> Forward:
@@ -86,19 +80,14 @@ def find(node: object) -> Forward:
     log = _thread.log
     if (frame := log.find(number)) is None:
         others = [(other, found) for other in _logs if (found := other.find(number)) is not None]
-        if len(others) != 1 or number < _next_number()():
+        if len(others) != 1 or number < log.next_number():
             return UNKNOWN
         log, frame = others[0]
-    return Forward(frame, log.sources.get(number))
-
-
-def _note_watched(frame: Frame | None) -> None:
-    # Work outside a watched capture has no later boundary, so its frame would seem to last into the next capture.
-    note(frame if frame is not None and "options" in frame.inherited else None)
+    return frame, log.sources.get(number)
 
 
 def _install(patches: Patches) -> None:
-    patches.callback(stack.listen(_note_watched))
+    patches.callback(stack.listen(note))
 
 
 hooks = SharedPatches(_install)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
@@ -19,12 +20,20 @@ range_recorders: list[Callable[[str, int, int], None]] = []
 
 def compiling() -> bool:
     """True only in code that torch.compile is tracing, which folds this to a constant."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def torch_is_profiling() -> bool:
     return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+def torch_holds_cupti() -> bool:
+    """Also while a scheduled torch.profiler warms up, which sets no flag. This searches the heap, so it is slow."""
+    profile = getattr(sys.modules.get("torch.autograd.profiler"), "profile", None)
+    if profile is None or torch_is_profiling():
+        return profile is not None
+    states = (vars(each) for each in gc.get_referrers(profile) if type(each) is profile)
+    return any(state.get("entered") and state.get("kineto_results", True) is None for state in states)
 
 
 def open_ranges(names: tuple[str, ...]) -> Callable[[], None] | None:
@@ -53,8 +62,11 @@ def _enter_torch_range(name: str) -> Any:
 def is_capturing() -> bool:
     """Whether this thread's current stream in torch or CuPy is in a capture."""
     torch_cuda, cupy_cuda = sys.modules.get("torch.cuda"), sys.modules.get("cupy.cuda")
-    if torch_cuda is not None and torch_cuda.is_initialized() and torch_cuda.is_current_stream_capturing():
-        return True
+    if torch_cuda is not None and torch_cuda.is_initialized():
+        # The default stream cannot capture, and asking which stream is current is quicker.
+        raw_stream = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+        if (raw_stream is None or raw_stream(-1)) and torch_cuda.is_current_stream_capturing():
+            return True
     return cupy_cuda is not None and _cupy_is_capturing(cupy_cuda)
 
 

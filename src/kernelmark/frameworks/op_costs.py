@@ -22,6 +22,7 @@ _READS_EVERYTHING = re.compile(
     r"(native_|cudnn_|_fused_)?(batch|layer|group|rms)_norm.*|_(log_)?softmax.*|cat|clone|_to_copy|copy_"
     r"|sum|mean|amax|amin|linear|matmul|conv[123]d|scaled_dot_product_attention"
 )
+_SEQUENCES = (list, tuple)
 _ONLY_WRITES_SELF = frozenset({"copy_", "fill_", "zero_"})
 
 
@@ -33,7 +34,7 @@ class OpCosts:
         packet = getattr(op, "overloadpacket", None)
         short_name = getattr(packet, "__name__", "")
         self.launches = not getattr(op, "is_view", False) and not self.name.startswith(("profiler.", "aten.empty"))
-        self._formula = (private.FLOP_FORMULAS.get() or {}).get(packet) or _COMPOSITE_FORMULAS.get(self.name)
+        self._formula = _OWN_FORMULAS.get(self.name) or (private.FLOP_FORMULAS.get() or {}).get(packet)
         self._skipped_inputs = int(short_name in _ONLY_WRITES_SELF)
         pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
         self._has_bytes = bool(
@@ -43,10 +44,13 @@ class OpCosts:
     def fields(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Fields:
         inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
         described: Fields = {fields.OP: self.name}
-        if any(tensor.is_nested or tensor.layout != torch.strided for tensor in inputs):
-            return described
-        described[fields.SHAPES] = [list(tensor.shape) for tensor in inputs[:_MOST_SHAPES]]
-        described[fields.DTYPES] = [_dtype_name(tensor.dtype) for tensor in inputs[:_MOST_SHAPES]]
+        shapes, dtypes = [], []
+        for tensor in inputs[:_MOST_SHAPES]:
+            if tensor.is_nested or tensor.layout is not torch.strided:
+                return described
+            shapes.append([*tensor.shape])
+            dtypes.append(_dtype_name(tensor.dtype))
+        described[fields.SHAPES], described[fields.DTYPES] = shapes, dtypes
         if self._has_bytes:
             read = _tensors(args) if "out" in kwargs else inputs[self._skipped_inputs :]
             described[fields.MOVED_BYTES] = sum(map(_stored_bytes, read + _tensors((result,))))
@@ -67,7 +71,7 @@ def _tensors(values: Iterable[object]) -> list[Any]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += _tensors(value)
     return found
 
@@ -96,10 +100,10 @@ def _attention_flops(query: Any, key: Any, *_: object, out_val: Any, **__: objec
     return int(2 * key.shape[-2] * (query.numel() + out_val.numel()))
 
 
-_COMPOSITE_FORMULAS: dict[str, Any] = {
-    "aten.linear.default": _product_flops,
-    "aten.matmul.default": _product_flops,
+_OWN_FORMULAS: dict[str, Any] = {
+    **{f"aten.{name}.default": _product_flops for name in ("linear", "matmul", "mm", "bmm")},
+    "aten.addmm.default": lambda bias, *args, **kwargs: _product_flops(*args, **kwargs),
     "aten.scaled_dot_product_attention.default": _attention_flops,
     **{f"aten.conv{rank}d.default": _convolution_flops for rank in (1, 2, 3)},
 }
-"""In inference mode these reach us whole, and PyTorch has formulas only for their parts."""
+"""PyTorch's formulas are slow for the commonest ops, and lack those that reach us whole in inference mode."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -20,6 +22,8 @@ AutogradNode = Any
 _TAG = "kernelmark"
 _PHASE = {fields.PHASE: fields.BACKWARD}
 _FROM_BACKWARD_CALL = ("options", "namer")
+_tagged_any = False
+"""Asking a node for its metadata allocates some, so until then we do not."""
 
 
 class Mirror:
@@ -38,20 +42,35 @@ class Mirror:
         self._root.thread = self._unscoped.thread = thread
         self._move = stack.mover(self._root)
         self._handed = {key: around.inherited.get(key) for key in _FROM_BACKWARD_CALL}
-        self._named: dict[Frame, bool] = {}
+        self._twins: dict[Frame | None, Frame] = {None: self._unscoped}
+        self._shared: dict[Frame | None, Frame] = {}
 
     def of(self, forward: Frame | None) -> Frame:
-        if forward is None or forward.inherited.get("forward_only"):
-            return self._unscoped
-        twin = self._move(forward) or self._root
-        if twin not in self._named:
-            self._named[twin] = any(frame.names or frame.fields for frame in forward.lineage())
-            twin.hand_down(**self._handed, backward_of=(forward, self._around))
-        return twin if self._named[twin] else self._unscoped
+        return self._twins.get(forward) or self._twins.setdefault(forward, self._twin(forward))
 
-    def between(self, frames: Iterable[Frame | None]) -> Frame:
+    def _twin(self, forward: Frame | None) -> Frame:
+        telling = forward
+        while telling is not None and not telling.names and not telling.fields:
+            telling = telling.parent
+        if forward is None or telling is None or forward.inherited.get("forward_only"):
+            return self._unscoped
+        return (self._move(forward) or self._root).hand_down(**self._handed, backward_of=(forward, self._around))
+
+    def shared(self, forward: Frame | None) -> Frame:
         """For work that belongs to no one forward op: adding up gradients, and the hooks on tensors."""
-        return Frame(self.of(stack.common_frame(frames))).hand_down(backward_of=(None, self._around))
+        if forward not in self._shared:
+            self._shared[forward] = Frame(self.of(forward)).hand_down(backward_of=(None, self._around))
+        return self._shared[forward]
+
+
+@dataclass(slots=True)
+class _Worker:
+    """A thread that runs nodes of a pass."""
+
+    mirror: Mirror
+    gap: Frame | None = None
+    """Open since its last node ended."""
+    last_origin: Frame | None = None
 
 
 class _Pass:
@@ -63,74 +82,70 @@ class _Pass:
         self._creates_graph = creates_graph
         self._caller = get_ident()
         self._lent_by_outer_pass = stack.lent.get(self._caller)
-        self._mirrors: dict[int, Mirror] = {}
+        self._workers: dict[int, _Worker] = {}
         self._forward: dict[AutogradNode, Forward] = {}
+        self._parameters: dict[AutogradNode, list[Frame | None]] = {}
         self._made: set[AutogradNode] = set()
-        self._gaps: dict[int, tuple[Frame, Frame | None]] = {}
         self._handles: list[Any] = []
 
     def hook(self, roots: Iterable[AutogradNode]) -> None:
         forward_log.note(self._around)
-        users: dict[AutogradNode, list[Frame | None]] = {}
-        pending = [node for node in dict.fromkeys(roots) if node is not None]
-        seen = set(pending)
+        known, parameters, handles, after = self._forward, self._parameters, self._handles, self._after
+        pending = [node for node in roots if node is not None]
         while pending:
-            node = pending.pop()
-            forward = self._forward[node] = node.metadata.get(_TAG) or forward_log.find(node)
+            if (node := pending.pop()) in known:
+                continue
+            origin, source = known[node] = (_tagged_any and node.metadata.get(_TAG)) or forward_log.find(node)
             for following, _ in node.next_functions:
                 if hasattr(following, "variable"):
-                    users.setdefault(following, []).append(forward.frame)
-                elif following is not None and following not in seen:
-                    seen.add(following)
+                    parameters.setdefault(following, []).append(origin)
+                elif following is not None:
                     pending.append(following)
+            name = node.name() if self._options.ops else ""
+            handles += node.register_prehook(partial(self._before, origin, name, source)), node.register_hook(after)
         # Accumulating into a parameter has no forward op: it belongs to whatever used the parameter.
-        self._forward |= {node: Forward(stack.common_frame(frames)) for node, frames in users.items()}
-        for node, forward in self._forward.items():
-            before, after = self._hooks(node.name(), forward, node in users)
-            self._handles += node.register_prehook(before), node.register_hook(after)
-        outside = self._mirror().of(None)
+        for node, users in parameters.items():
+            before = partial(self._before, stack.common_frame(users), None, None)
+            handles += node.register_prehook(before), node.register_hook(after)
+        outside = self._new_worker().mirror.of(None)
         stack.enter(stack.StandIn(outside), self)
         stack.lend(outside)
 
-    def _hooks(self, name: str, forward: Forward, accumulates: bool) -> tuple[Callable[..., None], Callable[..., None]]:
-        origin = forward.frame if self._options.backward else None
-
+    def _before(self, origin: Frame | None, name: str | None, source: str | None, gradients: object) -> None:
+        """`name` is None for a parameter's node."""
+        worker = self._workers.get(get_ident()) or self._new_worker()
+        mirror = worker.mirror
+        if worker.gap is not None:
+            last = worker.last_origin
+            worker.gap.settle_under(mirror.shared(last if last is origin else stack.common_frame((last, origin))))
+        worker.gap, worker.last_origin = None, origin
+        frame = mirror.shared(origin) if name is None else mirror.of(origin)
         # Autograd restores the thread's dispatch modes before each node, so stopping ours lasts for one node.
-        def before(gradients: object) -> None:
-            mirror = self._mirror()
-            if gap := self._gaps.pop(get_ident(), None):
-                _move_to(gap[0], mirror.between([gap[1], origin]))
-            frame = mirror.between([origin]) if accumulates else mirror.of(origin)
-            if self._options.ops:
-                if torch_ops.MODE_SENSITIVE_NODES.fullmatch(name) and torch_ops.stop():
-                    frame = Frame(frame, (), {fields.OP: name})
-                if forward.source:
-                    frame = Frame(frame).hand_down(source=forward.source)
-            stack.lend(frame)
+        if name and torch_ops.MODE_SENSITIVE_NODES.fullmatch(name) and torch_ops.stop():
+            frame = Frame(frame, (), {fields.OP: name})
+        stack.lend(Frame(frame).hand_down(source=source) if source else frame)
 
-        def after(produced: Iterable[Any], gradients: object) -> None:
-            if self._options.ops:
-                torch_ops.stop()
-            # What runs next is this node's summing or the next node's tensor hooks: `before` settles its scope.
-            gap = self._mirror().between([None])
-            self._gaps[get_ident()] = gap, origin
-            stack.lend(gap)
-            if self._creates_graph:
-                self._tag_new(produced, forward_log.find)
+    def _after(self, produced: Iterable[Any], gradients: object) -> None:
+        if self._options.ops:
+            torch_ops.stop()
+        # What runs next is this node's summing or the next node's tensor hooks: `_before` settles its scope.
+        worker = self._workers[get_ident()]
+        worker.gap = Frame(worker.mirror.shared(None))
+        stack.lend(worker.gap)
+        if self._creates_graph:
+            self._tag_new(produced, forward_log.find)
 
-        return before, after
-
-    def _mirror(self) -> Mirror:
+    def _new_worker(self) -> _Worker:
         ident = get_ident()
-        if ident not in self._mirrors:
-            # The caller waits while one thread works for it. A second device's thread runs beside that one.
-            beside = ident != self._caller and any(other != self._caller for other in self._mirrors)
-            kind = Mirror if self._options.backward else _NoMirror
-            self._mirrors[ident] = kind(self._around, ident if beside else self._around.thread)
-        return self._mirrors[ident]
+        # The caller waits while one thread works for it. A second device's thread runs beside that one.
+        beside = ident != self._caller and any(other != self._caller for other in self._workers)
+        kind = Mirror if self._options.backward else _NoMirror
+        return self._workers.setdefault(ident, _Worker(kind(self._around, ident if beside else self._around.thread)))
 
     def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
         """Nodes made by this pass bear its thread's numbers, which a later pass could not tell from the caller's."""
+        global _tagged_any
+        _tagged_any = True
         pending = [getattr(tensor, "grad_fn", None) for tensor in tensors]
         while pending:
             node = pending.pop()
@@ -142,17 +157,17 @@ class _Pass:
     def unhook(self, result: object) -> None:
         for handle in self._handles:
             handle.remove()
-        for ident in self._mirrors:
+        for ident in self._workers:
             stack.lent.pop(ident, None)
         if self._lent_by_outer_pass is not None:
             stack.lent[self._caller] = self._lent_by_outer_pass
         stack.leave(self)
         if self._creates_graph:
-            leaves = [node.variable.grad for node in self._forward if hasattr(node, "variable")]
+            leaves = [node.variable.grad for node in self._parameters]
             self._tag_new([*leaves, *(result if isinstance(result, tuple) else ())], lambda node: UNKNOWN)
         # The hooks refer to this object, and a cycle would keep the autograd graph alive until the next collection.
-        self._forward.clear()
-        self._made.clear()
+        for nodes in self._forward, self._parameters, self._made, self._handles:
+            nodes.clear()
 
 
 class _NoMirror(Mirror):
@@ -162,15 +177,11 @@ class _NoMirror(Mirror):
         return Frame(self._around)
 
 
-def _move_to(frame: Frame, settled: Frame) -> None:
-    frame.parent, frame.inherited = settled.parent, settled.inherited
-
-
 def under_running_node(base: Frame) -> Frame:
     """For a capture that begins inside a backward node, as those of `reduce-overhead` do."""
     running_node = private.RUNNING_NODE.get()
     node = running_node and running_node()
-    return base if node is None else Frame(Mirror(base, base.thread).of(forward_log.find(node).frame))
+    return base if node is None else Frame(Mirror(base, base.thread).of(forward_log.find(node)[0]))
 
 
 def _hooked(run: Function) -> Function:

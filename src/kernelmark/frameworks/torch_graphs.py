@@ -47,15 +47,15 @@ def capture(graph: CudaGraph, args: tuple[Any, ...], kwargs: dict[str, Any], req
             yield
 
 
-@contextlib.contextmanager
-def watching_all(options: Options) -> Iterator[None]:
+def watch_all(options: Options) -> contextlib.ExitStack:
+    """Until the result is closed. Not a generator, which would undo the hooks while the interpreter shuts down."""
     with contextlib.ExitStack() as held:
         held.callback(capture_hooks.hold())
         if options.modules or options.ops:
             held.callback(inductor_codegen.hooks.hold())
         _everywhere.append(request := Request(options))
         held.callback(_everywhere.remove, request)
-        yield
+        return held.pop_all()
 
 
 def _beginning(begin: Function) -> Function:

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,17 +29,18 @@ MODE_SENSITIVE_NODES = re.compile(
 
 They run without ours, and their op is the autograd node's name."""
 
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 @functools.cache
-def _is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_LIBRARY_FOLDERS) and not code.co_filename.endswith("contextlib.py")
+def _is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 
 def _source_line() -> str | None:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and not _is_users(frame.f_code):
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame is not None and not _is_users(frame.f_code.co_filename):
         if frame.f_code.co_name == "run_hooked":
             # Above the backward pass there is only the line that started it.
             return None
@@ -48,12 +49,12 @@ def _source_line() -> str | None:
 
 
 def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> object:
-    if types and any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
+    if not _PLAIN_TENSORS.issuperset(types):
         # Let a subclass such as DTensor turn the call into ops on plain tensors, which come back here.
         return NotImplemented
     kwargs = kwargs or {}
-    costs, parent = costs_of(op), stack.current()
-    if parent is None or not costs.launches:
+    costs = costs_of(op)
+    if not costs.launches or (parent := stack.current()) is None:
         return op(*args, **kwargs)
     frame = stack.Frame(parent)
     stack.enter(frame, frame)

@@ -71,7 +71,7 @@ class Enabled:
     def _hook_torch(self) -> None:
         from kernelmark.frameworks import torch_graphs
 
-        self._undo.enter_context(torch_graphs.watching_all(self.options))
+        self._undo.enter_context(torch_graphs.watch_all(self.options))
 
     def __enter__(self) -> None:
         pass

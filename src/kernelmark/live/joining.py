@@ -10,6 +10,7 @@ from kernelmark.capture import registry
 from kernelmark.capture.launches import Launch
 from kernelmark.capture.registry import Captured
 from kernelmark.match.join import label_trace
+from kernelmark.match.launches import find_launches
 from kernelmark.match.order import record_orders
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Labels
@@ -28,7 +29,8 @@ def join(
     position = {entry: at for at, entry in enumerate(captured)}
     pairs = _identify(trace, list(launches), same_clock)
     launched = {correlation: -1 if entry is None else position.get(entry, -1) for correlation, entry in pairs}
-    labelled = label_trace(trace, labels if captured else None, launched, refuse_misfit=False)
+    has_use_for_labels = captured and (launched or len(find_launches(trace)))
+    labelled = label_trace(trace, labels if has_use_for_labels else None, launched, refuse_misfit=False)
     if len(labelled.replays) and not captured:
         labelled.warnings.append(
             "Graphs were replayed, but no capture was watched, so their kernels have no labels. "

@@ -34,7 +34,7 @@ class Recording(Protocol):
 class CuptiRecording:
     def __init__(self, max_events: int, make_way: Callable[[], None]) -> None:
         """`make_way` must stop this recording. It is called if torch.profiler is about to start."""
-        if host.torch_is_profiling():
+        if host.torch_holds_cupti():
             raise BusyError(_TORCH_IS_ACTIVE)
         self._recorder = Recorder(max_events)
         self._launches: list[Launch] = []
@@ -67,7 +67,7 @@ class TorchRecording:
     def __init__(self) -> None:
         if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
             raise KernelmarkError("Recording with torch.profiler needs PyTorch. Install it, or use the CUPTI recorder.")
-        if host.torch_is_profiling():
+        if host.torch_holds_cupti():
             raise BusyError(_TORCH_IS_ACTIVE)
         Recorder.refuse_if_busy()
         from kernelmark.frameworks import torch_profiler

@@ -17,6 +17,7 @@ class KernelmarkWarning(UserWarning):
 
 
 _already_said: set[str] = set()
+_NOT_THE_PROGRAM = ("kernelmark", "contextlib", "torch")
 
 
 def warn_once(message: str, key: str | None = None) -> None:
@@ -35,7 +36,7 @@ def warn_once(message: str, key: str | None = None) -> None:
 def _level_of_caller() -> int:
     """So that a warning shows the program's line, and not one of ours."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("kernelmark", "contextlib"):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_PROGRAM:
         level, frame = level + 1, frame.f_back
     return level
 

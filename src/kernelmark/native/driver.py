@@ -201,9 +201,11 @@ class StreamReader:
         self._info = library.cuStreamGetCaptureInfo_v3 if with_data else library.cuStreamGetCaptureInfo_v2
         outputs = self._status, self._id, self._graph, self._tips, *[c_void_p()] * with_data, self._count
         self._info_args = self._handle, *map(byref, outputs)
-        self._brief_args = *self._info_args[:2], None, None, *self._info_args[4:]
-        self._dependents = getattr(library, "cuGraphNodeGetDependentNodes" + "_v2" * with_data)
-        self._dependents_args = self._handle, None, *[None] * with_data, byref(self._count)
+        self._brief_info = functools.partial(self._info, *self._info_args[:2], None, None, *self._info_args[4:])
+        dependents = getattr(library, "cuGraphNodeGetDependentNodes" + "_v2" * with_data)
+        self._count_dependents = functools.partial(
+            dependents, self._handle, None, *[None] * with_data, byref(self._count)
+        )
 
     def capture_of(self, stream: int) -> tuple[int, int] | None:
         """The id and the graph of the capture that `stream` is in."""
@@ -226,11 +228,11 @@ class StreamReader:
         """A capturing stream's tip if it has exactly one and nothing depends on that yet, else 0."""
         handle, count = self._handle, self._count
         handle.value = stream
-        if self._info(*self._brief_args) or self._status.value != CAPTURE_ACTIVE or count.value != 1:
+        if self._brief_info() or self._status.value != CAPTURE_ACTIVE or count.value != 1:
             return 0
         tip: int = self._tips[0]
         handle.value = tip
-        return 0 if self._dependents(*self._dependents_args) or count.value else tip
+        return 0 if self._count_dependents() or count.value else tip
 
 
 def version_text(version: int) -> str:

@@ -17,9 +17,11 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.record import layouts, locate
 from kernelmark.record.buffers import UnsupportedError
 
-_NOT_COMPATIBLE = 14
 _FLUSH_FORCED = 1
 _DOMAIN = {layouts.DRIVER: 1, layouts.RUNTIME: 2}
+_KINDS = (layouts.KERNEL, layouts.MEMCPY, layouts.MEMSET, *layouts.CALL_KINDS)
+"""No kind that torch.profiler leaves off. With serial kernels or peer copies enabled even for a moment, CUPTI 13.0 made
+the first launch of a graph in a later profile end in a launch failure."""
 _MOST_CALLBACK_IDS = 2000
 _WORTH_RECORDING = re.compile("Launch|Memcpy|Memset|Synchronize")
 
@@ -66,13 +68,6 @@ class Cupti:
                     names[kind, callback] = re.sub(r"(_v\d+|_pt[sd][sz])+$", "", name)
         return names
 
-    def someone_is_tracing(self) -> bool:
-        """CUPTI refuses serial kernel tracing while anyone has the concurrent kind on, which every profiler uses."""
-        status = self.library.cuptiActivityEnable(layouts.SERIAL_KERNEL)
-        if not status:
-            self.call("cuptiActivityDisable", layouts.SERIAL_KERNEL)
-        return bool(status == _NOT_COMPATIBLE)
-
     def use_wall_clock(self) -> None:
         """torch.profiler leaves CUPTI counting CPU cycles, and sets that clock again whenever it starts."""
         # A native clock: a Python callback would take the GIL inside every traced call.
@@ -81,7 +76,7 @@ class Cupti:
 
     def set_recording(self, on: bool) -> None:
         # Enabling only the calls that we keep (cuptiActivityEnableRuntimeApi) gave no records at all on CUPTI 13.0.
-        for kind in (*layouts.GPU_KINDS, *layouts.CALL_KINDS):
+        for kind in _KINDS:
             self.call("cuptiActivityEnable" if on else "cuptiActivityDisable", kind)
 
     def flush(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-MEMCPY, MEMSET, SERIAL_KERNEL, DRIVER, RUNTIME, KERNEL, PEER_MEMCPY = 1, 2, 3, 4, 5, 10, 22
+MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL, PEER_MEMCPY = 1, 2, 4, 5, 10, 22
 """CUpti_ActivityKind."""
 
 GPU_KINDS = (KERNEL, MEMCPY, MEMSET, PEER_MEMCPY)

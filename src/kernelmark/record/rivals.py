@@ -1,4 +1,7 @@
-"""CUPTI has one set of buffer callbacks per process, so starting ours would take another profiler's records."""
+"""CUPTI has one set of buffer callbacks per process, so starting ours would take another profiler's records.
+
+CUPTI has no harmless way to ask who uses it: `cuptiActivityGetEnabledKinds` crashes in 13.2 when called before any use.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import os
 
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.native import libraries
-from kernelmark.record import cupti
 
 _INJECTED = {"libToolsInjection": "Nsight Systems", "libcuda-injection": "Nsight Compute"}
 
@@ -27,12 +29,3 @@ def injected_tool() -> str | None:
 def refuse_if_busy() -> None:
     if tool := injected_tool():
         raise BusyError(f"{tool} is profiling this process. Run without it to use km.profile().")
-    try:
-        loaded = cupti.load()
-    except KernelmarkError:
-        return
-    if loaded.someone_is_tracing():
-        raise BusyError(
-            "Another profiler is active. Stop it first, or, if it is torch.profiler, "
-            "label its trace with km.export_chrome_trace."
-        )
