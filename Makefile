@@ -4,11 +4,13 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint headers gpu-test bench gpu-bench
 
-demo: $(VENV)/.base
+# With a GPU the demo runs live, which takes PyTorch.
+demo: $(VENV)/.base $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.torch)
 	$(BIN)/kernelmark demo
 
+# These tests put a fake driver under PyTorch, which must not find a real GPU beside it.
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 -m "not gpu"
+	CUDA_VISIBLE_DEVICES=-1 $(BIN)/pytest -q -n 2 -m "not gpu"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -36,6 +38,9 @@ $(BIN)/pip:
 $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	@touch $@
+
+$(VENV)/.torch: $(VENV)/.base
+	-$(BIN)/pip install torch && touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[test,viewers]"

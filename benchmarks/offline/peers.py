@@ -2,12 +2,9 @@
 
 import subprocess
 import sys
-import tempfile
-import zipfile
-from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / ".peers"
-TORCH = "torch==2.14.*"
+from benchmarks.torch_wheel import PEERS, torch_file
+
 JOINER = "torch/cuda/_annotate_cuda_graph_trace.py"
 HTA = "HolisticTraceAnalysis==0.5.0"
 HTA_SCRIPT = """
@@ -19,19 +16,12 @@ print(TraceAnalysis(trace_files={0: sys.argv[1]}, trace_dir="").get_gpu_kernel_b
 
 def joiner():
     """The command of PyTorch's joiner. It is one file that imports no torch, so it is spared that start-up time."""
-    script = FOLDER / "torch-2.14" / Path(JOINER).name
-    if not script.exists():
-        script.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=FOLDER) as download:
-            _pip(sys.executable, "download", "--no-deps", "--dest", download, TORCH)
-            with zipfile.ZipFile(next(Path(download).glob("torch-*.whl"))) as wheel:
-                script.write_bytes(wheel.read(JOINER))
-    return [sys.executable, script]
+    return [sys.executable, torch_file(JOINER)]
 
 
 def hta():
     """The command that loads a trace in Holistic Trace Analysis and prints its kernel breakdown."""
-    home = FOLDER / "hta"
+    home = PEERS / "hta"
     python, done = home / "bin" / "python", home / ".installed"
     if not done.exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)

@@ -64,8 +64,12 @@ def test_python_examples_run_without_a_warning(page, files, torch, recwarn):
     model.requires_grad_(False)
     cuda = Cuda()
     names = {
-        "model": model, "x": x, "graph": captured(torch, lambda: model(x).tanh(), modules=True),
-        "stream": cuda.stream(), "begin_capture": cuda.begin, "launch_graph": cuda.replay,
+        "model": model,
+        "x": x,
+        "graph": captured(torch, lambda: model(x).tanh(), modules=True),
+        "stream": cuda.stream(),
+        "begin_capture": cuda.begin,
+        "launch_graph": cuda.replay,
         "launch_kernel": lambda stream: cuda.launch(stream, 1),
         "end_capture_and_instantiate": lambda stream: cuda.instantiate(cuda.end(stream)),
     }

@@ -235,6 +235,19 @@ def test_twin_branches_become_exact_once_a_replay_was_seen_with_ids(torch, x, tm
     assert [event.label for event in events_of(result)] == truth * 3
 
 
+def test_our_markers_leave_the_users_ranges_alone(torch, x, tmp_path):
+    graph = one_op(torch, x, "a")
+    with torch.profiler.profile() as profiler, torch.profiler.record_function("mine"):
+        for _ in range(3):
+            graph.replay()
+            torch.cuda.synchronize()
+    result = km.export_chrome_trace(profiler, tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    ranges = {(event["cat"], event["name"]) for event in events if event.get("cat", "").endswith("user_annotation")}
+    assert ranges == {("user_annotation", "mine"), *[("gpu_user_annotation", "mine")] * (torch.test_device == "cuda")}
+    assert "kernelmark.replay" not in result.report(full=True).render("json")
+
+
 def test_trace_handler_writes_each_cycle(torch, x, tmp_path):
     graph, schedule = one_op(torch, x, "a"), torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=2)
     with torch.profiler.profile(schedule=schedule, on_trace_ready=km.trace_handler(tmp_path / "traces")) as profiler:

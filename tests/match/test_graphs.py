@@ -168,7 +168,7 @@ def test_labels_need_a_replay():
 
 def test_only_the_notes_of_graphs_that_ran_are_shown():
     labels = labels_for(chain("ab", "ran", notes=["a body is not described"]), chain("xy", "idle", notes=["other"]))
-    assert label_trace(trace_of([play(labels.graphs[0])]), labels).warnings == ["Graph ran: a body is not described"]
+    assert label_trace(trace_of([play(labels.graphs[0])]), labels).warnings == ["In ran: a body is not described"]
 
 
 def test_graphs_of_one_name_get_distinct_group_names():

@@ -12,6 +12,7 @@ from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.parts import devices, step_ranges
 from kernelmark.analyse.table import Shape, place
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import REPLAY_MARKER
 from kernelmark.model.trace import Calls, Ints, Ranges, Trace, no_ints
 
 OUTSIDE = "(no op or range)"
@@ -101,11 +102,13 @@ def _handed_over(trace: Trace, events: Ints, call: Ints) -> Ints:
 def _charge(trace: Trace, begin: Ints, wait: Ints, thread: Ints) -> Counter[str]:
     """Divide the waits among what their threads were doing."""
     charged: Counter[str] = Counter()
+    is_marker = np.array([name.startswith(REPLAY_MARKER) for name in trace.names], bool)
+    telling = ~step_ranges(trace) & ~is_marker[trace.ranges.name]
     for track in np.unique(thread).tolist():
         waiting = Cover(begin[thread == track], wait[thread == track])
         layers = [
             _during(waiting, trace.calls, np.flatnonzero(trace.calls.track == track)),
-            _during(waiting, trace.ranges, np.flatnonzero((trace.ranges.track == track) & ~step_ranges(trace))),
+            _during(waiting, trace.ranges, np.flatnonzero((trace.ranges.track == track) & telling)),
         ]
         edges = np.concatenate([waiting.start, waiting.end, *(times for layer in layers for times in layer[:2])])
         edges.sort(kind="stable")

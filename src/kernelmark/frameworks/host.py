@@ -41,7 +41,7 @@ def open_ranges(names: tuple[str, ...]) -> Callable[[], None] | None:
     to_torch = torch_is_profiling()
     if not to_torch and not range_recorders:
         return None
-    opened = [(name, time.time_ns(), _enter_torch_range(name) if to_torch else None) for name in names]
+    opened = [(name, time.time_ns(), _torch_range(name).__enter__() if to_torch else None) for name in names]
 
     def close() -> None:
         for name, start_ns, torch_range in reversed(opened):
@@ -53,10 +53,16 @@ def open_ranges(names: tuple[str, ...]) -> Callable[[], None] | None:
     return close
 
 
-def _enter_torch_range(name: str) -> Any:
+def torch_marker(name: str) -> Any:
+    """A range to enter. As an op it leaves the GPU-side span to the user's range around it, and is quicker."""
+    as_op = getattr(sys.modules["torch"]._C._profiler, "_RecordFunctionFast", _torch_range)
+    return as_op(name)
+
+
+def _torch_range(name: str) -> Any:
     torch_range = sys.modules["torch.autograd.profiler"].record_function(name)
     setattr(torch_range, OWN_RANGE, True)
-    return torch_range.__enter__()
+    return torch_range
 
 
 def is_capturing() -> bool:

@@ -22,7 +22,6 @@ _READS_EVERYTHING = re.compile(
     r"(native_|cudnn_|_fused_)?(batch|layer|group|rms)_norm.*|_(log_)?softmax.*|cat|clone|_to_copy|copy_"
     r"|sum|mean|amax|amin|linear|matmul|conv[123]d|scaled_dot_product_attention"
 )
-_SEQUENCES = (list, tuple)
 _ONLY_WRITES_SELF = frozenset({"copy_", "fill_", "zero_"})
 
 
@@ -30,7 +29,7 @@ class OpCosts:
     """What is the same for every call of one op."""
 
     def __init__(self, op: Any) -> None:
-        self.name = str(op)
+        self.op, self.name = op, str(op)
         packet = getattr(op, "overloadpacket", None)
         short_name = getattr(packet, "__name__", "")
         self.launches = not getattr(op, "is_view", False) and not self.name.startswith(("profiler.", "aten.empty"))
@@ -53,7 +52,8 @@ class OpCosts:
         described[fields.SHAPES], described[fields.DTYPES] = shapes, dtypes
         if self._has_bytes:
             read = _tensors(args) if "out" in kwargs else inputs[self._skipped_inputs :]
-            described[fields.MOVED_BYTES] = sum(map(_stored_bytes, read + _tensors((result,))))
+            written = [result] if type(result) is torch.Tensor else _tensors((result,))
+            described[fields.MOVED_BYTES] = sum(map(_stored_bytes, read + written))
         if self._formula is not None:
             try:
                 described[fields.FLOPS] = int(self._formula(*args, **kwargs, out_val=result))
@@ -63,16 +63,13 @@ class OpCosts:
         return described
 
 
-costs_of = functools.cache(OpCosts)
-
-
-def _tensors(values: Iterable[object]) -> list[Any]:
+def _tensors(values: Iterable[Any]) -> list[Any]:
     found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, _SEQUENCES):
+        if (kind := type(value)) is list or kind is tuple:
             found += _tensors(value)
+        elif issubclass(kind, torch.Tensor):
+            found.append(value)
     return found
 
 
@@ -82,8 +79,7 @@ def _dtype_name(dtype: object) -> str:
 
 
 def _stored_bytes(tensor: Any) -> int:
-    strides = tensor.stride()
-    if 0 not in strides:
+    if tensor.is_contiguous() or 0 not in (strides := tensor.stride()):
         return int(tensor.nbytes)
     return int(tensor.element_size() * math.prod(n for n, step in zip(tensor.shape, strides, strict=True) if step))
 

@@ -19,14 +19,10 @@ def replaying(captured: Captured | None) -> Iterator[None]:
         observer.before_replay()
     to_torch = host.torch_is_profiling()
     marker = captured.graph.marker if captured else UNLABELLED_MARKER
-    close_marker = host.open_ranges((f"{REPLAY_MARKER}{marker}",)) if to_torch else None
-    start_ns = time.time_ns()
-    try:
+    with host.torch_marker(f"{REPLAY_MARKER}{marker}") if to_torch else contextlib.nullcontext():
+        start_ns = time.time_ns()
         yield
-    finally:
         launch = launches.Launch(start_ns, time.time_ns(), captured)
-        if close_marker is not None:
-            close_marker()
     if to_torch:
         launches.under_torch_profiler.append(launch)
     for observer in list(launches.observers):

@@ -121,7 +121,7 @@ class _Pass:
         worker.gap, worker.last_origin = None, origin
         frame = mirror.shared(origin) if name is None else mirror.of(origin)
         # Autograd restores the thread's dispatch modes before each node, so stopping ours lasts for one node.
-        if name and torch_ops.MODE_SENSITIVE_NODES.fullmatch(name) and torch_ops.stop():
+        if name and torch_ops.is_mode_sensitive(name) and torch_ops.stop():
             frame = Frame(frame, (), {fields.OP: name})
         stack.lend(Frame(frame).hand_down(source=source) if source else frame)
 

@@ -17,11 +17,12 @@ from kernelmark.capture import stack
 from kernelmark.capture.values import plain_text
 from kernelmark.frameworks import forward_log
 from kernelmark.frameworks import torch_private as private
-from kernelmark.frameworks.op_costs import costs_of
+from kernelmark.frameworks.op_costs import OpCosts
+from kernelmark.frameworks.patches import Function
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_of_failure
 
-MODE_SENSITIVE_NODES = re.compile(
+_MODE_SENSITIVE_NODES = re.compile(
     r"(Atan2|BinaryCrossEntropy\w*|Clamp|CtcLoss|Cum(max|min|prod)|Gather|Index(Select)?|Kthvalue|Linalg(?!VectorNorm)\w+"
     r"|Masked(Fill|Select)|Max|Median|Min|Mode|Nanmedian|Ormqr|Prod|Sort|Take|Topk|Trace)Backward\d"
 )
@@ -29,7 +30,11 @@ MODE_SENSITIVE_NODES = re.compile(
 
 They run without ours, and their op is the autograd node's name."""
 
+is_mode_sensitive = functools.cache(_MODE_SENSITIVE_NODES.fullmatch)
+
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_costs: dict[int, OpCosts] = {}
+"""By the op's id, since an op hashes in Python. Each entry keeps its op alive."""
 _LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
@@ -53,7 +58,7 @@ def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kw
         # Let a subclass such as DTensor turn the call into ops on plain tensors, which come back here.
         return NotImplemented
     kwargs = kwargs or {}
-    costs = costs_of(op)
+    costs = _costs.get(id(op)) or _costs.setdefault(id(op), OpCosts(op))
     if not costs.launches or (parent := stack.current()) is None:
         return op(*args, **kwargs)
     frame = stack.Frame(parent)
@@ -72,36 +77,41 @@ def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kw
     return result
 
 
+class _Mode:
+    """Our dispatch mode, and this thread's stack of modes."""
+
+    def __init__(self, base: type, push: Function, pop: Function, top: Function) -> None:
+        kind = type("OpLabels", (base,), {"supports_higher_order_operators": True})
+        # Set afterwards, or PyTorch wraps it in a guard that imports the compiler in the middle of the capture.
+        kind.__torch_dispatch__ = _dispatch  # type: ignore[attr-defined]
+        self.ours, self.push, self.pop, self.top = kind(), push, pop, top
+
+
 @functools.cache
-def _mode() -> Any:
+def _mode() -> _Mode | None:
     """None if this PyTorch lacks what it takes."""
-    if not all(api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)):
-        return None
+    found = [api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)]
     private.FLOP_FORMULAS.get()
-    mode = type("OpLabels", (private.DISPATCH_MODE.get(),), {"supports_higher_order_operators": True})
-    # Set afterwards, or PyTorch wraps it in a guard that imports the compiler in the middle of the capture.
-    mode.__torch_dispatch__ = _dispatch  # type: ignore[attr-defined]
-    return mode()
+    return _Mode(*found) if all(found) else None
 
 
 def start() -> None:
     """For this thread, and for the backward passes that it starts."""
-    if _mode() is not None:
-        private.PUSH_MODE.get()(_mode())
+    if mode := _mode():
+        mode.push(mode.ours)
 
 
 def stop() -> bool:
     """Returns whether op labels were on."""
-    if _mode() is None:
+    if (mode := _mode()) is None:
         return False
-    top_mode, pop, push = private.TOP_MODE.get(), private.POP_MODE.get(), private.PUSH_MODE.get()
     above = []
-    while (top := top_mode()) is not None and top is not _mode():
-        above.append(pop())
+    while (top := mode.top()) is not None and top is not mode.ours:
+        above.append(mode.pop())
     if top is not None:
-        pop()
-    for mode in reversed(above):
-        push(mode)
+        mode.pop()
+    for other in reversed(above):
+        mode.push(other)
     return top is not None
 
 

@@ -1,6 +1,6 @@
 """Every private PyTorch API that kernelmark uses, each behind a probe. Where one is missing, we label less and warn.
 
-The exceptions are in `host`, which reads the profiler's state and the current stream without importing torch.
+The exceptions are in `host`, which reaches the profiler and the current stream without importing torch.
 """
 
 from __future__ import annotations

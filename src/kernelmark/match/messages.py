@@ -85,7 +85,7 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
         for note in labels.graphs[index].notes:
             notes.setdefault(note, []).append(labels.graphs[index].name)
     for note, (name, *others) in list(notes.items())[:_MOST_NOTES]:
-        yield f"Graph {name}{f' and {len(others):,} more' if others else ''}: {note}"
+        yield f"In {name}{f' and {len(others):,} more' if others else ''}: {note}"
     if len(notes) > _MOST_NOTES:
         yield f"See {labels.source} for {counted(len(notes) - _MOST_NOTES, 'more note')} on what was not labelled."
 
