@@ -202,6 +202,18 @@ def test_a_range_that_spans_several_backward_nodes_follows_their_scopes(torch, x
     assert runs(replayed(captured(torch, step)), "backward") == ["second/hooked", "first/hooked"]
 
 
+def test_a_scope_that_backward_leaves_open_takes_no_later_work_into_backward(torch, x):
+    left_open = km.mark("open")
+    with torch.autograd.set_multithreading_enabled(False), km.graph(graph := torch.cuda.CUDAGraph()):
+        with km.mark("forward"):
+            output = x.tanh()
+        output.register_hook(lambda _: left_open.__enter__())
+        backward_of(output, x)
+        x.cos()
+        left_open.__exit__()
+    assert runs(replayed(graph)) == ["forward", "open"]
+
+
 def test_double_backward(torch, x):
     def step():
         with km.mark("first"):

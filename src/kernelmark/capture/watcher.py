@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
 
@@ -14,24 +12,13 @@ from kernelmark.capture.boundaries import BoundaryLog
 from kernelmark.capture.describe import Description, describe
 from kernelmark.capture.registry import Captured
 from kernelmark.capture.stack import Frame
+from kernelmark.model.collector import collector_paused
 from kernelmark.model.labels import UNKNOWN_ID
 from kernelmark.model.text import counted
 from kernelmark.native import driver as cuda
 
 watching: dict[int, Watcher] = {}
 """By the driver's capture id."""
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Describing a large graph makes enough objects to set off full garbage collections, and no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass
@@ -43,7 +30,7 @@ class Draft:
     frames: list[Frame | None]
     notes: list[str]
 
-    @_without_collections()
+    @collector_paused()
     def register(self) -> Captured:
         return registry.add(self.name, self.described, self.frames, self.notes)
 
@@ -73,7 +60,7 @@ class Watcher:
         self._stop_listening()
         watching.pop(self.log.capture_id, None)
 
-    @_without_collections()
+    @collector_paused()
     def finish(self) -> Draft | None:
         """Call this before the capture ends. None if the capture has failed or is empty."""
         self.abandon()

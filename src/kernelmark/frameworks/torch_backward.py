@@ -157,6 +157,9 @@ class _Pass:
     def unhook(self, result: object) -> None:
         for handle in self._handles:
             handle.remove()
+        if self._caller in self._workers:
+            # A scope that a node left open goes on, but no longer as part of that node.
+            stack.lend(self._around)
         for ident in self._workers:
             stack.lent.pop(ident, None)
         if self._lent_by_outer_pass is not None:

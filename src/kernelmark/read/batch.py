@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelmark.model.collector import collector_paused
 from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
 from kernelmark.model.trace import Ints
 from kernelmark.read import foreign, limits, pieces
@@ -114,19 +113,7 @@ class Batch:
     repairs: Repairs = field(default_factory=Repairs)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A piece makes thousands of tuples and no cycle. Searching them for one takes a sixth of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> Batch:
     """The whole events of a piece that starts at an event."""
     events = None if final or (text := pieces.as_list(piece)) is None else _sound_events(text)
