@@ -304,7 +304,7 @@ def test_a_missing_private_api_labels_less_and_warns(torch, model, x, monkeypatc
 
 
 def test_ranges_of_the_nvtx_package_become_scopes(torch, x):
-    nvtx = pytest.importorskip("nvtx") if torch.test_device == "cuda" else need_module("nvtx")
+    nvtx = need_module("nvtx")
 
     def step():
         with nvtx.annotate("block"):

@@ -115,15 +115,14 @@ def test_a_compiled_model_inside_the_users_capture(torch, x, how):
 
 
 def test_a_warm_cache_has_the_labels_and_never_those_of_another_model(torch, x):
-    counters, hits = torch._dynamo.utils.counters["inductor"], []
+    counters, hits = torch._dynamo.utils.counters, []
     for names in ("a", "b"), ("a", "b"), ("c", "d"):
         torch.compiler.reset()
-        before = counters["fxgraph_cache_hit"]
+        before = counters["inductor"]["fxgraph_cache_hit"]
         with km.enable(modules=True), torch.no_grad():
             model = torch.compile(stack_of(torch, *names))
-            model(x)
             assert runs(replayed(captured(torch, lambda model=model: model(x)))) == paths(*names)
-        hits.append(counters["fxgraph_cache_hit"] - before)
+        hits.append(counters["inductor"]["fxgraph_cache_hit"] - before)
     assert hits == [0, 1, 0]
 
 
