@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import kernelmark as km
-from kernelmark.frameworks import torch_private
 from tests.live.test_automatic_labels import backward_of, captured, runs
 from tests.support.live import events_of, replayed, signatures_of_last_graph
 
@@ -144,6 +143,8 @@ def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
 
 
 def test_without_a_way_to_hide_from_the_compiler_we_label_less(torch, x, monkeypatch):
+    from kernelmark.frameworks import torch_private
+
     monkeypatch.setattr(
         torch_private, "AROUND_COMPILED_CALL", torch_private.AROUND_COMPILED_CALL._replace(attribute="gone")
     )

@@ -15,7 +15,7 @@ from kernelmark.model.text import counted
 from kernelmark.write.options import LANES, LARGEST_STREAM, TimelineOptions
 
 
-@click.command("annotate")
+@click.command("annotate", short_help="Write TRACE as a timeline with labels.")
 @click.argument("trace")
 @click.option(
     "-a",
