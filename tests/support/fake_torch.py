@@ -106,7 +106,7 @@ def install(monkeypatch, fake):
             return _existing(self._executable)
 
     @contextlib.contextmanager
-    def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
+    def graph(cuda_graph, pool=None, stream=None, **options):
         with on_stream(stream or Stream()):
             cuda_graph.capture_begin()
             try:
