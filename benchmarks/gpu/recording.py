@@ -43,9 +43,10 @@ with tempfile.TemporaryDirectory() as folder:
         ours, running, our_stop = record(km.profile())
         our_replays = min(our_replays, running)
         our_timelines[suffix] = our_stop + seconds(lambda: ours.export(Path(folder, f"ours{suffix}")))  # noqa: B023
-    found = record(km.profile(), 10 * REPLAYS)[0].report().to_dict()["graphs"]["labelled_events"]
+    ours, long_replays, _ = record(km.profile(), 10 * REPLAYS)
+    found = ours.report().to_dict()["graphs"]["labelled_events"]
 
-    their_replays = record(torch.profiler.profile())[1]
+    their_replays = min(record(torch.profiler.profile())[1] for _ in range(2))
     theirs, running, their_stop = record(torch.profiler.profile())
     their_replays = min(their_replays, running)
     their_timeline = their_stop + seconds(lambda: theirs.export_chrome_trace(f"{folder}/theirs.json"))
@@ -63,3 +64,4 @@ target(
     "a replay: {} µs against {} (no slower, within 1%); {} unobserved".format(*times),
 )
 target(found == 10 * NODES * REPLAYS, f"{found:,} of {10 * NODES * REPLAYS:,} kernels recorded and labelled")
+print(f"In that long profile, a replay took {long_replays / REPLAYS * 1e5:,.0f} µs")

@@ -11,6 +11,7 @@ import pytest
 import kernelmark as km
 from kernelmark.capture import boundaries, registry
 from kernelmark.model.labelled import Match
+from kernelmark.native import driver
 from tests.support.live import events_of, signatures_of_last_graph
 from tests.support.raw_cuda import KERNEL_NAME
 
@@ -133,6 +134,24 @@ def test_work_on_a_side_stream_that_joins_late_is_labelled(cuda, monkeypatch):
         ("asynchronous", None),
         ("overlapped", 0),
     ]
+
+
+@pytest.mark.parametrize("nodes_for_one_call", [0, 100])
+@pytest.mark.parametrize("width", [3, 4, 9])
+def test_both_ways_of_reading_edges_find_a_fork_and_its_join(cuda, monkeypatch, nodes_for_one_call, width):
+    monkeypatch.setattr(driver, "NODES_FOR_ONE_EDGE_CALL", nodes_for_one_call)
+    main, sides = cuda.stream(), [cuda.stream() for _ in range(width - 1)]
+    with capture(cuda, main):
+        cuda.launch(main, 1)
+        for side in sides:
+            cuda.wait(side, main)
+        for stream in main, *sides:
+            cuda.launch(stream, 2)
+        for side in sides:
+            cuda.wait(main, side)
+        cuda.launch(main, 3)
+    middle = range(1, width + 1)
+    assert sorted(signatures_of_last_graph()[1]) == [*((0, n) for n in middle), *((n, width + 1) for n in middle)]
 
 
 def test_a_single_stream_is_not_counted_at_every_scope(fake, monkeypatch):

@@ -3,6 +3,7 @@
 import ctypes
 import gzip
 import json
+import random
 import threading
 import time
 
@@ -88,6 +89,19 @@ def test_records_span_many_buffers(cuda, small_buffers):
     result = profile(cuda, *[chain(cuda, 50)] * 40)
     assert labels(result) == [(size + 1, "all") for size in range(50)] * 40
     assert not result.warnings
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_runs_of_each_kind_of_record_stay_in_step(cuda, seed):
+    chance, stream, sizes = random.Random(seed), cuda.stream(), []
+    with capture(cuda, stream) as watched:
+        for length in chance.sample([1, 2, 16, 17, 18, 40, 600], 7):
+            add = chance.choice([cuda.launch, cuda.launch, cuda.copy, cuda.fill])
+            for _ in range(length):
+                sizes.append(len(sizes) + 1)
+                with km.mark(str(sizes[-1])):
+                    add(stream, sizes[-1])
+    assert [label for _, label in labels(profile(cuda, watched, watched))] == list(map(str, sizes)) * 2
 
 
 def test_records_past_the_limit_are_counted(cuda, small_buffers):

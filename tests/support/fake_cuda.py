@@ -250,6 +250,11 @@ class FakeDriver:
             put(out, f"{len(edges)}Q", *(edge[end] for edge in edges))
         put(count, "Q", len(edges))
 
+    def cuGraphNodeGetDependencies_v2(self, node, out, data, count):
+        parents = [parent.handle for parent in self._objects[node].parents][: get(count, "Q")[0]]
+        put(out, f"{len(parents)}Q", *parents)
+        put(count, "Q", len(parents))
+
     def cuGraphNodeGetDependentNodes_v2(self, node, out, data, count):
         put(count, "Q", len(self._objects[node].children))
 

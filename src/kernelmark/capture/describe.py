@@ -26,7 +26,7 @@ def describe(driver: Driver, graph: int, reader: NodeReader | None = None) -> De
     reader = reader or NodeReader(driver)
     handles = driver.nodes(graph)
     position = dict(zip(handles, range(len(handles)), strict=True))
-    sources, targets = driver.edges(graph)
+    sources, targets = driver.edges(graph, handles)
     edges = list(zip(map(position.__getitem__, sources), map(position.__getitem__, targets), strict=True))
     described = Description([], edges, edges, position)
     add, select, kernel = described.nodes.append, reader.select, reader.kernel

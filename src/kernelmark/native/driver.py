@@ -29,6 +29,8 @@ MEMCPY_PARAMS = struct.Struct("=176x3Q")
 MEMSET_PARAMS = struct.Struct("=20xI2Q")
 """CUDA_MEMSET_NODE_PARAMS: elementSize, width, height."""
 _EDGE_DATA_BYTES = 8
+NODES_FOR_ONE_EDGE_CALL = 8000
+"""cuGraphGetEdges takes quadratic time, 360 ms at 50,000 nodes. Above this, asking each node is quicker."""
 
 
 class Driver:
@@ -70,17 +72,38 @@ class Driver:
             self.call("cuGraphGetNodes", c_void_p(graph), handles, byref(count))
         return list(handles[: count.value])
 
-    def edges(self, graph: int) -> tuple[list[int], list[int]]:
-        # The older call refuses a graph with programmatic dependencies, which cuBLAS and NCCL create.
+    def edges(self, graph: int, nodes: list[int]) -> tuple[list[int], list[int]]:
+        """Their sources and their targets."""
+        # The older calls refuse a graph with programmatic dependencies, which cuBLAS and NCCL create.
         with_data = self.has("cuGraphGetEdges_v2")
-        name = "cuGraphGetEdges_v2" if with_data else "cuGraphGetEdges"
-        count = c_size_t()
+        if len(nodes) > NODES_FOR_ONE_EDGE_CALL:
+            return self._edges_into(nodes, with_data)
+        name, count = "cuGraphGetEdges" + "_v2" * with_data, c_size_t()
         self.call(name, c_void_p(graph), None, None, *[None] * with_data, byref(count))
         sources, targets = (c_uint64 * count.value)(), (c_uint64 * count.value)()
         if count.value:
             data = ctypes.create_string_buffer(_EDGE_DATA_BYTES * count.value)
             self.call(name, c_void_p(graph), sources, targets, *[data] * with_data, byref(count))
         return list(sources[: count.value]), list(targets[: count.value])
+
+    def _edges_into(self, nodes: list[int], with_data: bool) -> tuple[list[int], list[int]]:
+        name, handle, count = "cuGraphNodeGetDependencies" + "_v2" * with_data, c_void_p(), c_size_t()
+        # The driver clears all the room that it is offered, so each node is offered little until it fills that.
+        parents, data = (c_uint64 * len(nodes))(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * len(nodes))
+        ask = functools.partial(getattr(self.queries, name), handle, parents, *[data] * with_data, byref(count))
+        sources: list[int] = []
+        targets: list[int] = []
+        for node in nodes:
+            handle.value = node
+            for room in min(4, len(nodes)), len(nodes):
+                count.value = room
+                if status := ask():
+                    raise self.failure(name, status)
+                if count.value < room:
+                    break
+            sources += parents[: count.value]
+            targets += [node] * count.value
+        return sources, targets
 
     def child_graph(self, node: int) -> int:
         graph = c_uint64()

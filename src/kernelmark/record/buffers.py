@@ -14,6 +14,7 @@ import mmap
 import os
 import platform
 import struct
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,9 @@ from kernelmark.model.errors import KernelmarkError
 BUFFER_BYTES = 4 << 20
 BUFFER_COUNT = 256
 """When all are in use, CUPTI gets none and counts what it drops. A buffer takes memory only while it holds records."""
+
+BACKLOG = 16
+"""This many full buffers wait for the end. Decoding holds the GIL, which would hold up the program's launches."""
 
 # lend(uint8_t **buffer, size_t *size, size_t *most_records), followed by the pipe and the size as 64-bit numbers.
 # take(context, stream, uint8_t *buffer, size_t size, size_t valid_bytes), followed by the pipe.
@@ -109,6 +113,9 @@ class BufferPool:
         self.callbacks = ctypes.c_void_p(entry), ctypes.c_void_p(entry + _TAKE_OFFSET)
         self._size = BUFFER_BYTES
         self._memory = mmap.mmap(-1, BUFFER_BYTES * BUFFER_COUNT, private)
+        with contextlib.suppress(OSError):
+            # CUPTI writes records inside the launch call, where each page fault would count.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._base = _address_of(self._memory)
         self._addresses = range(self._base, self._base + len(self._memory), BUFFER_BYTES)
         os.write(self._free_writer, b"".join(map(_ADDRESS.pack, self._addresses)))
@@ -116,17 +123,20 @@ class BufferPool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def filled(self) -> Iterator[NDArray[np.uint8]]:
-        """Each buffer's valid bytes as CUPTI hands it back, until `end`. A buffer is lent again after its turn."""
+        """The valid bytes of each buffer that CUPTI hands back, until `end`. A buffer is lent again after its turn."""
+        waiting: deque[tuple[int, int]] = deque()
         while True:
             address, valid_bytes = _FILLED.unpack(os.read(self._filled_reader, _FILLED.size))
+            if address in self._addresses:
+                waiting.append((address - self._base, valid_bytes))
+            while len(waiting) > (BACKLOG if address else 0):
+                offset, valid_bytes = waiting.popleft()
+                yield np.frombuffer(self._memory, np.uint8, valid_bytes, offset)
+                with contextlib.suppress(OSError):
+                    self._memory.madvise(mmap.MADV_DONTNEED, offset, self._size)
+                os.write(self._free_writer, _ADDRESS.pack(self._base + offset))
             if not address:
                 return
-            if address not in self._addresses:
-                continue
-            yield np.frombuffer(self._memory, np.uint8, valid_bytes, address - self._base)
-            with contextlib.suppress(OSError):
-                self._memory.madvise(mmap.MADV_DONTNEED, address - self._base, self._size)
-            os.write(self._free_writer, _ADDRESS.pack(address))
 
     def end(self) -> None:
         os.write(self._filled_writer, _FILLED.pack(0, 0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import os
+from array import array
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ Records = NDArray[np.void]
 _Key = TypeVar("_Key", bound=Hashable)
 _Columns = TypeVar("_Columns", GpuEvents, Calls)
 
+_STEPS_BEFORE_LEAP, _LEAP = 16, 512
 _COPY_KINDS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 _MEMORY_KINDS = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static"), 1))
 _SIGNATURE_FIELDS = {
@@ -43,6 +45,8 @@ class _Table(dict[_Key, int]):
         return self[key]
 
     def numbers(self, keys: NDArray[Any]) -> Ints:
+        if len(keys) and keys.dtype.kind != "V" and (keys == keys[0]).all():
+            return np.full(len(keys), self[keys[0].item()], np.int32)
         return np.fromiter(map(self.__getitem__, keys.tolist()), np.int32, len(keys))
 
 
@@ -85,12 +89,19 @@ class Decoder:
 
     def offsets(self, buffer: NDArray[np.uint8]) -> Ints:
         words, sizes, confirmed = buffer.data.cast("I"), self._sizes, self._confirmed
-        found, offset, end = [], 0, len(buffer)
+        found, offset, end = array("q"), 0, len(buffer)
+        last_kind = in_a_row = 0
         while offset < end:
-            found.append(offset)
             kind = words[offset >> 2]
-            offset = offset + sizes[kind] if kind in confirmed else self._ask_for_next(buffer, offset, kind)
-        return np.array(found, np.int64)
+            in_a_row, last_kind = in_a_row + 1 if kind == last_kind else 1, kind
+            if in_a_row > _STEPS_BEFORE_LEAP and kind in confirmed:
+                run = _run_of_one_kind(buffer, offset, sizes[kind])
+                found.frombytes(run.tobytes())
+                offset += sizes[kind] * len(run)
+            else:
+                found.append(offset)
+                offset = offset + sizes[kind] if kind in confirmed else self._ask_for_next(buffer, offset, kind)
+        return np.frombuffer(found, np.int64)
 
     def _ask_for_next(self, buffer: NDArray[np.uint8], offset: int, kind: int) -> int:
         """CUPTI steps over kinds that we do not read, and confirms once the size of each that we do."""
@@ -142,6 +153,13 @@ class Decoder:
         self.trace.calls = _join([runtime, _take(driver, direct)])
         self.trace.gpu = _join(self._gpu or [GpuEvents()])
         return self.trace
+
+
+def _run_of_one_kind(buffer: NDArray[np.uint8], offset: int, size: int) -> Ints:
+    """The offsets of the records from `offset` on that have its kind, up to `_LEAP` of them."""
+    kinds = buffer.view(np.uint32)[offset >> 2 :: size >> 2][:_LEAP]
+    length = int((kinds != kinds[0]).argmax()) or len(kinds)
+    return np.arange(offset, offset + size * length, size, dtype=np.int64)
 
 
 def _record_type(kind: int, size: int) -> np.dtype[np.void]:
