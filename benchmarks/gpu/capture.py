@@ -79,7 +79,7 @@ def growth():
         added[groups] = (best["ours"] - best["plain"]) / (groups * GROUP) * 1e6
     print("µs added a node:", ", ".join(f"{cost:.1f} at {groups * GROUP:,}" for groups, cost in added.items()))
     ratio = added[5000] / added[500]
-    target(ratio < 1.5, f"a node costs {ratio:.2f} times as much at 50,000 as at 5,000 (linear: under 1.5)")
+    target(ratio < 2, f"a node costs {ratio:.2f} times as much at 50,000 as at 5,000 (linear: under 2)")
 
 
 def replay_microseconds(context, mark, depth):

@@ -89,13 +89,14 @@ class Driver:
     def _edges_into(self, nodes: list[int], with_data: bool) -> tuple[list[int], list[int]]:
         name, handle, count = "cuGraphNodeGetDependencies" + "_v2" * with_data, c_void_p(), c_size_t()
         # The driver clears all the room that it is offered, so each node is offered little until it fills that.
-        parents, data = (c_uint64 * len(nodes))(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * len(nodes))
+        rooms = 4, 256, 256 + len(nodes)
+        parents, data = (c_uint64 * rooms[-1])(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * rooms[-1])
         ask = functools.partial(getattr(self.queries, name), handle, parents, *[data] * with_data, byref(count))
         sources: list[int] = []
         targets: list[int] = []
         for node in nodes:
             handle.value = node
-            for room in min(4, len(nodes)), len(nodes):
+            for room in rooms:
                 count.value = room
                 if status := ask():
                     raise self.failure(name, status)
