@@ -7,7 +7,7 @@ from kernelmark.cli import main
 from kernelmark.model import errors
 from tests.support.environment import ROOT
 
-# Child processes must find the package where it is not installed, as on a borrowed GPU machine.
+# Child processes must find the package where it is not installed, as under `make gpu-test`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
