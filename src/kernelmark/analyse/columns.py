@@ -6,17 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kernelmark.model.arrays import BLOCK, blocks, changes
 from kernelmark.model.trace import Bools, Ints
-
-BLOCK = 1 << 17
-"""Long columns are worked on this many values at a time, so that temporaries stay small beside the trace."""
 
 _MOST_STRETCHES = 16
 _SURVEY_STRIDE = 61
-
-
-def blocks(length: int, size: int = BLOCK) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, length, size))
 
 
 def sums(index: Ints, values: Ints | None, size: int) -> Ints:
@@ -35,9 +29,7 @@ def narrow(values: Ints) -> Ints:
 
 def firsts(ordered: Ints) -> Ints:
     """Where each run of equal values begins."""
-    begins = np.ones(len(ordered), bool)
-    begins[1:] = ordered[1:] != ordered[:-1]
-    return np.flatnonzero(begins)
+    return np.flatnonzero(changes(ordered))
 
 
 def positions(mask: Bools) -> Ints:

@@ -11,10 +11,10 @@ import numpy as np
 
 from kernelmark.analyse.columns import narrow
 from kernelmark.analyse.tree import Path, wildcard
+from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
-from kernelmark.write.intervals import distinct
 from kernelmark.write.lanes import lane_titles
 
 PATH = "path"

@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from kernelmark.analyse.columns import BLOCK, Cover, blocks, compact, extent, firsts, median, narrow, positions, sums
+from kernelmark.analyse.columns import Cover, compact, extent, firsts, median, narrow, positions, sums
+from kernelmark.model.arrays import BLOCK, blocks
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.analyse.columns import blocks, compact, median, narrow, quartiles, sums
+from kernelmark.analyse.columns import compact, median, narrow, quartiles, sums
 from kernelmark.analyse.grouping import PATH, Grouping
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
 from kernelmark.model import fields
+from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, Ints
 

@@ -83,7 +83,6 @@ AROUND_COMPILED_CALL = Api(
     "set_skip_guard_eval_unsafe",
     "module and op labels are off, lest they cause a recompile",
 )
-COMPILER_COUNTERS = Api("torch._dynamo.utils", "counters", None)
 CODEGEN_GRAPH = Api("torch._inductor.scheduler", "Scheduler._codegen", COMPILED)
 CODEGEN_NODE = Api("torch._inductor.scheduler", "Scheduler.enter_context", COMPILED)
 CODEGEN_STATE = Api("torch._inductor.virtualized", "V", COMPILED)

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from kernelmark.model.arrays import blocks, distinct
 from kernelmark.model.trace import Ints
-
-_BLOCK = 1 << 17
 
 
 def filled(size: int | tuple[int, ...], value: int = -1) -> Ints:
     return np.full(size, value, np.int32)
-
-
-def blocks(size: int) -> Iterator[slice]:
-    """Parts of a column, small enough that their temporaries do not count."""
-    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
 
 
 def find(keys: Ints, wanted: Ints) -> Ints:
@@ -39,12 +31,9 @@ def gather(values: Ints, index: Ints) -> Ints:
     return np.append(values, np.array(-1, values.dtype))[index]
 
 
-def distinct(*columns: Ints) -> tuple[list[tuple[int, ...]], Ints]:
-    """The distinct rows of columns whose values are -1 or more, and which of them each row is."""
-    code = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        packed = code * (int(column.max(initial=0)) + 2) + column + 1
-        _, first, code = np.unique(packed, return_index=True, return_inverse=True)
+def distinct_values(*columns: Ints) -> tuple[list[tuple[int, ...]], Ints]:
+    """The distinct rows of some columns, and which of them each row is."""
+    first, code = distinct(*columns)
     return list(zip(*(column[first].tolist() for column in columns), strict=True)), code
 
 
@@ -54,13 +43,3 @@ def distinct_rows(matrix: Ints) -> tuple[Ints, Ints]:
     seen: dict[bytes, int] = {}
     which = np.array([seen.setdefault(data[i * width : (i + 1) * width], len(seen)) for i in range(len(matrix))])
     return np.unique(which, return_index=True)[1], which
-
-
-def split_by(values: Ints, keys: Ints) -> list[Ints]:
-    """`values` in groups of equal key, by ascending key, each in its first order."""
-    if not len(values):
-        return []
-    if keys.min() == keys.max():
-        return [values]
-    order = np.argsort(keys, kind="stable")
-    return np.split(values[order], np.flatnonzero(np.diff(keys[order])) + 1)

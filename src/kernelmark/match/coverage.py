@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.match.arrays import blocks
+from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.text import counted
 

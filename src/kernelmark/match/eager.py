@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.arrays import blocks, distinct, find
+from kernelmark.match.arrays import distinct_values, find
 from kernelmark.match.host import HostView
 from kernelmark.match.table import LabelTable
+from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Attribution, Label, Match
 from kernelmark.model.trace import Ints, Trace
 
@@ -22,7 +23,7 @@ def label_eager(trace: Trace, replay: Ints, table: LabelTable, into: Attribution
     contexts, context = host.contexts(host.around(calls))
     numbers: dict[tuple[int, ...], int] = {}
     for block in blocks(len(events)):
-        pairs, which = distinct(context[block], trace.gpu.fields[events[block]])
+        pairs, which = distinct_values(context[block], trace.gpu.fields[events[block]])
         for index, own_fields in (pair for pair in pairs if pair not in numbers):
             path = contexts[index].path
             fields = host.fields_of(contexts[index]) | host.collective_fields(own_fields)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct, filled, gather
+from kernelmark.match.arrays import distinct_values, filled, gather
 from kernelmark.match.graphs import Verdicts
 from kernelmark.match.launches import Census, Launches
 from kernelmark.model.labelled import Replays
@@ -24,7 +24,7 @@ def group_replays(launches: Launches, censuses: list[Census], verdicts: Verdicts
     shape, whole = _shapes(launches, [c for c in censuses if (verdicts.choice[c.rows] < 0).any()])
     # Executables tell graphs apart even where the labels cannot say which is which.
     exec_id = np.where(graph >= 0, -1, launches.exec_id)
-    keys, group = distinct(verdicts.choice, exec_id, np.where((verdicts.choice >= 0) | (exec_id > 0), -1, shape))
+    keys, group = distinct_values(verdicts.choice, exec_id, np.where((verdicts.choice >= 0) | (exec_id > 0), -1, shape))
     by_start = np.argsort(np.unique(group, return_index=True)[1])
     names, unnamed = [], 0
     for choice, executable, _ in (keys[index] for index in by_start):

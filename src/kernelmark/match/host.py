@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.arrays import blocks, distinct, filled, gather, split_by
+from kernelmark.match.arrays import distinct_values, filled, gather
 from kernelmark.model import fields
+from kernelmark.model.arrays import blocks, split_by
 from kernelmark.model.labels import REPLAY_MARKER, Fields
 from kernelmark.model.text import scope_name
 from kernelmark.model.trace import Bools, Ints, RangeKind, Trace
@@ -136,7 +137,7 @@ class HostView:
                 ranges.fields[level],
                 self._backward[level].astype(np.int8),
             )
-            rows, which = distinct(inside[self.parent[level]], *columns)
+            rows, which = distinct_values(inside[self.parent[level]], *columns)
             found = []
             for outer, kind, name, details, backward in rows:
                 context = self._enter(known[outer], kind, self.trace.names[name], details, bool(backward))

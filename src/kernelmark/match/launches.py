@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_rows, filled, find, gather, split_by
+from kernelmark.match.arrays import distinct_rows, filled, find, gather
+from kernelmark.model.arrays import split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Bools, Ints, Trace

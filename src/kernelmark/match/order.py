@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.arrays import split_by
 from kernelmark.match.fit import Fit
 from kernelmark.match.launches import Launches
+from kernelmark.model.arrays import split_by
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.trace import Bools, Ints
 

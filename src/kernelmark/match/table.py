@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
-from kernelmark.match.arrays import distinct, filled
+from kernelmark.match.arrays import distinct_values, filled
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Graph, Labels
 from kernelmark.model.trace import Ints
@@ -69,7 +69,7 @@ class LabelTable:
         result = np.array(first, np.int32)
         differ = first != second
         if differ.any():
-            pairs, which = distinct(first[differ], second[differ])
+            pairs, which = distinct_values(first[differ], second[differ])
             result[differ] = np.array([self._share(a, b) for a, b in pairs], np.int32)[which]
         return result
 

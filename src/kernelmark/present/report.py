@@ -168,10 +168,6 @@ class Report(Document):
     def communication(self) -> Communication | None:
         return self._analysis.communication(folded=bool(self._view.fold))
 
-    def regrouped(self, by: str) -> Report:
-        """The same report with other rows."""
-        return Report(self._analysis, replace(self._view, by=by))
-
     def timeline(self, table: Table) -> Timeline | None:
         """A typical replay or step of one of `tables`; None if it has no events, or too many to draw."""
         analysis, gpu = self._analysis, self._analysis.gpu

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Track
@@ -16,7 +17,6 @@ from kernelmark.read.columns import Table
 from kernelmark.read.embedded import TRACE_VERSION, Entry, Header, SavedVerdict, SideThread
 from kernelmark.read.schema import ADDED_ARG, OWN_ARG
 from kernelmark.write.args import ORIGINAL_STREAM, gained_args
-from kernelmark.write.intervals import distinct
 from kernelmark.write.layout import Layout
 
 _STEP_EVENTS = 1 << 16

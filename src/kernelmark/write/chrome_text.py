@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from kernelmark.model.arrays import distinct
 from kernelmark.model.trace import Ints, Trace
-from kernelmark.write.intervals import distinct
 
 SEPARATOR = b",\n  "
 """Comes before every event. The writer takes the first one's comma off."""

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.model.arrays import changes, distinct
 from kernelmark.model.trace import Ints, RangeKind, Trace, Track
 from kernelmark.read.columns import Table
 from kernelmark.read.embedded import SideThread
 from kernelmark.read.schema import Role
 from kernelmark.read.source import Source
-from kernelmark.write.intervals import changes, distinct, nesting_levels
+from kernelmark.write.intervals import nesting_levels
 from kernelmark.write.layout import Layout
 from kernelmark.write.rows import FIRST_MADE_UP_ID
 

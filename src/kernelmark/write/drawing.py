@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
 from kernelmark.model.progress import Progress
@@ -22,7 +23,6 @@ from kernelmark.read.mend import loads
 from kernelmark.read.numbers import whole_number
 from kernelmark.read.schema import Role, role_of
 from kernelmark.write.args import ORIGINAL_STREAM, gained_args
-from kernelmark.write.intervals import distinct
 from kernelmark.write.layout import Bystander, Layout
 from kernelmark.write.slim import PYTHON_FRAME
 from kernelmark.write.spans import SpanKind

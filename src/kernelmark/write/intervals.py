@@ -6,37 +6,9 @@ import heapq
 
 import numpy as np
 
-from kernelmark.model.trace import Bools, Ints
+from kernelmark.model.trace import Ints
 
 _STEP = 1 << 16
-
-
-def distinct(*columns: Ints) -> tuple[Ints, Ints]:
-    """Number the distinct rows of some columns, in sorted order: each one's first position, and each row's number."""
-    key = np.zeros(len(columns[0]), np.int64)
-    for column in columns if len(key) else ():
-        low, high = int(column.min()), int(column.max())
-        if (int(key.max()) + 1) * (high - low + 1) >= 2**62:
-            key = np.unique(key, return_inverse=True)[1]
-            column, low, high = np.unique(column, return_inverse=True)[1], 0, len(key)
-        key = key * (high - low + 1) + (column.astype(np.int64) - low)
-    _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
-    return first, inverse
-
-
-def changes(*columns: Ints) -> Bools:
-    """Where a run of equal rows begins."""
-    begins = np.zeros(len(columns[0]), np.bool_)
-    begins[:1] = True
-    for column in columns:
-        begins[1:] |= column[1:] != column[:-1]
-    return begins
-
-
-def groups(key: Ints) -> list[Ints]:
-    """The positions of each distinct value, in their order."""
-    order = np.argsort(key, kind="stable")
-    return np.split(order, np.flatnonzero(changes(key[order]))[1:]) if len(key) else []
 
 
 def levels(start: Ints, end: Ints) -> Ints:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Label, Labelled
 from kernelmark.model.labels import Graph
 from kernelmark.model.trace import Ints
 from kernelmark.write.branches import branches
-from kernelmark.write.intervals import distinct
 from kernelmark.write.options import TimelineOptions, is_stream_number
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelmark.model.arrays import changes, distinct, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Ints, Track
-from kernelmark.write.intervals import changes, distinct, groups, levels, nesting_levels
+from kernelmark.write.intervals import levels, nesting_levels
 from kernelmark.write.lanes import Kind, Lane, Lanes
 from kernelmark.write.options import TimelineOptions
 from kernelmark.write.rows import Part, Place, Row, Rows
@@ -174,12 +175,12 @@ class Layout:
         scoped = self._scopes.leaf[labelled.attribution.label[events]] >= 0
         if self.options.lanes == "logical":
             self._emptied.update(np.unique(labelled.trace.gpu.track[events[replay >= 0]]).tolist())
-        for on_lane in groups(lanes):
+        for on_lane in split_by(np.arange(len(lanes)), lanes):
             lane = self._lanes.found[lanes[on_lane[0]]]
             tiers = np.zeros(len(on_lane), np.int64)
             if lane.kind is not Kind.HARDWARE and not self.options.pytorch_marks:
                 tiers = _tiers(start[on_lane], end[on_lane], replay[on_lane], strand[on_lane])
-            for on_tier in groups(tiers):
+            for on_tier in split_by(np.arange(len(tiers)), tiers):
                 place = Place(lane.pid, lane, Part.KERNELS, int(tiers[on_tier[0]]))
                 chosen = on_lane[on_tier]
                 self.row[events[chosen]] = self._rows_by_level(place, start[chosen], end[chosen])
@@ -202,7 +203,7 @@ class Layout:
         pids = list(dict.fromkeys(found.pid for found in labelled.trace.tracks))
         device = np.array([pids.index(found.pid) for found in labelled.trace.tracks], np.int64)[track[chosen]]
         row = np.zeros(len(chosen), np.int32)
-        for same in groups(device):
+        for same in split_by(np.arange(len(device)), device):
             row[same] = self._rows_by_level(Place(pids[device[same[0]]], None, Part.REPLAYS), start[same], end[same])
         kind = len(self.span_kinds) + 2 * labelled.replays.group[chosen].astype(np.int64)
         for name in labelled.replays.group_names:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.model.arrays import changes
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
-from kernelmark.write.intervals import changes
 
 REPLAY_CATEGORY = "kernelmark_replay"
 SCOPE_CATEGORY = "kernelmark_scope"
