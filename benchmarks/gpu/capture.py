@@ -10,7 +10,7 @@ import torch
 import kernelmark as km
 from benchmarks.gpu import peer
 from benchmarks.gpu.common import fastest, seconds, target
-from kernelmark.native import driver
+from kernelmark.cuda import driver
 
 GROUP = 10
 x = torch.zeros(256, device="cuda").add_(1)

@@ -4,10 +4,10 @@ import json
 import sys
 import time
 
+from kernelmark.api.result import Result
+from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.labels.reader import read_labels
 from kernelmark.match.join import label_trace
-from kernelmark.read.labels import read_labels
-from kernelmark.read.trace import read_trace
-from kernelmark.result import Result
 
 
 def main(trace_path, labels_path):

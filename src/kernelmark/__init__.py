@@ -7,15 +7,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 from kernelmark._version import __version__
-from kernelmark.marks import mark
 from kernelmark.model.errors import KernelmarkError, KernelmarkWarning
+from kernelmark.runtime.marks import mark
 
 if TYPE_CHECKING:
-    from kernelmark.live.capturing import clear_labels, disable, enable, graph, save_labels, watch
-    from kernelmark.live.profiling import profile
-    from kernelmark.live.torch_traces import export_chrome_trace, trace_handler
-    from kernelmark.ranks import report_ranks
-    from kernelmark.result import Result, diff, load
+    from kernelmark.api.ranks import report_ranks
+    from kernelmark.api.result import Result, diff, load
+    from kernelmark.runtime.capturing import clear_labels, disable, enable, graph, save_labels, watch
+    from kernelmark.runtime.profiling import profile
+    from kernelmark.runtime.torch_traces import export_chrome_trace, trace_handler
 
 __all__ = [
     "KernelmarkError",
@@ -38,11 +38,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("clear_labels", "disable", "enable", "graph", "save_labels", "watch"), "live.capturing"),
-    **dict.fromkeys(("export_chrome_trace", "trace_handler"), "live.torch_traces"),
-    **dict.fromkeys(("Result", "diff", "load"), "result"),
-    "profile": "live.profiling",
-    "report_ranks": "ranks",
+    **dict.fromkeys(("clear_labels", "disable", "enable", "graph", "save_labels", "watch"), "runtime.capturing"),
+    **dict.fromkeys(("export_chrome_trace", "trace_handler"), "runtime.torch_traces"),
+    **dict.fromkeys(("Result", "diff", "load"), "api.result"),
+    "profile": "runtime.profiling",
+    "report_ranks": "api.ranks",
 }
 
 if not TYPE_CHECKING:

@@ -10,18 +10,18 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kernelmark.adapters import host
 from kernelmark.capture import registry
 from kernelmark.capture.stack import Frame
 from kernelmark.capture.values import plain_fields, plain_text
-from kernelmark.files import StrPath
-from kernelmark.frameworks import host
-from kernelmark.live import capturing
-from kernelmark.marks import Mark, checked_lane
+from kernelmark.cuda import driver
+from kernelmark.formats.output import StrPath
 from kernelmark.model import fields
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID
 from kernelmark.model.text import scope_name
-from kernelmark.native import driver
+from kernelmark.runtime import capturing
+from kernelmark.runtime.marks import Mark, checked_lane
 
 __all__ = [
     "clear_kernel_annotations",
@@ -199,10 +199,10 @@ def export_chrome_trace(
 
     `cuda_graph_annotations` may be left out, which spares the call that finds its ids.
     """
-    from kernelmark.live import torch_traces
-    from kernelmark.live.mappings import label_with_mapping
-    from kernelmark.write.options import TimelineOptions
-    from kernelmark.write.timeline import write_timeline
+    from kernelmark.formats.timelines import write_timeline
+    from kernelmark.runtime import torch_traces
+    from kernelmark.runtime.mappings import label_with_mapping
+    from kernelmark.timeline.options import TimelineOptions
 
     options = TimelineOptions.like_pytorch(graph_lanes, default_stream)
     if cuda_graph_annotations is None or cuda_graph_annotations == get_kernel_annotations():

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from kernelmark import compat
-from kernelmark.native import driver
+from kernelmark.cuda import driver
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("torch", ["real"], indirect=True)]
 

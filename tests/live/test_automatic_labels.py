@@ -295,7 +295,7 @@ def test_hooks_exist_only_during_the_capture_and_keep_no_model_alive(torch, x):
 
 
 def test_a_missing_private_api_labels_less_and_warns(torch, model, x, monkeypatch):
-    from kernelmark.frameworks import torch_private
+    from kernelmark.adapters.torch import private as torch_private
 
     monkeypatch.setattr(torch_private, "MODULE_CALL", torch_private.MODULE_CALL._replace(attribute="nn.Module._gone"))
     with pytest.warns(km.KernelmarkWarning, match="has no torch.nn.Module._gone, so kernels get no module"):

@@ -10,7 +10,7 @@ from tests.support.live import replayed
 @pytest.fixture
 def dist(fake, monkeypatch):
     torch = need_module("torch")
-    from kernelmark.frameworks.torch_collectives import _KINETO_NAMES
+    from kernelmark.adapters.torch.collectives import _KINETO_NAMES
     from tests.support import fake_torch
 
     fake_torch.install(monkeypatch, fake)

@@ -6,8 +6,8 @@ import os
 import pytest
 
 import kernelmark as km
+from kernelmark.cuda import driver
 from kernelmark.doctor import checks, self_test
-from kernelmark.native import driver
 from tests.support.environment import need_module
 from tests.support.live import REAL, events_of, python
 

@@ -126,7 +126,7 @@ def test_a_warm_cache_has_the_labels_and_never_those_of_another_model(torch, x):
 
 
 def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
-    from kernelmark.frameworks import torch_compiled
+    from kernelmark.adapters.torch import compiled as torch_compiled
 
     block = [["L['net']", "Net"], ["L['net'].layers.3", "Block"]]
     chains = [[*block, [f"L['net'].layers.3.{name}", "Leaf"]] for name in ("norm", "act")]
@@ -143,7 +143,7 @@ def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
 
 
 def test_without_a_way_to_hide_from_the_compiler_we_label_less(torch, x, monkeypatch):
-    from kernelmark.frameworks import torch_private
+    from kernelmark.adapters.torch import private as torch_private
 
     monkeypatch.setattr(
         torch_private, "AROUND_COMPILED_CALL", torch_private.AROUND_COMPILED_CALL._replace(attribute="gone")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelmark.native import driver
+from kernelmark.cuda import driver
 from kernelmark.record import layouts
 from tests.support.environment import ROOT, missing
 from tests.support.headers import CUPTI_WHEELS, folder_of

@@ -10,8 +10,8 @@ import pytest
 
 import kernelmark as km
 from kernelmark.capture import boundaries, registry
+from kernelmark.cuda import driver
 from kernelmark.model.labelled import Match
-from kernelmark.native import driver
 from tests.support.live import events_of, signatures_of_last_graph
 from tests.support.raw_cuda import KERNEL_NAME
 

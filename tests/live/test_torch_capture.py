@@ -14,8 +14,8 @@ import pytest
 
 import kernelmark as km
 from kernelmark.capture import registry
+from kernelmark.cuda import driver
 from kernelmark.model.labelled import Match
-from kernelmark.native import driver
 from tests.support import fake_cuda
 from tests.support.environment import ROOT
 from tests.support.live import events_of, named, replayed
@@ -260,7 +260,7 @@ def test_trace_handler_writes_each_cycle(torch, x, tmp_path):
 
 
 def test_trace_handler_keeps_the_raw_trace_if_labelling_fails(torch, x, tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelmark.live.torch_traces.join", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("kernelmark.runtime.torch_traces.join", lambda *args, **kwargs: 1 / 0)
     handler = km.trace_handler(tmp_path)
     with pytest.warns(km.KernelmarkWarning, match="goes on"), torch.profiler.profile(on_trace_ready=handler):
         x.sin()

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kernelmark import pipeline
+from kernelmark.api import loading as pipeline
 from kernelmark.match.captured import labels_from_capture
 from kernelmark.match.coverage import coverage
 from kernelmark.match.join import label_trace

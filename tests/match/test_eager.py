@@ -3,13 +3,13 @@ from collections import Counter
 
 import pytest
 
-from kernelmark import pipeline
+from kernelmark.api import loading as pipeline
+from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.match.join import label_trace
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import op_name
 from kernelmark.model.labelled import Match
 from kernelmark.model.labels import REPLAY_MARKER
-from kernelmark.read.trace import read_trace
 from tests.match import simulate as sim
 from tests.support.environment import RECORDINGS, need_module, public_trace
 

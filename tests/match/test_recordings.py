@@ -6,14 +6,14 @@ import random
 
 import pytest
 
-from kernelmark import pipeline
+from kernelmark.api import loading as pipeline
+from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.labels.reader import read_labels
 from kernelmark.match.coverage import coverage
 from kernelmark.match.join import label_trace
 from kernelmark.match.order import record_orders
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
-from kernelmark.read.labels import read_labels
-from kernelmark.read.trace import read_trace
 from tests.match.simulate import matches, texts
 from tests.support.environment import RECORDINGS
 

@@ -13,7 +13,7 @@ from ctypes import CFUNCTYPE, POINTER, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from kernelmark.native import driver
+from kernelmark.cuda import driver
 from kernelmark.record import cupti, layouts, locate
 
 KERNEL, MEMCPY, MEMSET, CHILD = 0, 1, 2, 4

@@ -8,7 +8,7 @@ from ctypes import c_void_p
 
 import torch
 
-from kernelmark.native.demangle import demangle
+from kernelmark.cuda.demangle import demangle
 from tests.support.raw_cuda import Cuda
 
 _LAUNCHING = (

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from kernelmark.api.result import Result
 from kernelmark.model.labelled import Attribution, Label, Labelled, Match, Replays
 from kernelmark.model.labels import Graph, Labels, Node
 from kernelmark.model.trace import Calls, GpuEvents, RangeKind, Ranges, Signature, Trace, Track
-from kernelmark.result import Result
 
 HOST = Track(100, 1)
 

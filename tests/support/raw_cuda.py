@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from kernelmark.native import driver
+from kernelmark.cuda import driver
 
 PTX = b"""
 .version 7.0

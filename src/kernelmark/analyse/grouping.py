@@ -15,7 +15,7 @@ from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
-from kernelmark.write.lanes import lane_titles
+from kernelmark.timeline.lanes import lane_titles
 
 PATH = "path"
 KERNEL = "kernel"

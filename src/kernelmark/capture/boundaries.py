@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 
 from kernelmark.capture.stack import Frame
+from kernelmark.cuda.driver import Driver, StreamReader
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.native.driver import Driver, StreamReader
 
 Boundary = tuple[int | None, Sequence[int], int, Frame | None]
 """The node count; the tips of the stream that was current until now; that stream; the frame from here on.

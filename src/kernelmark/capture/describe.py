@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from kernelmark.cuda.driver import Driver, NodeReader
 from kernelmark.model.labels import UNKNOWN_ID, Node
-from kernelmark.native.driver import Driver, NodeReader
 
 
 @dataclass

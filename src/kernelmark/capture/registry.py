@@ -12,7 +12,7 @@ import msgspec
 from kernelmark.capture.describe import Description
 from kernelmark.capture.scopes import ScopeWriter
 from kernelmark.capture.stack import Frame
-from kernelmark.files import StrPath, atomic_output
+from kernelmark.formats.output import StrPath, atomic_output
 from kernelmark.model.errors import warn_once
 from kernelmark.model.labels import Graph, Labels, Scope
 from kernelmark.model.text import counted

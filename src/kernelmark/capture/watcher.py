@@ -12,10 +12,10 @@ from kernelmark.capture.boundaries import BoundaryLog
 from kernelmark.capture.describe import Description, describe
 from kernelmark.capture.registry import Captured
 from kernelmark.capture.stack import Frame
+from kernelmark.cuda import driver as cuda
 from kernelmark.model.collector import collector_paused
 from kernelmark.model.labels import UNKNOWN_ID
 from kernelmark.model.text import counted
-from kernelmark.native import driver as cuda
 
 watching: dict[int, Watcher] = {}
 """By the driver's capture id."""

@@ -9,10 +9,10 @@ import click
 
 from kernelmark.cli.outputs import tidy_when_stopped
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
-from kernelmark.files import check_output
+from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
-from kernelmark.write.options import LANES, LARGEST_STREAM, TimelineOptions
+from kernelmark.timeline.options import LANES, LARGEST_STREAM, TimelineOptions
 
 
 @click.command("annotate", short_help="Write TRACE as a timeline with labels.")
@@ -60,9 +60,9 @@ def command(
     force: bool,
 ) -> None:
     """Write TRACE as a timeline in which the kernels of graph replays have their names."""
+    from kernelmark.api.loading import load
+    from kernelmark.formats.timelines import Written, check_format, write_timeline
     from kernelmark.match.coverage import coverage
-    from kernelmark.pipeline import load
-    from kernelmark.write.timeline import Written, check_format, write_timeline
 
     if lanes == "none" and default_stream is not None:
         raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")
@@ -76,7 +76,7 @@ def command(
         labelled = load(trace, labels, progress=progress)
         total = len(labelled.trace.gpu)
         if page:
-            from kernelmark.result import Result
+            from kernelmark.api.result import Result
 
             Result(labelled).export(output)
         written = Written(total, []) if page else write_timeline(labelled, output, options, progress=progress)

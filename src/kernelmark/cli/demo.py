@@ -17,8 +17,8 @@ def command() -> None:
 
     The files go into the folder kernelmark-demo, and replace those of an earlier demo.
     """
+    from kernelmark.api.result import load
     from kernelmark.demo.source import write_inputs
-    from kernelmark.result import load
 
     raw, labels, labelled = (_FOLDER / name for name in ("raw.json.gz", "labels.json", "labelled.json.gz"))
     say(write_inputs(raw, labels))

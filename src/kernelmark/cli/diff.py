@@ -48,8 +48,8 @@ def command(
 ) -> int:
     """Compare two runs label by label, per replay."""
     from kernelmark.analyse.analysis import Analysis
-    from kernelmark.pipeline import load
-    from kernelmark.present.diff import Diff
+    from kernelmark.api.loading import load
+    from kernelmark.render.diff import Diff
 
     if len(labels) > 2:
         raise KernelmarkError(f"{labels[2]} is a third label file. Give one for both traces, or one for each.")

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from kernelmark.cli.terminal import say
-from kernelmark.files import check_output
+from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.present.formats import FORMATS, format_for
+from kernelmark.render.formats import FORMATS, format_for
 
 if TYPE_CHECKING:
-    from kernelmark.present.document import Document
+    from kernelmark.render.document import Document
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 

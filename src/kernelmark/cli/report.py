@@ -9,14 +9,14 @@ import click
 
 from kernelmark.cli import outputs
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
-from kernelmark.files import check_output
+from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 
 if TYPE_CHECKING:
-    from kernelmark.present.ranks import RanksReport
-    from kernelmark.present.report import Report, View
-    from kernelmark.ranks.survey import Survey
+    from kernelmark.api.survey import Survey
+    from kernelmark.render.ranks import RanksReport
+    from kernelmark.render.report import Report, View
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -55,7 +55,7 @@ def command(
     scheduler: str | None,
 ) -> None:
     """Say where the time went in TRACE. Several traces, or a folder, are compared as ranks."""
-    from kernelmark.present.report import View
+    from kernelmark.render.report import View
 
     outputs.check(output, form, traces + labels, force)
     view = View(by, depth, top, filter, fold, graph, full)
@@ -63,7 +63,7 @@ def command(
     if len(traces) == 1 and len(labels) <= 1 and not (os.path.isdir(traces[0]) or merge or scheduler):
         report = _one(traces[0], labels[0] if labels else None, view)
     else:
-        from kernelmark.ranks.survey import survey
+        from kernelmark.api.survey import survey
 
         found = survey(traces, labels)
         inputs = [path for file in found.files for path in (file.trace, file.labels) if path]
@@ -80,15 +80,15 @@ def command(
 
 def _one(trace: str, labels: str | None, view: View) -> Report:
     from kernelmark.analyse.analysis import Analysis
-    from kernelmark.pipeline import load
-    from kernelmark.present.report import Report
+    from kernelmark.api.loading import load
+    from kernelmark.render.report import Report
 
     with progress_bar() as progress:
         return Report(Analysis(load(trace, labels, progress=progress)), view)
 
 
 def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool) -> None:
-    from kernelmark.write.timeline import check_format
+    from kernelmark.formats.timelines import check_format
 
     check_output(merge, inputs, overwrite=force)
     check_format(merge)
@@ -97,14 +97,14 @@ def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool)
 
 
 def _many(found: Survey, view: View, jobs: int | None, scheduler: str | None, merge: str | None) -> RanksReport:
-    from kernelmark.ranks.reduce import labelled_ranks, summarise_ranks
+    from kernelmark.api.ranks import labelled_ranks, summarise_ranks
 
     if view.graph is not None:
         raise KernelmarkError(f"--graph is for one trace, and {found.where} gives several. Use --filter instead.")
     with progress_bar() as progress:
         report = summarise_ranks(found, view, jobs, scheduler, progress)
     if merge:
-        from kernelmark.write.timeline import write_merged
+        from kernelmark.formats.timelines import write_merged
 
         with outputs.tidy_when_stopped(), progress_bar() as progress:
             written = write_merged(labelled_ranks(found, report, progress), merge, progress=progress)

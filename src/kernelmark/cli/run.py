@@ -7,7 +7,7 @@ import time
 
 import click
 
-from kernelmark.files import check_output
+from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
 
 _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
@@ -53,8 +53,8 @@ def command(
 
     The table goes to stderr. The program's own output and exit status are as without kernelmark.
     """
-    from kernelmark.runner.settings import Settings, become
-    from kernelmark.write.timeline import check_format
+    from kernelmark.formats.timelines import check_format
+    from kernelmark.runtime.run.settings import Settings, become
 
     if not is_module and not os.path.exists(program):
         raise KernelmarkError(f"{program} does not exist. Give the path of a Python script, or -m and a module's name.")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from kernelmark.live.capturing import graph, save_labels
-from kernelmark.marks import mark
+from kernelmark.runtime.capturing import graph, save_labels
+from kernelmark.runtime.marks import mark
 
 _BATCH, _TOKENS, _WIDTH, _HEADS = 4, 2048, 1024, 16
 _REPLAYS = 5

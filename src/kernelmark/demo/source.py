@@ -8,9 +8,9 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from kernelmark.files import atomic_output
+from kernelmark.cuda import driver
+from kernelmark.formats.output import atomic_output
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.native import driver
 
 
 def _why_not_live() -> str | None:

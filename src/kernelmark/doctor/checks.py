@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from kernelmark._version import __version__
+from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.native import driver
 from kernelmark.record import layouts, locate
 
 _CHILD_SECONDS = 180

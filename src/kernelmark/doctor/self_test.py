@@ -11,13 +11,13 @@ from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from kernelmark.live.capturing import graph, watch
-from kernelmark.live.profiling import profile
-from kernelmark.marks import mark
+from kernelmark.cuda import driver, libraries
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
-from kernelmark.native import driver, libraries
 from kernelmark.record import cupti, locate, rivals
+from kernelmark.runtime.capturing import graph, watch
+from kernelmark.runtime.marks import mark
+from kernelmark.runtime.profiling import profile
 
 _SCOPES = ("first", "second/inner", "third")
 _REPLAYS = 2

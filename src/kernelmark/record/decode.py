@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelmark.cuda.demangle import demangle
 from kernelmark.model.trace import UNTIMED, Calls, GpuEvents, Ints, Signature, Trace, Track
-from kernelmark.native.demangle import demangle
 from kernelmark.record import layouts
 from kernelmark.record.buffers import UnsupportedError
 from kernelmark.record.cupti import Cupti

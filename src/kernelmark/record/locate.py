@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kernelmark.cuda import driver, libraries
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.native import driver, libraries
 
 
 def major_of(path: str) -> int | None:

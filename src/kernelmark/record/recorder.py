@@ -8,10 +8,10 @@ import time
 
 import numpy as np
 
+from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.model.trace import RangeKind, Ranges, Trace
-from kernelmark.native import driver
 from kernelmark.record import buffers, cupti, rivals
 from kernelmark.record.decode import Decoder
 

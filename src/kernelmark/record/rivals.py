@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 
+from kernelmark.cuda import libraries
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.native import libraries
 
 _INJECTED = {"libToolsInjection": "Nsight Systems", "libcuda-injection": "Nsight Compute"}
 

@@ -1,0 +1,91 @@
+"""Watching a capture on any stream, with no framework."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kernelmark.adapters import replays
+from kernelmark.capture.registry import Captured
+from kernelmark.capture.watcher import Draft, Watcher
+from kernelmark.cuda import driver
+from kernelmark.model.errors import KernelmarkError, shielded, warn_once
+
+
+def handle_of(stream: Any) -> int:
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    for attribute in "cuda_stream", "ptr":
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        return int(stream)
+    if hasattr(stream, "__index__"):
+        return operator.index(stream)
+    raise KernelmarkError(
+        f"A {type(stream).__name__} is no stream. Pass an object with __cuda_stream__, or the stream's handle."
+    )
+
+
+def _cupy_current_stream(origin: int) -> Callable[[], int] | None:
+    """Where CuPy launches, if this is CuPy's capture."""
+    cupy_cuda = sys.modules.get("cupy.cuda")
+    if cupy_cuda is None or cupy_cuda.get_current_stream().ptr != origin:
+        return None
+    # The driver must not be asked about a stream that has been destroyed.
+    alive = {}
+
+    def current() -> int:
+        stream = cupy_cuda.get_current_stream()
+        alive[stream.ptr] = stream
+        return int(stream.ptr)
+
+    return current
+
+
+class Watch:
+    """What `km.watch` gives."""
+
+    def __init__(self, stream: object, name: str | None) -> None:
+        self._stream = stream
+        self._handle = handle_of(stream)
+        self._name = name
+        self._watcher: Watcher | None = None
+        self._captured: Captured | None = None
+
+    def __enter__(self) -> Watch:
+        if driver.StreamReader(driver.load()).capture_of(self._handle) is None:
+            raise KernelmarkError("km.watch got a stream that is not capturing. Begin the capture first.")
+        begin(self)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure is None and self._watcher is not None and not self._watcher.log.active:
+            warn_once("the capture failed or was ended inside km.watch, so it has no labels. End it after the block.")
+        register(self, finish(self))
+
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        """Around one launch of this graph. It tells graphs apart that look the same, and counts for `replays=`."""
+        return replays.replaying(self._captured)
+
+
+def begin(watch: Watch) -> None:
+    with shielded("Watching a capture"):
+        watch._watcher = Watcher(watch._handle, watch._name, _cupy_current_stream(watch._handle))
+
+
+def finish(watch: Watch) -> Draft | None:
+    watcher, watch._watcher = watch._watcher, None
+    with shielded("Labelling a capture"):
+        return None if watcher is None else watcher.finish()
+    return None
+
+
+def register(watch: Watch, draft: Draft | None) -> Captured | None:
+    if draft is not None:
+        with shielded("Labelling a capture"):
+            watch._captured = draft.register()
+    return watch._captured

@@ -1,0 +1,237 @@
+"""Gives backward kernels the scope of their forward op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from kernelmark.adapters.options import options_of
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.torch import forward_log, private
+from kernelmark.adapters.torch import ops as torch_ops
+from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward
+from kernelmark.capture import stack
+from kernelmark.capture.stack import Frame
+from kernelmark.model import fields
+from kernelmark.model.errors import shielded
+
+AutogradNode = Any
+_TAG = "kernelmark"
+_PHASE = {fields.PHASE: fields.BACKWARD}
+_FROM_BACKWARD_CALL = ("options", "namer")
+_tagged_any = False
+"""Asking a node for its metadata allocates some, so until then we do not."""
+
+
+class Mirror:
+    """Twins of forward frames, for one backward pass. Being entries of their own, they get spans of their own."""
+
+    def __init__(self, around: Frame, thread: int) -> None:
+        """`around` is the frame of the `backward()` call. Its fields and lane hold where forward says nothing."""
+        self._around = around
+        lineage = around.lineage()
+        merged = {key: value for frame in lineage for key, value in frame.fields.items()}
+        for key in fields.MODULE, fields.CLASS, fields.OWNERS:
+            merged.pop(key, None)
+        lane = next((frame.lane for frame in reversed(lineage) if frame.lane is not None), None)
+        self._root = Frame(None, (), merged | _PHASE, lane)
+        self._unscoped = Frame(around, (), _PHASE)
+        self._root.thread = self._unscoped.thread = thread
+        self._move = stack.mover(self._root)
+        self._handed = {key: around.inherited.get(key) for key in _FROM_BACKWARD_CALL}
+        self._twins: dict[Frame | None, Frame] = {None: self._unscoped}
+        self._shared: dict[Frame | None, Frame] = {}
+
+    def of(self, forward: Frame | None) -> Frame:
+        return self._twins.get(forward) or self._twins.setdefault(forward, self._twin(forward))
+
+    def _twin(self, forward: Frame | None) -> Frame:
+        telling = forward
+        while telling is not None and not telling.names and not telling.fields:
+            telling = telling.parent
+        if forward is None or telling is None or forward.inherited.get("forward_only"):
+            return self._unscoped
+        return (self._move(forward) or self._root).hand_down(**self._handed, backward_of=(forward, self._around))
+
+    def shared(self, forward: Frame | None) -> Frame:
+        """For work that belongs to no one forward op: adding up gradients, and the hooks on tensors."""
+        if forward not in self._shared:
+            self._shared[forward] = Frame(self.of(forward)).hand_down(backward_of=(None, self._around))
+        return self._shared[forward]
+
+
+@dataclass(slots=True)
+class _Worker:
+    """A thread that runs nodes of a pass."""
+
+    mirror: Mirror
+    gap: Frame | None = None
+    """Open since its last node ended."""
+    last_origin: Frame | None = None
+
+
+class _Pass:
+    """One call of `backward` or `grad`. It hooks every node before, and unhooks it after."""
+
+    def __init__(self, around: Frame, creates_graph: bool) -> None:
+        self._around = around
+        self._options = options_of(around)
+        self._creates_graph = creates_graph
+        self._caller = get_ident()
+        self._lent_by_outer_pass = stack.lent.get(self._caller)
+        self._workers: dict[int, _Worker] = {}
+        self._forward: dict[AutogradNode, Forward] = {}
+        self._parameters: dict[AutogradNode, list[Frame | None]] = {}
+        self._made: set[AutogradNode] = set()
+        self._handles: list[Any] = []
+
+    def hook(self, roots: Iterable[AutogradNode]) -> None:
+        forward_log.note(self._around)
+        known, parameters, handles, after = self._forward, self._parameters, self._handles, self._after
+        pending = [node for node in roots if node is not None]
+        while pending:
+            if (node := pending.pop()) in known:
+                continue
+            origin, source = known[node] = (_tagged_any and node.metadata.get(_TAG)) or forward_log.find(node)
+            for following, _ in node.next_functions:
+                if hasattr(following, "variable"):
+                    parameters.setdefault(following, []).append(origin)
+                elif following is not None:
+                    pending.append(following)
+            name = node.name() if self._options.ops else ""
+            handles += node.register_prehook(partial(self._before, origin, name, source)), node.register_hook(after)
+        # Accumulating into a parameter has no forward op: it belongs to whatever used the parameter.
+        for node, users in parameters.items():
+            before = partial(self._before, stack.common_frame(users), None, None)
+            handles += node.register_prehook(before), node.register_hook(after)
+        outside = self._new_worker().mirror.of(None)
+        stack.enter(stack.StandIn(outside), self)
+        stack.lend(outside)
+
+    def _before(self, origin: Frame | None, name: str | None, source: str | None, gradients: object) -> None:
+        """`name` is None for a parameter's node."""
+        worker = self._workers.get(get_ident()) or self._new_worker()
+        mirror = worker.mirror
+        if worker.gap is not None:
+            last = worker.last_origin
+            worker.gap.settle_under(mirror.shared(last if last is origin else stack.common_frame((last, origin))))
+        worker.gap, worker.last_origin = None, origin
+        frame = mirror.shared(origin) if name is None else mirror.of(origin)
+        # Autograd restores the thread's dispatch modes before each node, so stopping ours lasts for one node.
+        if name and torch_ops.is_mode_sensitive(name) and torch_ops.stop():
+            frame = Frame(frame, (), {fields.OP: name})
+        stack.lend(Frame(frame).hand_down(source=source) if source else frame)
+
+    def _after(self, produced: Iterable[Any], gradients: object) -> None:
+        if self._options.ops:
+            torch_ops.stop()
+        # What runs next is this node's summing or the next node's tensor hooks: `_before` settles its scope.
+        worker = self._workers[get_ident()]
+        worker.gap = Frame(worker.mirror.shared(None))
+        stack.lend(worker.gap)
+        if self._creates_graph:
+            self._tag_new(produced, forward_log.find)
+
+    def _new_worker(self) -> _Worker:
+        ident = get_ident()
+        # The caller waits while one thread works for it. A second device's thread runs beside that one.
+        beside = ident != self._caller and any(other != self._caller for other in self._workers)
+        kind = Mirror if self._options.backward else _NoMirror
+        return self._workers.setdefault(ident, _Worker(kind(self._around, ident if beside else self._around.thread)))
+
+    def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
+        """Nodes made by this pass bear its thread's numbers, which a later pass could not tell from the caller's."""
+        global _tagged_any
+        _tagged_any = True
+        pending = [getattr(tensor, "grad_fn", None) for tensor in tensors]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in self._forward and node not in self._made:
+                self._made.add(node)
+                node.metadata.setdefault(_TAG, find(node))
+                pending += (following for following, _ in node.next_functions)
+
+    def unhook(self, result: object) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._caller in self._workers:
+            # A scope that a node left open goes on, but no longer as part of that node.
+            stack.lend(self._around)
+        for ident in self._workers:
+            stack.lent.pop(ident, None)
+        if self._lent_by_outer_pass is not None:
+            stack.lent[self._caller] = self._lent_by_outer_pass
+        stack.leave(self)
+        if self._creates_graph:
+            leaves = [node.variable.grad for node in self._parameters]
+            self._tag_new([*leaves, *(result if isinstance(result, tuple) else ())], lambda node: UNKNOWN)
+        # The hooks refer to this object, and a cycle would keep the autograd graph alive until the next collection.
+        for nodes in self._forward, self._parameters, self._made, self._handles:
+            nodes.clear()
+
+
+class _NoMirror(Mirror):
+    """With `backward=False`, everything lies in the scope around the call."""
+
+    def of(self, forward: Frame | None) -> Frame:
+        return Frame(self._around)
+
+
+def under_running_node(base: Frame) -> Frame:
+    """For a capture that begins inside a backward node, as those of `reduce-overhead` do."""
+    running_node = private.RUNNING_NODE.get()
+    node = running_node and running_node()
+    return base if node is None else Frame(Mirror(base, base.thread).of(forward_log.find(node)[0]))
+
+
+def _hooked(run: Function) -> Function:
+    def run_hooked(outputs: Any, *args: Any, **kwargs: Any) -> object:
+        around = stack.current()
+        if around is None or not (options_of(around).backward or options_of(around).ops):
+            return run(outputs, *args, **kwargs)
+        one_pass, result = _Pass(around, creates_graph=bool(args[2:3] and args[2])), None
+        try:
+            with shielded("Labelling a backward pass"):
+                one_pass.hook(getattr(output, "node", None) or output.grad_fn for output in outputs)
+            result = run(outputs, *args, **kwargs)
+        finally:
+            with shielded("Labelling a backward pass"):
+                one_pass.unhook(result)
+        return result
+
+    return private.untraced(run_hooked)
+
+
+def _anchoring(initialise: Function) -> Function:
+    """Checkpointing recomputes a whole region inside one node's backward, but its scopes belong where they were."""
+
+    def initialise_anchored(checkpoint: object, recompute: Function, *args: object, **kwargs: object) -> None:
+        forward = stack.current()
+
+        def recompute_in_place(*inputs: object, **named: object) -> object:
+            now = stack.current()
+            if now is None or "backward_of" not in now.inherited:
+                return recompute(*inputs, **named)
+            frame = Mirror(now.inherited["backward_of"][1], now.thread).of(forward)
+            stack.enter(frame, frame)
+            try:
+                return recompute(*inputs, **named)
+            finally:
+                stack.leave(frame)
+
+        watched = options_of(forward).backward
+        initialise(checkpoint, recompute_in_place if watched else recompute, *args, **kwargs)
+
+    return private.untraced(initialise_anchored)
+
+
+def _install(patches: Patches) -> None:
+    patches.callback(forward_log.hooks.hold())
+    private.RUN_BACKWARD.wrap(patches, _hooked)
+    private.CHECKPOINT.wrap(patches, _anchoring)
+
+
+hooks = SharedPatches(_install)

@@ -1,0 +1,179 @@
+"""Gives collectives the fields that eager traces have, and a lane per process group.
+
+Every form (blocking, asynchronous, functional, compiled, or issued from C++ by DDP) passes through the dispatcher's
+`c10d` ops, so that is where we stand. Other ops are not touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelmark.adapters.options import options_of
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.torch import private
+from kernelmark.capture import stack, watcher
+from kernelmark.model.errors import shielded
+from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
+from kernelmark.model.labels import Fields
+
+_KINETO_NAMES = {
+    "allreduce_": "allreduce",
+    "allreduce_coalesced_": "allreduce_coalesced",
+    "allgather_": "all_gather",
+    "_allgather_base_": "_allgather_base",
+    "allgather_into_tensor_coalesced_": "allgather_into_tensor_coalesced",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "_reduce_scatter_base",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_allv",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "send": "send",
+    "recv_": "recv",
+}
+_KINETO_DTYPES = {
+    "float32": "Float",
+    "float64": "Double",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "bool": "Bool",
+    "uint8": "Byte",
+    "int8": "Char",
+    "int16": "Short",
+    "int32": "Int",
+    "int64": "Long",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
+}
+_KEY = "BackendSelect"
+"""Every op passes this dispatch key, in inference mode too, and `c10d` has nothing on it."""
+
+_coalescing: dict[str, list[Fields]] = {}
+"""By group name, the calls that wait to be launched as one kernel."""
+
+
+def _flat(tensors: Any) -> list[Any]:
+    return [leaf for item in tensors for leaf in _flat(item)] if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _fields(name: str, group: Any, inputs: list[Any], outputs: list[Any], splits: tuple[Any, Any]) -> Fields:
+    dtype = str((inputs or outputs)[0].dtype).removeprefix("torch.")
+    try:
+        ranks = torch.distributed.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        ranks = []
+    values = (
+        name,
+        _KINETO_DTYPES.get(dtype, dtype.capitalize()),
+        sum(tensor.numel() for tensor in inputs),
+        sum(tensor.numel() for tensor in outputs),
+        group.size(),
+        *(str(list(split)) for split in splits),
+        group.group_name,
+        group.group_desc,
+        str(ranks),
+    )
+    return dict(zip(COLLECTIVE_FIELDS, values, strict=True))
+
+
+def _describe(op_name: str, given: dict[str, Any]) -> Fields:
+    inputs, outputs = (
+        _flat(next((value for key, value in given.items() if key.startswith((side, "tensors"))), []))
+        for side in ("input", "output")
+    )
+    splits = given.get("input_split_sizes", []), given.get("output_split_sizes", [])
+    if op_name == "alltoall_":
+        splits = [tensor.numel() for tensor in inputs], [tensor.numel() for tensor in outputs]
+    group = torch.distributed.ProcessGroup.unbox(given["process_group"])
+    return _fields(_KINETO_NAMES[op_name], group, inputs, outputs, splits)
+
+
+@contextlib.contextmanager
+def _labelled(described: Fields | None) -> Iterator[None]:
+    parent = stack.current()
+    if described is None or parent is None:
+        yield
+        return
+    # The backend launches on a stream of its own.
+    watcher.expect_branches()
+    name, description = described["Process Group Name"], described["Process Group Description"]
+    lane = f"process group {name}" + ("" if description in ("", "undefined") else f" ({description})")
+    chosen = next((frame for frame in reversed(parent.lineage()) if frame.names or frame.lane is not None), None)
+    frame = stack.Frame(parent, (), described, lane if chosen is None or chosen.lane is None else None)
+    stack.enter(frame, frame)
+    try:
+        yield
+    finally:
+        stack.leave(frame)
+
+
+def _kernel(op_name: str, later_keys: Any) -> Function:
+    op = getattr(torch.ops.c10d, op_name).default
+    parameters = [argument.name for argument in private.schema_of(op).arguments]
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> object:
+        described = None
+        if options_of(stack.current()).collectives:
+            with shielded("Describing a collective"):
+                described = _describe(op_name, dict(zip(parameters, args, strict=False)) | kwargs)
+                _coalescing.get(described["Process Group Name"], []).append(described)
+        with _labelled(described):
+            return op.redispatch(keys & later_keys, *args, **kwargs)
+
+    return private.untraced(run)
+
+
+def _starting(start: Function) -> Function:
+    def start_coalescing(group: Any, *args: object, **kwargs: object) -> object:
+        _coalescing[group.group_name] = []
+        return start(group, *args, **kwargs)
+
+    return private.untraced(start_coalescing)
+
+
+def _ending(end: Function) -> Function:
+    def end_coalescing(group: Any, *args: object, **kwargs: object) -> object:
+        calls = _coalescing.pop(group.group_name, None)
+        with _labelled(functools.reduce(_together, calls) if calls else None):
+            return end(group, *args, **kwargs)
+
+    return private.untraced(end_coalescing)
+
+
+def _together(one: Fields, other: Fields) -> Fields:
+    """Two calls that are launched as one kernel. Element counts add up only within one dtype."""
+    merged = {key: value for key, value in one.items() if other.get(key) == value and not key.endswith("nelems")}
+    if "dtype" in merged:
+        merged |= {key: one[key] + other[key] for key in ("In msg nelems", "Out msg nelems")}
+    return {COLLECTIVE: "coalesced"} | merged
+
+
+def _install(patches: Patches) -> None:
+    apis = private.ALL_OP_NAMES, private.KEYS_AFTER, private.DISPATCH_KEYS, private.DESTROY_LIBRARY
+    found = [api.get() for api in apis]
+    if not all(found):
+        return
+    all_op_names, keys_after, keys, destroy = found
+    present, library = set(all_op_names()), torch.library.Library("c10d", "IMPL")
+    patches.callback(destroy, library)
+    patches.callback(_coalescing.clear)
+    for op_name in _KINETO_NAMES:
+        if f"c10d::{op_name}" in present:
+            library.impl(op_name, _kernel(op_name, keys_after(getattr(keys, _KEY))), _KEY, with_keyset=True)
+    private.START_COALESCING.wrap(patches, _starting)
+    private.END_COALESCING.wrap(patches, _ending)
+
+
+hooks = SharedPatches(_install)
+
+
+def in_use() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())

@@ -1,0 +1,165 @@
+"""Compiled code during a capture: keeps our hooks out of the compiler's sight, and takes its provenance instead."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import sys
+from types import FrameType
+
+from kernelmark.adapters.options import options_of
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.torch import forward_log, private
+from kernelmark.adapters.torch import modules as torch_modules
+from kernelmark.adapters.torch import ops as torch_ops
+from kernelmark.adapters.torch import ranges as torch_ranges
+from kernelmark.adapters.torch.inductor_codegen import ModuleChain
+from kernelmark.adapters.torch.modules import Namer, Place, place_of
+from kernelmark.capture import stack
+from kernelmark.capture.stack import Frame
+from kernelmark.model import fields
+from kernelmark.model.errors import shielded, warn_once
+from kernelmark.model.labels import Fields
+
+_calls_with_provenance = 0
+
+
+class _Call:
+    """One run of a generated function. The lines that `inductor_codegen` wrote into it call these methods."""
+
+    def __init__(self, parent: Frame, makes_node: bool) -> None:
+        self._options = options_of(parent)
+        self._namer: Namer = parent.inherited["namer"]
+        in_backward = "backward_of" in parent.inherited
+        self._base = self._namer.enter_running(parent) if self._options.modules and not in_backward else parent
+        self._frames: dict[tuple[tuple[str, str], ...], Frame] = {(): self._base}
+        if makes_node:
+            forward_log.claim_newest(self._base)
+
+    def kernel(self, provenance: str) -> None:
+        frame = Frame(self._base)
+        with shielded("Labelling a compiled kernel"):
+            chains, ops = json.loads(provenance)
+            owners = [self._frame_of(tuple(map(tuple, chain))) for chain in chains if self._options.modules]
+            frame = Frame(stack.common_frame(owners) or self._base, (), self._fields(owners, ops))
+        stack.replace(self, frame)
+
+    def end(self) -> None:
+        stack.leave(self)
+
+    def _fields(self, owners: list[Frame], ops: list[str]) -> Fields:
+        found: Fields = {}
+        names = sorted({_module_name(owner) for owner in owners} - {""})
+        if len(names) > 1:
+            found[fields.OWNERS] = names
+        if ops and self._options.ops:
+            short = ", ".join(dict.fromkeys(fields.op_name(op).removeprefix("aten.") for op in ops))
+            found[fields.OP] = ops[0] if len(ops) == 1 else f"fused({short})"
+        return found
+
+    def _frame_of(self, chain: tuple[tuple[str, str], ...]) -> Frame:
+        if chain not in self._frames:
+            self._frames[chain] = self._step(self._frame_of(chain[:-1]), list(chain))
+        return self._frames[chain]
+
+    def _step(self, parent: Frame, chain: ModuleChain) -> Frame:
+        (variable, path), class_name = _parse(chain[-1][0]), chain[-1][1]
+        outer = place_of(parent)
+        if class_name == "OptimizedModule":
+            return parent
+        # The nearest module around this one whose own expression starts this one's.
+        for depth in range(len(chain) - 1, 0, -1):
+            holder_variable, holder_path = _parse(chain[depth - 1][0])
+            holder = place_of(self._frame_of(tuple(chain[:depth])))
+            if outer and holder and holder_variable == variable and path[: len(holder_path)] == holder_path:
+                return self._member(parent, outer, holder, path[len(holder_path) :], class_name)
+        running = place_of(self._base)
+        if outer and running and not path and class_name == running.class_name and len(chain) == 1:
+            return parent
+        if (
+            outer
+            and running
+            and path
+            and variable == "self"
+            and type(running.find(".".join(path))).__name__ == class_name
+        ):
+            return self._member(parent, outer, running, path, class_name)
+        title = ".".join([variable] * (variable != "self") + list(path)) if path else class_name
+        return torch_modules.root_frame(parent, title, Place("", class_name))
+
+    @staticmethod
+    def _member(parent: Frame, outer: Place, holder: Place, path: tuple[str, ...], class_name: str) -> Frame:
+        if not path:
+            return parent
+        dotted = ".".join(filter(None, (holder.dotted, *path)))
+        return torch_modules.member_frame(parent, outer, Place(dotted, class_name, holder.root))
+
+
+def _module_name(frame: Frame) -> str:
+    return next((str(f.fields[fields.MODULE]) for f in reversed(frame.lineage()) if fields.MODULE in f.fields), "")
+
+
+@functools.cache
+def _parse(expression: str) -> tuple[str, tuple[str, ...]]:
+    """`L['self'].layers[0].mlp` gives ("self", ("layers", "0", "mlp"))."""
+    words = re.findall(r"[^\s.,()\[\]'\"]+", expression)
+    start = next((at + 1 for at, word in enumerate(words) if word in ("L", "G")), 0)
+    variable, *path = words[start:] or [expression]
+    # An expression such as `list(dict.keys(...))[2]` hides the name, and keeps its odd words as a best effort.
+    return variable, tuple(word for word in path if word not in ("_modules", "_orig_mod"))
+
+
+def begin_call(makes_node: bool) -> _Call | None:
+    global _calls_with_provenance
+    if not stack.listeners or (parent := stack.current()) is None:
+        return None
+    if options_of(parent).modules or options_of(parent).ops:
+        _calls_with_provenance += 1
+        with shielded("Labelling a compiled function"):
+            return _Call(parent, makes_node)
+    return None
+
+
+def _install(patches: Patches) -> None:
+    open_calls: dict[FrameType, tuple[contextlib.ExitStack, int]] = {}
+
+    # The compiler's wrapper calls this function on its way in and on its way out, both times with tracing off.
+    def pausing(set_flag: Function) -> Function:
+        def set_flag_and_pause(value: object) -> object:
+            wrapper = sys._getframe(1)
+            if wrapper in open_calls:
+                pauses, calls_before = open_calls.pop(wrapper)
+                pauses.close()
+                if calls_before == _calls_with_provenance and options_of(stack.current()).modules:
+                    _warn_without_provenance()
+            elif wrapper.f_code.co_name in ("compile_wrapper", "_fn"):
+                pauses = contextlib.ExitStack()
+                for pause in torch_modules.hooks.paused(), torch_ranges.hooks.paused(), torch_ops.paused():
+                    pauses.enter_context(pause)
+                open_calls[wrapper] = pauses, _calls_with_provenance
+            return set_flag(value)
+
+        return set_flag_and_pause
+
+    @patches.callback
+    def end_pauses() -> None:
+        while open_calls:
+            open_calls.popitem()[1][0].close()
+
+    private.AROUND_COMPILED_CALL.wrap(patches, pausing)
+
+
+def _warn_without_provenance() -> None:
+    warn_once(
+        "a compiled function in this capture carries no provenance, so its kernels get only the scope around it. "
+        "Use the Inductor backend, and call km.enable(modules=True) before the function's first call."
+    )
+
+
+hooks = SharedPatches(_install)
+
+
+def compiler_is_loaded() -> bool:
+    return private.AROUND_COMPILED_CALL.module in sys.modules

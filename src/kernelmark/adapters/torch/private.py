@@ -1,0 +1,111 @@
+"""Every private PyTorch API that kernelmark uses, each behind a probe. Where one is missing, we label less and warn.
+
+The exceptions are in `host`, which reaches the profiler and the current stream without importing torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmark.adapters.patches import Function, Patches
+from kernelmark.model.errors import warn_once
+
+BACKWARD = "backward kernels do not get their forward scope"
+COLLECTIVES = "collectives get no fields"
+COMPILED = "compiled kernels get no module"
+
+
+class Api(NamedTuple):
+    module: str
+    attribute: str
+    without_it: str | None
+    """What the user loses. None where there is a slower way to the same result."""
+
+    def _locate(self) -> tuple[object, str] | None:
+        *path, name = self.attribute.split(".")
+        try:
+            owner = functools.reduce(
+                getattr, path, sys.modules.get(self.module) or importlib.import_module(self.module)
+            )
+            getattr(owner, name)
+        except (ImportError, AttributeError):
+            if self.without_it:
+                warn_once(f"PyTorch {torch.__version__} has no {self.module}.{self.attribute}, so {self.without_it}.")
+            return None
+        return owner, name
+
+    def get(self) -> Any:
+        """None if it is missing."""
+        found = self._locate()
+        return found and getattr(*found)
+
+    def wrap(self, patches: Patches, make_wrapper: Callable[[Any], Function]) -> bool:
+        found = self._locate()
+        if found:
+            patches.wrap(*found, make_wrapper)
+        return bool(found)
+
+
+RAW_STREAM = Api("torch", "_C._cuda_getCurrentRawStream", None)
+SET_STREAM = Api("torch", "_C._cuda_setStream", "nodes on side streams may lack their stream")
+PREPARE_PROFILER = Api("torch.autograd.profiler", "profile._prepare_trace", None)
+
+MODULE_CALL = Api("torch", "nn.Module._call_impl", "kernels get no module")
+NVTX_PUSH = Api("torch", "cuda.nvtx._nvtx.rangePushA", None)
+NVTX_POP = Api("torch", "cuda.nvtx._nvtx.rangePop", None)
+
+DISPATCH_MODE = Api("torch.utils._python_dispatch", "TorchDispatchMode", "kernels get no op")
+PUSH_MODE = Api("torch", "_C._push_on_torch_dispatch_stack", "kernels get no op")
+POP_MODE = Api("torch.utils._python_dispatch", "_pop_mode", "kernels get no op")
+TOP_MODE = Api("torch.utils._python_dispatch", "_get_current_dispatch_mode", "kernels get no op")
+FLOP_FORMULAS = Api("torch.utils.flop_counter", "flop_registry", "ops get no FLOPs")
+
+SEQUENCE_NUMBER = Api("torch", "_C._autograd._get_sequence_nr", BACKWARD)
+RUNNING_NODE = Api("torch", "_C._current_autograd_node", BACKWARD)
+RUN_BACKWARD = Api("torch.autograd", "_engine_run_backward", BACKWARD)
+CHECKPOINT = Api("torch.utils.checkpoint", "_CheckpointFrame.__init__", "recomputed kernels nest too deep")
+
+ALL_OP_NAMES = Api("torch", "_C._dispatch_get_all_op_names", COLLECTIVES)
+KEYS_AFTER = Api("torch", "_C._dispatch_keyset_full_after", COLLECTIVES)
+DISPATCH_KEYS = Api("torch", "_C.DispatchKey", COLLECTIVES)
+DESTROY_LIBRARY = Api("torch", "library.Library._destroy", COLLECTIVES)
+START_COALESCING = Api("torch.distributed", "ProcessGroup._start_coalescing", "coalesced collectives get no fields")
+END_COALESCING = Api("torch.distributed", "ProcessGroup._end_coalescing", "coalesced collectives get no fields")
+
+AROUND_COMPILED_CALL = Api(
+    "torch._dynamo.eval_frame",
+    "set_skip_guard_eval_unsafe",
+    "module and op labels are off, lest they cause a recompile",
+)
+CODEGEN_GRAPH = Api("torch._inductor.scheduler", "Scheduler._codegen", COMPILED)
+CODEGEN_NODE = Api("torch._inductor.scheduler", "Scheduler.enter_context", COMPILED)
+CODEGEN_STATE = Api("torch._inductor.virtualized", "V", COMPILED)
+CACHE_KEY = Api("torch._inductor.codecache", "FxGraphHashDetails.__init__", COMPILED)
+
+
+def current_stream_getter() -> Callable[[], int]:
+    """For the current device. The public way takes about 6 µs, which is most of a scope's budget."""
+    raw_stream = RAW_STREAM.get()
+    if raw_stream is None:
+        return lambda: int(torch.cuda.current_stream().cuda_stream)
+    return functools.partial(raw_stream, -1)
+
+
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def untraced(hook: Function) -> Function:
+    """Keeps the compiler out of a hook that compiled code calls between two of its graphs."""
+    disabled: Function = torch.compiler.disable(hook) if "torch._dynamo" in sys.modules else hook
+    return disabled

@@ -1,0 +1,100 @@
+"""A labelled trace, as users hold it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+from kernelmark.analyse.analysis import Analysis
+from kernelmark.api.loading import load as load_labelled
+from kernelmark.formats.output import StrPath
+from kernelmark.model.labelled import Labelled
+from kernelmark.render.diff import Diff
+from kernelmark.render.report import Report, View
+
+
+class Result:
+    """A trace joined with its labels: ask it for a report or a timeline."""
+
+    def __init__(self, labelled: Labelled) -> None:
+        self._given = labelled
+
+    @property
+    def _labelled(self) -> Labelled:
+        """The only way in to the data, so that a live profile can supply it late."""
+        return self._given
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(self._labelled)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was repaired, and what could not be labelled."""
+        return list(self._labelled.warnings)
+
+    def report(
+        self,
+        by: str = "path",
+        *,
+        depth: int | None = None,
+        top: int | None = None,
+        filter: str | None = None,
+        fold: bool | None = None,
+        graph: str | None = None,
+        full: bool = False,
+    ) -> Report:
+        """Where the time went. Printed, it is folded and cut to fit a screen; as data, only where you ask.
+
+        by: "path", "kernel", "lane", or any field, such as "class" or "op".
+        depth: count deeper scopes with their ancestor at this depth.
+        top: keep this many rows, those with the most time.
+        filter: keep the events whose path or row holds this text; `*` stands for anything.
+        fold: whether `layers.0`, `layers.1`, ... become one row, `layers.*`.
+        graph: keep one graph, by its name.
+        full: print every row and every section.
+        """
+        return Report(self._analysis, View(by, depth, top, filter, fold, graph, full))
+
+    def predict_replay_ns(self, scope: str, speedup: float, *, graph: str | None = None) -> int:
+        """Estimate from the critical path how long a replay would take if `scope` ran `speedup` times as fast.
+
+        `scope` is a path from the outermost scope, in which `*` stands for any part of one name. A `speedup` of 1
+        gives the measured time of the typical replay. `graph` is needed where several were replayed.
+        """
+        return self._analysis.predict(self._analysis.graph(graph), scope, speedup)
+
+    def export(self, path: StrPath, *, lanes: str = "logical") -> None:
+        """Write the timeline (.json, .json.gz, .json.zst, .pftrace), or the report's page (.html).
+
+        lanes: "logical" for the lanes that you wrote, or "none" for the hardware's streams.
+        """
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            self.report().save(path)
+            return
+        from kernelmark.formats.timelines import write_timeline
+        from kernelmark.timeline.options import TimelineOptions
+
+        write_timeline(self._labelled, path, TimelineOptions(lanes=lanes))
+
+
+def load(trace: StrPath, labels: StrPath | None = None) -> Result:
+    """Read a trace, and join it with a label file unless it is labelled already."""
+    return Result(load_labelled(trace, labels))
+
+
+def diff(
+    before: Result | StrPath,
+    after: Result | StrPath,
+    by: str = "path",
+    *,
+    fail_above: float | None = None,
+    full: bool = False,
+) -> Diff:
+    """Compare two runs per replay. A side is a result, a profile, or the path of a labelled trace.
+
+    fail_above: list as `regressions` the labels that grew by more than this many percent, beyond their noise.
+    full: print unchanged rows too.
+    """
+    one, other = (side if isinstance(side, Result) else load(side) for side in (before, after))
+    return Diff(one._analysis, other._analysis, by, fail_above=fail_above, full=full)

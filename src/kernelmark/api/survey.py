@@ -1,0 +1,122 @@
+"""Which of some files and folders are ranks' traces, and which label file goes with each."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernelmark.formats.stream import open_stream, peek
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.text import counted
+from kernelmark.render.ranks import LeftOut
+
+_HEAD_BYTES = 1 << 16
+_TRACE_KEYS = re.compile(rb'"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
+_LABEL_FILE = re.compile(rb'"kernelmark"\s*:\s*\d')
+_RANK_IN_HEAD = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
+_RANK_IN_NAME = re.compile(r"rank[-_.= ]?(\d{1,9})", re.IGNORECASE)
+_JSON_SUFFIX = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
+
+
+@dataclass
+class RankFile:
+    trace: str
+    labels: str | None
+    rank: int
+
+
+@dataclass
+class Survey:
+    where: str
+    files: list[RankFile] = field(default_factory=list)
+    unreadable: list[LeftOut] = field(default_factory=list)
+    skipped: list[LeftOut] = field(default_factory=list)
+
+
+def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
+    """Only the start of each file is read."""
+    found = Survey(", ".join(paths[:3]) + ", ..." * (len(paths) > 3))
+    candidates = list({os.path.realpath(path): path for given in paths for path in _files(given)}.values())
+    stems = {_JSON_SUFFIX.sub("", path) for path in candidates}
+    for path in candidates:
+        try:
+            with open_stream(path, _HEAD_BYTES) as stream:
+                head = peek(stream, _HEAD_BYTES)[0]
+        except KernelmarkError as error:
+            found.unreadable.append(LeftOut(path, str(error)))
+            continue
+        reason, stem = _why_no_rank(path, head), _JSON_SUFFIX.sub("", path)
+        if not labels and f"{stem}.annotated" in stems:
+            reason = "has an annotated copy beside it"
+        elif labels and stem.endswith(".annotated") and stem.removesuffix(".annotated") in stems:
+            reason = "is an annotated copy of the trace beside it"
+        if reason:
+            found.skipped.append(LeftOut(path, f"{path} {reason}."))
+        else:
+            numbers = _RANK_IN_HEAD.findall(head) or _RANK_IN_NAME.findall(path)
+            found.files.append(RankFile(path, None, int(numbers[-1]) if numbers else len(found.files)))
+    _give_labels(found, paths, labels)
+    return found
+
+
+def rank_in_header(header: dict[str, Any]) -> int | None:
+    about = header.get("distributedInfo")
+    rank = about.get("rank") if isinstance(about, dict) else None
+    return rank if type(rank) is int else None
+
+
+def _in_natural_order(path: Path) -> list[str]:
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))]
+
+
+def _files(given: str) -> Iterator[str]:
+    """A folder's files; or, if it holds no JSON, those of the folders in it, as where each rank has its own."""
+    if not os.path.isdir(given):
+        yield given
+        return
+    for pattern in "[!.]*", "[!.]*/[!.]*":
+        files = [path for path in Path(given).glob(pattern) if not path.is_dir() and not path.is_fifo()]
+        yield from map(str, sorted(files, key=_in_natural_order))
+        if any(_JSON_SUFFIX.search(path.name) for path in files):
+            return
+
+
+def _why_no_rank(path: str, head: bytes) -> str | None:
+    """A damaged file is left for the reader, which says what is wrong with it."""
+    if b'"kernelmarkMerged"' in head:
+        return "is a merged timeline"
+    if _TRACE_KEYS.search(head) and head.lstrip()[:1] in (b"{", b"["):
+        return None
+    if not _JSON_SUFFIX.search(path):
+        return "is no trace"
+    if _LABEL_FILE.search(head):
+        return "is a label file"
+    if len(head) >= _HEAD_BYTES:
+        return "is JSON, but no trace" if head.lstrip()[:1] in (b"{", b"[") and b"trace" not in head else None
+    try:
+        json.loads(head)
+    except (ValueError, RecursionError):
+        return None
+    return "is JSON, but no trace"
+
+
+def _give_labels(found: Survey, paths: Sequence[str], labels: Sequence[str]) -> None:
+    if len(labels) == 1:
+        for file in found.files:
+            file.labels = labels[0].replace("{rank}", str(file.rank))
+    elif labels:
+        # A trace that was named keeps its own label file even if one before it turns out to be unreadable.
+        named = len(labels) == len(paths) and not any(map(os.path.isdir, paths))
+        order = list(paths) if named else [file.trace for file in found.files]
+        if len(labels) != len(order):
+            raise KernelmarkError(
+                f"{found.where} gives {counted(len(order), 'trace')}, and there are {len(labels)} label files. "
+                "Give one for all, one for each, or a name with {rank} in it."
+            )
+        for file in found.files:
+            file.labels = labels[order.index(file.trace)]

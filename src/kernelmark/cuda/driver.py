@@ -1,0 +1,278 @@
+"""The few CUDA driver calls that kernelmark makes. None of them changes a graph or launches anything."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from kernelmark.cuda.demangle import demangle
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import Dim3
+
+CAPTURE_ACTIVE = 1
+OLDEST_VERSION = 12000
+
+NODE_TYPES = (
+    *("kernel", "memcpy", "memset", "host", "graph", "empty", "wait_event", "event_record"),
+    *("semaphore_signal", "semaphore_wait", "mem_alloc", "mem_free", "batch_mem_op", "conditional"),
+)
+"""CUgraphNodeType."""
+
+# The tests check these against cuda.h.
+KERNEL_PARAMS = struct.Struct("=Q6I24xQ8x")
+"""CUDA_KERNEL_NODE_PARAMS_v2: func, grid, block, kern."""
+MEMCPY_PARAMS = struct.Struct("=176x3Q")
+"""CUDA_MEMCPY3D: WidthInBytes, Height, Depth."""
+MEMSET_PARAMS = struct.Struct("=20xI2Q")
+"""CUDA_MEMSET_NODE_PARAMS: elementSize, width, height."""
+_EDGE_DATA_BYTES = 8
+NODES_FOR_ONE_EDGE_CALL = 8000
+"""cuGraphGetEdges takes quadratic time, 360 ms at 50,000 nodes. Above this, asking each node is quicker."""
+
+
+class Driver:
+    """libcuda. Handles are plain integers."""
+
+    def __init__(self, library: Any) -> None:
+        self.library = library
+        self.queries = ctypes.PyDLL(library._name) if isinstance(library, ctypes.CDLL) else library
+        """The same library for calls that never wait, and are over sooner than releasing the GIL would be."""
+        version = c_int()
+        self.call("cuDriverGetVersion", byref(version))
+        self.version = version.value
+        if self.version < OLDEST_VERSION:
+            raise KernelmarkError(f"The CUDA driver is {version_text(self.version)}. Update it to 12.0 or newer.")
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.library, name)
+
+    def call(self, name: str, *args: object) -> None:
+        if status := getattr(self.library, name)(*args):
+            raise self.failure(name, status)
+
+    def failure(self, name: str, status: int) -> KernelmarkError:
+        text = c_char_p()
+        self.library.cuGetErrorName(status, byref(text))
+        return KernelmarkError(f"{name} failed with {text.value.decode() if text.value else status}")
+
+    def node_count(self, graph: int) -> int:
+        """Takes time linear in the count."""
+        count = c_size_t()
+        self.call("cuGraphGetNodes", c_void_p(graph), None, byref(count))
+        return count.value
+
+    def nodes(self, graph: int) -> list[int]:
+        """In creation order, across streams."""
+        count = c_size_t(self.node_count(graph))
+        handles = (c_uint64 * count.value)()
+        if handles:
+            self.call("cuGraphGetNodes", c_void_p(graph), handles, byref(count))
+        return list(handles[: count.value])
+
+    def edges(self, graph: int, nodes: list[int]) -> tuple[list[int], list[int]]:
+        """Their sources and their targets."""
+        # The older calls refuse a graph with programmatic dependencies, which cuBLAS and NCCL create.
+        with_data = self.has("cuGraphGetEdges_v2")
+        if len(nodes) > NODES_FOR_ONE_EDGE_CALL:
+            return self._edges_into(nodes, with_data)
+        name, count = "cuGraphGetEdges" + "_v2" * with_data, c_size_t()
+        self.call(name, c_void_p(graph), None, None, *[None] * with_data, byref(count))
+        sources, targets = (c_uint64 * count.value)(), (c_uint64 * count.value)()
+        if count.value:
+            data = ctypes.create_string_buffer(_EDGE_DATA_BYTES * count.value)
+            self.call(name, c_void_p(graph), sources, targets, *[data] * with_data, byref(count))
+        return list(sources[: count.value]), list(targets[: count.value])
+
+    def _edges_into(self, nodes: list[int], with_data: bool) -> tuple[list[int], list[int]]:
+        name, handle, count = "cuGraphNodeGetDependencies" + "_v2" * with_data, c_void_p(), c_size_t()
+        # The driver clears all the room that it is offered, so each node is offered little until it fills that.
+        rooms = 4, 256, 256 + len(nodes)
+        parents, data = (c_uint64 * rooms[-1])(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * rooms[-1])
+        ask = functools.partial(getattr(self.queries, name), handle, parents, *[data] * with_data, byref(count))
+        sources: list[int] = []
+        targets: list[int] = []
+        for node in nodes:
+            handle.value = node
+            for room in rooms:
+                count.value = room
+                if status := ask():
+                    raise self.failure(name, status)
+                if count.value < room:
+                    break
+            sources += parents[: count.value]
+            targets += [node] * count.value
+        return sources, targets
+
+    def child_graph(self, node: int) -> int:
+        graph = c_uint64()
+        self.call("cuGraphChildGraphNodeGetGraph", c_void_p(node), byref(graph))
+        return graph.value
+
+    def is_copy(self, graph: int, original_node: int) -> bool:
+        """Whether `graph` was cloned from the graph that holds `original_node`, as a child graph is."""
+        return not self.library.cuGraphNodeFindInClone(byref(c_uint64()), c_void_p(original_node), c_void_p(graph))
+
+    def local_id(self, node: int) -> int | None:
+        """None on drivers before 13.1."""
+        return self._id_of("cuGraphNodeGetLocalId", node)
+
+    def kernel_name(self, function: int, kernel: int) -> str | None:
+        """None on drivers before 12.3. Depending on how a module was loaded, either handle may be the valid one."""
+        name = c_char_p()
+        for call, handle in ("cuFuncGetName", function), ("cuKernelGetName", kernel or function):
+            if handle and self.has(call) and not getattr(self.library, call)(byref(name), c_void_p(handle)):
+                return demangle(name.value or b"")
+        return None
+
+    @property
+    def has_ids(self) -> bool:
+        return self.has("cuGraphExecGetId")
+
+    def exec_id(self, executable: int) -> int | None:
+        """None on drivers before 13.1."""
+        return self._id_of("cuGraphExecGetId", executable)
+
+    def _id_of(self, call: str, handle: int) -> int | None:
+        found = c_uint()
+        return (
+            None if not self.has(call) or getattr(self.library, call)(c_void_p(handle), byref(found)) else found.value
+        )
+
+    def synchronize(self) -> None:
+        """Wait for this thread's context and for each primary context that the process has already opened."""
+        current, count = c_void_p(), c_int()
+        if self.library.cuCtxGetCurrent(byref(current)) or self.library.cuDeviceGetCount(byref(count)):
+            return
+        if current.value:
+            self.call("cuCtxSynchronize")
+        for device in range(count.value):
+            active, context = c_int(), c_void_p()
+            self.call("cuDevicePrimaryCtxGetState", device, byref(c_uint()), byref(active))
+            if not active.value:
+                continue
+            self.call("cuDevicePrimaryCtxRetain", byref(context), device)
+            try:
+                if context.value != current.value:
+                    self._synchronize_in(context)
+            finally:
+                self.library.cuDevicePrimaryCtxRelease_v2(device)
+
+    def _synchronize_in(self, context: c_void_p) -> None:
+        self.call("cuCtxPushCurrent_v2", context)
+        try:
+            self.call("cuCtxSynchronize")
+        finally:
+            self.library.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+class NodeReader:
+    """Reads node after node through one set of buffers. For one thread, and one pass over a graph."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._library = driver.queries
+        self._node = c_void_p()
+        self._type = c_int()
+        self._type_ref = byref(self._type)
+        self._params = ctypes.create_string_buffer(MEMCPY_PARAMS.size)
+        # Not kept beyond the pass: a function's handle can be reused once its module is unloaded.
+        self._signatures: dict[tuple[int, ...], tuple[str | None, Dim3, Dim3]] = {}
+        self._names: dict[tuple[int, int], str | None] = {}
+
+    def select(self, node: int) -> str:
+        """Make `node` the one that the other methods read, and return its type."""
+        self._node.value = node
+        if status := self._library.cuGraphNodeGetType(self._node, self._type_ref):
+            raise self._driver.failure("cuGraphNodeGetType", status)
+        number = self._type.value
+        return NODE_TYPES[number] if number < len(NODE_TYPES) else "unknown"
+
+    def kernel(self) -> tuple[str | None, Dim3 | None, Dim3 | None]:
+        if self._library.cuGraphKernelNodeGetParams_v2(self._node, self._params):
+            return None, None, None
+        params = KERNEL_PARAMS.unpack_from(self._params)
+        if params not in self._signatures:
+            handles = params[0], params[7]
+            if handles not in self._names:
+                self._names[handles] = self._driver.kernel_name(*handles)
+            self._signatures[params] = self._names[handles], params[1:4], params[4:7]
+        return self._signatures[params]
+
+    def copied_bytes(self) -> int | None:
+        return self._volume(self._library.cuGraphMemcpyNodeGetParams, MEMCPY_PARAMS)
+
+    def set_bytes(self) -> int | None:
+        return self._volume(self._library.cuGraphMemsetNodeGetParams, MEMSET_PARAMS)
+
+    def _volume(self, get_params: Any, layout: struct.Struct) -> int | None:
+        if get_params(self._node, self._params):
+            return None
+        first, second, third = layout.unpack_from(self._params)
+        return int(first * max(second, 1) * max(third, 1))
+
+
+class StreamReader:
+    """Asks streams about their capture in constant time, through one set of buffers. For one thread at a time."""
+
+    def __init__(self, driver: Driver) -> None:
+        library = driver.queries
+        self._handle, self._status, self._count = c_void_p(), c_int(), c_size_t()
+        self._id, self._graph, self._tips = c_uint64(), c_uint64(), POINTER(c_uint64)()
+        with_data = driver.has("cuStreamGetCaptureInfo_v3")
+        self._info = library.cuStreamGetCaptureInfo_v3 if with_data else library.cuStreamGetCaptureInfo_v2
+        outputs = self._status, self._id, self._graph, self._tips, *[c_void_p()] * with_data, self._count
+        self._info_args = self._handle, *map(byref, outputs)
+        self._brief_info = functools.partial(self._info, *self._info_args[:2], None, None, *self._info_args[4:])
+        dependents = getattr(library, "cuGraphNodeGetDependentNodes" + "_v2" * with_data)
+        self._count_dependents = functools.partial(
+            dependents, self._handle, None, *[None] * with_data, byref(self._count)
+        )
+
+    def capture_of(self, stream: int) -> tuple[int, int] | None:
+        """The id and the graph of the capture that `stream` is in."""
+        self._handle.value = stream
+        if not stream or self._info(*self._info_args) or self._status.value != CAPTURE_ACTIVE:
+            return None
+        return self._id.value, self._graph.value
+
+    def tips(self, stream: int, capture: int) -> list[int] | None:
+        """The nodes on which the stream's next node will depend. None if it is not in that capture."""
+        self._handle.value = stream
+        if not stream or self._info(*self._info_args):
+            return None
+        if self._status.value != CAPTURE_ACTIVE or self._id.value != capture:
+            return None
+        tips: list[int] = self._tips[: self._count.value]
+        return tips
+
+    def lone_tip(self, stream: int) -> int:
+        """A capturing stream's tip if it has exactly one and nothing depends on that yet, else 0."""
+        handle, count = self._handle, self._count
+        handle.value = stream
+        if self._brief_info() or self._status.value != CAPTURE_ACTIVE or count.value != 1:
+            return 0
+        tip: int = self._tips[0]
+        handle.value = tip
+        return 0 if self._count_dependents() or count.value else tip
+
+
+def version_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def open_library() -> Any:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise KernelmarkError(
+            "No NVIDIA driver (libcuda.so.1) was found. Capturing and recording need Linux and an NVIDIA GPU; "
+            "reading traces does not."
+        ) from error
+
+
+@functools.cache
+def load() -> Driver:
+    return Driver(open_library())

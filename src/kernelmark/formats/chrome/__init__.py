@@ -1,0 +1,1 @@
+"""Chrome's JSON trace format, which torch.profiler writes and which a labelled trace keeps."""

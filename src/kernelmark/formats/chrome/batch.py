@@ -1,0 +1,274 @@
+"""One piece of a trace as columns. This depends on nothing but the piece, so any process can do it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.formats.chrome import foreign, limits, pieces
+from kernelmark.formats.chrome.numbers import ids, nanoseconds
+from kernelmark.formats.chrome.repair import Repairs, is_utf8
+from kernelmark.formats.chrome.schema import (
+    MODULE_FRAME,
+    Event,
+    Role,
+    decode_events,
+    decode_odd_event,
+    role_of,
+    split_list,
+    split_object,
+)
+from kernelmark.model.collector import collector_paused
+from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
+from kernelmark.model.trace import Ints
+
+_KINETO_LAYOUT = b'\n  {\n    "ph": "X", "cat": "'
+_ARROW = "f", ""
+"""The phase and category that stand for every arrow's head, which a third of all events are."""
+
+
+class Keyed(NamedTuple):
+    """A column of values that repeat: each row indexes the distinct values."""
+
+    rows: Ints
+    keys: list[Any]
+
+
+class GpuPart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """Category, name, grid, block and bytes; then pid, tid, device and stream."""
+    correlation: Ints
+    graph_id: Ints
+    node_id: Ints
+    own: Ints
+    extra: Keyed | None
+    """The collective fields, and PyTorch's annotation, each as JSON."""
+
+
+class CallPart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """Name, pid and tid; then kernel, grid, block, bytes and size."""
+    correlation: Ints
+
+
+class RangePart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """Name, pid, tid and category."""
+    sequence: Ints
+    fields: Keyed
+    """Input dimensions in both spellings, input types and collective fields, each as JSON."""
+
+
+class SlicePart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """Name, pid, tid, and the tid that it had before kernelmark moved it."""
+    external_id: Ints
+
+
+class FramePart(NamedTuple):
+    start: Ints
+    duration: Ints
+    shape: Keyed
+    """pid and tid."""
+
+
+class ArrowPart(NamedTuple):
+    start: Ints
+    shape: Keyed
+    """pid and tid."""
+
+
+@dataclass
+class Batch:
+    roles: bytes
+    """A `Role` for each event."""
+    gpu: GpuPart
+    calls: CallPart
+    ranges: RangePart
+    slices: SlicePart
+    frames: FramePart
+    loose_arrows: ArrowPart
+    phased: bool
+    """Some event has a "ph", as all do in a trace."""
+    used: int = 0
+    closed: bool = False
+    salvaged: bool = False
+    kineto_layout: bool = False
+    repairs: Repairs = field(default_factory=Repairs)
+
+
+@collector_paused()
+def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> Batch:
+    """The whole events of a piece that starts at an event."""
+    events = None if final or (text := pieces.as_list(piece)) is None else _sound_events(text)
+    if events is not None and text is not None:
+        batch = _Events(events, text).batch(inline_annotated)
+        batch.used = len(piece)
+    else:
+        found = pieces.salvage(piece, final=final)
+        text = found.as_list()
+        try:
+            events = decode_events(text)
+        except msgspec.ValidationError:
+            events = list(map(decode_odd_event, found.events))
+        batch = _Events(events, text).batch(inline_annotated)
+        batch.used, batch.closed, batch.repairs, batch.salvaged = found.used, found.closed, found.repairs, True
+    batch.kineto_layout = piece.find(_KINETO_LAYOUT, 0, 4096) >= 0
+    return batch
+
+
+def _sound_events(text: bytes) -> list[Event] | None:
+    if len(text) > limits.MAX_EVENT_BYTES or not is_utf8(text):
+        return None
+    try:
+        events = decode_events(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    limits.check_depth(text, outer=1)
+    return events
+
+
+class _Events:
+    """Columns are pulled out by comprehensions, which read a struct's fields several times as fast as attrgetter."""
+
+    def __init__(self, events: list[Event], text: bytes) -> None:
+        self._events = events
+        self._text = text
+        self.roles = self._roles()
+
+    def batch(self, inline_annotated: bool) -> Batch:
+        roles = Role.CALL, Role.SLICE, Role.FRAME, Role.LOOSE_ARROW
+        calls, slices, frames, arrows = (self._pick(self._rows(role)) for role in roles)
+        call_shapes = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
+        return Batch(
+            self.roles.tobytes(),
+            self._gpu(inline_annotated),
+            CallPart(*_times(calls), _keyed(call_shapes), ids([e.args.correlation for e in calls])),
+            self._ranges(),
+            SlicePart(
+                *_times(slices),
+                _keyed([(e.name, e.pid, e.tid, e.args.own) for e in slices]),
+                ids([e.args.external_id for e in slices]),
+            ),
+            FramePart(*_times(frames), _keyed([(e.pid, e.tid) for e in frames])),
+            ArrowPart(nanoseconds([e.ts for e in arrows]), _keyed([(e.pid, e.tid) for e in arrows])),
+            phased=any(event.ph for event in self._events),
+        )
+
+    def _rows(self, role: Role) -> list[int]:
+        rows: list[int] = np.flatnonzero(self.roles == role.value).tolist()
+        return rows
+
+    def _pick(self, rows: list[int]) -> list[Event]:
+        events = self._events
+        return [events[row] for row in rows]
+
+    def _roles(self) -> NDArray[np.uint8]:
+        events = self._events
+        kinds = _keyed([e.cat if e.ph == "X" else _ARROW if e.ph == "f" else (e.ph, e.cat) for e in events])
+        known = [role_of("X", kind) if isinstance(kind, str) else role_of(*kind) for kind in kinds.keys]
+        roles: NDArray[np.uint8] = np.array(known, np.uint8)[kinds.rows]
+        metadata, arrows = np.flatnonzero(roles == Role.METADATA.value), np.flatnonzero(roles == Role.ARROW.value)
+        roles[[row for row in metadata.tolist() if events[row].args.own != -1]] = Role.OWN
+        same = [
+            (a := events[row]).ts == (b := events[row - 1]).ts and a.tid == b.tid and a.pid == b.pid
+            for row in arrows.tolist()
+        ]
+        attached = np.frombuffer(bytes(same), np.bool_)
+        roles[arrows[~attached | (arrows == 0) | (roles[arrows - 1] == Role.ARROW.value)]] = Role.LOOSE_ARROW
+        return roles
+
+    @functools.cached_property
+    def _texts(self) -> list[msgspec.Raw]:
+        return split_list(self._text)
+
+    def _all_args(self, row: int) -> dict[str, msgspec.Raw]:
+        return split_object(split_object(self._texts[row])["args"])
+
+    def _gpu(self, inline_annotated: bool) -> GpuPart:
+        rows = self._rows(Role.GPU)
+        events = self._pick(rows)
+        args = [e.args for e in events]
+        shapes = [
+            (e.cat, e.name, (a := e.args).grid, a.block, a.bytes, e.pid, e.tid, a.device, a.stream) for e in events
+        ]
+        special = [a for a in args if a.collective or a.name or a.annotation or a.old_name]
+        spliced = inline_annotated or any(a.name or a.annotation or a.old_name for a in special)
+        extra = None
+        if spliced or special:
+            extra = _keyed(
+                _extra(self._all_args(row), spliced)
+                if a.own == -1 and (a.collective or (spliced and a.node_id != -1))
+                else None
+                for row, a in zip(rows, args, strict=True)
+            )
+        return GpuPart(
+            *_times(events),
+            _keyed(shapes),
+            ids([a.correlation for a in args]),
+            *_node_ids([a.graph_id for a in args], [a.node_id for a in args]),
+            ids([a.own for a in args]),
+            extra,
+        )
+
+    def _ranges(self) -> RangePart:
+        modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_FRAME)]
+        rows = sorted(self._rows(Role.RANGE) + modules)
+        events = self._pick(rows)
+        args = [e.args for e in events]
+        fields = zip(
+            _as_bytes([a.input_dims for a in args]),
+            _as_bytes([a.old_input_dims for a in args]),
+            _as_bytes([a.input_type for a in args]),
+            [_collective(self._all_args(row)) if a.collective else b"" for row, a in zip(rows, args, strict=True)],
+            strict=True,
+        )
+        shapes = [(e.name, e.pid, e.tid, e.cat) for e in events]
+        return RangePart(*_times(events), _keyed(shapes), ids([a.sequence for a in args]), _keyed(fields))
+
+
+def _keyed(values: Iterable[Hashable]) -> Keyed:
+    numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    return Keyed(np.fromiter(map(numbers.__getitem__, values), np.int32), list(numbers))
+
+
+def _as_bytes(values: Sequence[msgspec.Raw]) -> list[bytes]:
+    return b"\0".join(values).split(b"\0") if values else []
+
+
+def _times(events: Sequence[Event]) -> tuple[Ints, Ints]:
+    return nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
+
+
+def _node_ids(graph_ids: Sequence[object], node_ids: Sequence[object]) -> tuple[Ints, Ints]:
+    """A node id comes with its graph's id in its high half, or alone and counted from 0."""
+    graph, node = ids(graph_ids), ids(node_ids)
+    packed = node >> 32
+    graph = np.where(graph > 0, graph, np.where((packed > 0) | (node == 0), packed, graph))
+    return graph, np.where((graph > 0) & (node >= 0), node & 0xFFFFFFFF, -1)
+
+
+def _collective(args: dict[str, msgspec.Raw]) -> bytes:
+    if COLLECTIVE not in args:
+        return b""
+    return msgspec.json.encode({key: args[key] for key in COLLECTIVE_FIELDS if key in args})
+
+
+def _extra(args: dict[str, msgspec.Raw], spliced: bool) -> tuple[bytes, bytes]:
+    return _collective(args), foreign.annotation_args(args) if spliced else b""

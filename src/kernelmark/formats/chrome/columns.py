@@ -1,0 +1,207 @@
+"""Joining the batches of a trace into its columns, in memory that stays close to the size of the result."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from kernelmark.formats.chrome.batch import Batch, Keyed
+from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
+from kernelmark.formats.chrome.repair import loads
+from kernelmark.formats.chrome.schema import GPU_TYPES, RANGE_KINDS, Dims, Scalar
+from kernelmark.model.labels import Dim3, Fields
+from kernelmark.model.trace import UNTIMED, Ints, Signature, Track
+
+_Key = TypeVar("_Key", bound=Hashable)
+_INT32 = np.iinfo(np.int32)
+_FAR_NS = 60 * 10**9
+"""A start of 0 means "not recorded" where every other start is later than this."""
+
+
+class Column:
+    """Integers that grow in place. One value throughout takes no room, and 32 bits serve while they can."""
+
+    def __init__(self, *, times: bool = False) -> None:
+        self._data = bytearray()
+        self._type: type[np.int32 | np.int64] = np.int64 if times else np.int32
+        self._same: int | None = None
+        self._varies = times
+        self._count = 0
+
+    def extend(self, values: Ints) -> None:
+        if not len(values):
+            return
+        low, high = int(values.min()), int(values.max())
+        if self._type is np.int32 and (low < _INT32.min or high > _INT32.max):
+            self._data, self._type = bytearray(np.frombuffer(self._data, np.int32).astype(np.int64).data), np.int64
+        if not self._varies and (low != high or self._same not in (None, low)):
+            self._data, self._varies = bytearray(np.full(self._count, self._same or 0, self._type).data), True
+        if self._varies:
+            self._data += values.astype(self._type).data
+        self._same = low
+        self._count += len(values)
+
+    def finish(self) -> Ints:
+        if self._varies:
+            return np.frombuffer(self._data, self._type)
+        return np.broadcast_to(self._type(self._same or 0), self._count)
+
+
+class Table(dict[_Key, int], Generic[_Key]):
+    """Numbers its keys in the order in which they are first looked up. None is -1."""
+
+    def __missing__(self, key: _Key) -> int:
+        return -1 if key is None else self.setdefault(key, len(self))
+
+
+class Group:
+    """The columns of one kind of event."""
+
+    def __init__(self) -> None:
+        self._start = Column(times=True)
+        self._columns: dict[str, Column] = defaultdict(Column)
+        self.earliest: int | None = None
+        """The first valid start after 0."""
+
+    def add(self, start: Ints, duration: Ints, **columns: Ints) -> None:
+        timed = (start != NO_TIME) & (duration >= 0) & ((start != 0) | (duration > 0))
+        if len(known := start[timed & (start != 0)]):
+            self.earliest = int(known.min() if self.earliest is None else known.min(initial=self.earliest))
+        self._start.extend(np.where(start == NO_TIME, 0, start))
+        for name, values in {"duration": np.where(timed, duration, UNTIMED), **columns}.items():
+            self._columns[name].extend(values)
+
+    def finish(self, origin: int) -> dict[str, Ints]:
+        columns = {name: column.finish() for name, column in self._columns.items()}
+        start = columns["start"] = self._start.finish()
+        if origin > _FAR_NS and (unset := start == 0).any():
+            columns["duration"] = columns["duration"].copy()
+            columns["duration"][unset] = UNTIMED
+        start -= origin
+        start[columns["duration"] < 0] = 0
+        return columns
+
+
+class Columns:
+    def __init__(self) -> None:
+        self.gpu, self.calls, self.ranges, self.slices, self.frames, self.loose_arrows = (Group() for _ in range(6))
+        self.signatures: Table[Signature | None] = Table()
+        self.tracks: Table[Track] = Table()
+        self.names: Table[str] = Table()
+        self.side_names: Table[str] = Table()
+        self.side_tracks: Table[Track] = Table()
+        """These two serve slices, frames and arrows, which only writers look at."""
+        self.annotations: Table[bytes | None] = Table()
+        self.field_sets: list[Fields] = []
+        # Batch after batch brings the same keys.
+        self._gpu_shape = functools.lru_cache(1 << 16)(self._new_gpu_shape)
+        self._call_shape = functools.lru_cache(1 << 16)(self._new_call_shape)
+        self._range_shape = functools.lru_cache(1 << 16)(self._new_range_shape)
+        self._fields = functools.cache(self._new_fields)
+
+    def add(self, batch: Batch) -> None:
+        gpu, calls, ranges, slices, arrows = batch.gpu, batch.calls, batch.ranges, batch.slices, batch.loose_arrows
+        extra = gpu.extra or Keyed(np.zeros(len(gpu.start), np.int32), [None])
+        self.gpu.add(
+            gpu.start,
+            gpu.duration,
+            correlation=gpu.correlation,
+            graph_id=gpu.graph_id,
+            node_id=gpu.node_id,
+            own=gpu.own,
+            **_spread(gpu.shape, self._gpu_shape, "signature", "track"),
+            **_spread(extra, self._extra, "fields", "annotation"),
+        )
+        shape = _spread(calls.shape, self._call_shape, "name", "track", "signature")
+        self.calls.add(calls.start, calls.duration, correlation=calls.correlation, **shape)
+        shape = _spread(ranges.shape, self._range_shape, "name", "track", "kind")
+        fields = _spread(ranges.fields, self._fields, "fields")
+        self.ranges.add(ranges.start, ranges.duration, sequence=ranges.sequence, **shape, **fields)
+        shape = _spread(slices.shape, self._slice_shape, "name", "drawn", "track")
+        self.slices.add(slices.start, slices.duration, external_id=slices.external_id, **shape)
+        frames = batch.frames
+        self.frames.add(frames.start, frames.duration, **_spread(frames.shape, self._side_track, "track"))
+        shape = _spread(arrows.shape, self._side_track, "drawn")
+        self.loose_arrows.add(arrows.start, np.ones(len(arrows.start), np.int32), **shape)
+
+    def origin(self) -> int:
+        starts = [group.earliest for group in (self.gpu, self.calls, self.ranges) if group.earliest is not None]
+        first = min(starts, default=0)
+        return first if first > _FAR_NS or first < 0 else 0
+
+    def _new_gpu_shape(self, key: tuple[Any, ...]) -> tuple[int, int]:
+        category, name, grid, block, size, pid, tid, device, stream = key
+        kind = GPU_TYPES[category.lower()]
+        if kind == "kernel":
+            signature = Signature(kind, name, _dims(grid), _dims(block))
+        else:
+            signature = Signature(kind, name, bytes=whole_number(size))
+        track = track_of(pid, tid)
+        device = _first_number(device, track.pid)
+        stream = _first_number(stream, str(track.tid).removeprefix("stream ").strip())
+        return self.signatures[signature], self.tracks[track._replace(device=device or 0, stream=stream)]
+
+    def _new_call_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+        name, pid, tid, kernel, grid, block, size, old_size = key
+        size = _first_number(size, old_size)
+        signature = None
+        if isinstance(kernel, str) and kernel:
+            signature = Signature("kernel", kernel, _dims(grid), _dims(block))
+        elif size is not None and ("Memcpy" in name or "Memset" in name):
+            signature = Signature("memcpy" if "Memcpy" in name else "memset", name, bytes=size)
+        return self.names[name], self.tracks[track_of(pid, tid)], self.signatures[signature]
+
+    def _new_range_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+        name, pid, tid, category = key
+        return self.names[name], self.tracks[track_of(pid, tid)], RANGE_KINDS[category.lower()]
+
+    def _slice_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+        name, pid, tid, first_tid = key
+        home = track_of(pid, tid if first_tid == -1 else first_tid)
+        return self.side_names[name], self.side_tracks[track_of(pid, tid)], self.side_tracks[home]
+
+    def _side_track(self, key: tuple[Any, ...]) -> tuple[int]:
+        return (self.side_tracks[track_of(*key)],)
+
+    def _extra(self, key: tuple[bytes, bytes] | None) -> tuple[int, int]:
+        collective, annotation = key or (b"", b"")
+        return *self._fields((b"null", b"null", b"null", collective)), self.annotations[annotation or None]
+
+    def _new_fields(self, key: tuple[bytes, bytes, bytes, bytes]) -> tuple[int]:
+        dims, old_dims, types, collective = key
+        inputs = {"Input Dims": loads(old_dims if dims == b"null" else dims), "Input type": loads(types)}
+        fields = {name: value for name, value in inputs.items() if value is not None} | loads(collective or b"{}")
+        if not fields:
+            return (-1,)
+        self.field_sets.append(fields)
+        return (len(self.field_sets) - 1,)
+
+
+def track_of(pid: Scalar, tid: Scalar) -> Track:
+    return Track(_track_id(pid), _track_id(tid))
+
+
+def _track_id(value: Scalar) -> int | str:
+    if isinstance(value, int | str):
+        return value
+    return 0 if value is None else int(value) if value.is_integer() else str(value)
+
+
+def _spread(column: Keyed, look_up: Callable[[Any], tuple[int, ...]], *names: str) -> dict[str, Ints]:
+    table = np.array(list(map(look_up, column.keys)), np.int32).reshape(-1, len(names))
+    return {name: table[column.rows, index] for index, name in enumerate(names)}
+
+
+def _first_number(*values: object) -> int | None:
+    return next((number for number in map(whole_number, values) if number is not None and abs(number) < 1 << 63), None)
+
+
+def _dims(value: Dims) -> Dim3 | None:
+    if not isinstance(value, tuple) or len(value) != 3:
+        return None
+    x, y, z = map(_first_number, value)
+    return None if x is None or y is None or z is None else (x, y, z)

@@ -1,0 +1,268 @@
+"""Labels that a trace carries in itself.
+
+A trace that kernelmark labelled has a `Header` under the top-level key "kernelmark". Each GPU event that it changed has
+the number of an `Entry` in its arg "kernelmark", so the events may be saved again in any order.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from kernelmark.formats.chrome import foreign
+from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome.numbers import whole_number
+from kernelmark.formats.chrome.repair import loads
+from kernelmark.formats.chrome.schema import Role, split_list, split_object
+from kernelmark.formats.chrome.source import Source
+from kernelmark.formats.labels.reader import parse_labels
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Attribution, Label, Match, Replays, Verdict
+from kernelmark.model.labels import Fields, Labels
+from kernelmark.model.trace import Ints, Trace, Track, no_ints
+
+TRACE_VERSION = 1
+LABEL_ARGS = ("label", "label_match", "original_stream")
+"""The args that are known to be ours even where the header is lost."""
+
+_Index = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
+_Number = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
+
+class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What some GPU events share. All but `match` index a list, and are -1 for none."""
+
+    label: _Index
+    graph: _Index
+    node: _Index
+    match: str
+    track: _Index
+    fields: _Index
+    added: _Index
+
+
+class SavedVerdict(msgspec.Struct):
+    """A `Verdict`, which holds while the file has this many GPU events. The middle lists have an item per replay."""
+
+    gpu_events: int
+    correlation: list[Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]]
+    graph: list[_Index]
+    group: list[_Index]
+    whole: list[bool]
+    group_names: list[str]
+    warnings: list[str]
+
+
+class SideThread(NamedTuple):
+    """A made-up thread for host slices that a viewer would drop from their own."""
+
+    pid: int | str
+    tid: int | str
+    home: int | str
+
+
+class Header(msgspec.Struct):
+    trace: int
+    """The version of this format."""
+    first_entry: _Number
+    """The number of `entries[0]`. It differs from trace to trace, so events pasted in from another are noticed."""
+    entries: list[Entry]
+    table: list[Label]
+    tracks: list[Track]
+    """Where the hardware ran the events."""
+    fields: list[Fields]
+    """The collective fields that the profiler itself gave them."""
+    added: list[list[str]]
+    """The keys that were added to their args."""
+    labels: msgspec.Raw
+    """A label file."""
+    partial: bool = False
+    verdict: SavedVerdict | None = None
+    threads: list[SideThread] = []
+
+
+class _Version(msgspec.Struct):
+    trace: int
+
+
+def restore(trace: Trace, text: bytes | None, own: Ints, annotation: Ints, annotations: list[bytes]) -> None:
+    """Set `trace.embedded`, and put the GPU events that were moved to lanes back on their hardware streams."""
+    header = None if text is None else _decode(text, trace.name)
+    if header is not None and header.partial and not trace.partial:
+        trace.partial = True
+        trace.warnings.append(f"{trace.name} was made from a partial trace, so the result is partial too.")
+    if header is not None and _covers(header, own):
+        _restore_own(trace, header, own)
+    elif own.max(initial=-1) >= 0:
+        _restore_from_args(trace, own)
+    elif annotations:
+        inline = bool(trace.header.get(foreign.INLINE_FLAG))
+        _restore_found(trace, [foreign.interpret(text, inline=inline) for text in annotations], annotation)
+
+
+def _decode(text: bytes, name: str) -> Header:
+    try:
+        version = msgspec.json.decode(text, type=_Version, strict=False).trace
+        if version > TRACE_VERSION:
+            raise KernelmarkError(
+                f"{name} was labelled by a newer kernelmark (trace format {version}; this one reads "
+                f"{TRACE_VERSION}). Upgrade kernelmark."
+            )
+        return msgspec.json.decode(text, type=Header, strict=False)
+    except msgspec.DecodeError as error:
+        raise _damaged(name, str(error)) from None
+
+
+def _damaged(name: str, cause: str) -> KernelmarkError:
+    return KernelmarkError(f'{name} has damaged labels under "kernelmark": {cause}. Annotate the original trace again.')
+
+
+def _covers(header: Header, own: Ints) -> bool:
+    marked = own[own >= 0]
+    return not len(marked) or header.first_entry <= marked.min() <= marked.max() < header.first_entry + len(
+        header.entries
+    )
+
+
+def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
+    labels = parse_labels(bytes(header.labels), trace.name)
+    _check(header, labels, trace.name)
+    entry = np.where(own >= 0, own - np.int64(header.first_entry), -1).astype(np.int32)
+
+    def column(values: list[int], absent: int = -1) -> Ints:
+        return np.array([*values, absent], np.int32)[entry]
+
+    entries = header.entries
+    trace.embedded = Attribution(
+        labels,
+        header.table,
+        column([item.label for item in entries]),
+        column([item.graph for item in entries]),
+        column([item.node for item in entries]),
+        column([Match[item.match.upper()] for item in entries], Match.NONE).astype(np.int8),
+    )
+    if header.verdict is not None and header.verdict.gpu_events == len(own):
+        trace.verdict = _verdict(header.verdict, labels, trace.name)
+    if header.fields:
+        fields = column([item.fields for item in entries])
+        trace.gpu.fields = np.where(fields >= 0, fields + len(trace.field_sets), trace.gpu.fields)
+        trace.field_sets += header.fields
+    if header.threads:
+        _rejoin_threads(trace, header.threads)
+    _move(trace, header.tracks, column([item.track for item in entries]))
+    trace.source.first_entry = header.first_entry
+    trace.source.added = [header.added[item.added] for item in entries]
+
+
+def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
+    """Leaves a track twice in `trace.tracks`, which `_move` mends."""
+    source: Source = trace.source
+    source.threads = {(pid, tid): home for pid, tid, home in threads}
+
+    def rejoined(track: Track) -> Track:
+        return track._replace(tid=source.threads.get(track[:2], track.tid))
+
+    trace.tracks = list(map(rejoined, trace.tracks))
+    numbers: Table[Track] = Table()
+    renumbered = np.array([numbers[rejoined(track)] for track in source.tracks], np.int32)
+    slices, frames = source.slices, source.frames
+    slices.track, slices.drawn, frames.track, source.arrow_drawn = (
+        renumbered[column] for column in (slices.track, slices.drawn, frames.track, source.arrow_drawn)
+    )
+    source.tracks = list(numbers)
+
+
+def _verdict(saved: SavedVerdict, labels: Labels, name: str) -> Verdict:
+    if (
+        len({len(saved.correlation), len(saved.graph), len(saved.group), len(saved.whole)}) > 1
+        or max(saved.graph, default=-1) >= len(labels.graphs)
+        or not set(saved.group) <= set(range(len(saved.group_names)))
+    ):
+        raise _damaged(name, "its replays do not fit together")
+    correlation, whole = np.array(saved.correlation, np.int64), np.array(saved.whole, np.bool_)
+    graph, group = np.array(saved.graph, np.int32), np.array(saved.group, np.int32)
+    return Verdict(Replays(correlation, no_ints(), graph, group, whole, saved.group_names), saved.warnings)
+
+
+def _check(header: Header, labels: Labels, name: str) -> None:
+    for number, entry in enumerate(header.entries):
+        nodes = labels.graphs[entry.graph].nodes if 0 <= entry.graph < len(labels.graphs) else []
+        if not (
+            entry.label < len(header.table)
+            and entry.graph < len(labels.graphs)
+            and entry.node < len(nodes)
+            and entry.match.upper() in Match.__members__
+            and 0 <= entry.track < len(header.tracks)
+            and entry.fields < len(header.fields)
+            and 0 <= entry.added < len(header.added)
+        ):
+            raise _damaged(name, f"entry {number} points at nothing")
+    if any(label.scopes and len(label.scopes) != len(label.path) for label in header.table):
+        raise _damaged(name, "a label's scopes do not fit its path")
+
+
+def _restore_from_args(trace: Trace, own: Ints) -> None:
+    """Some programs keep the events and drop the header. The paths are still there."""
+    source: Source = trace.source
+    found: Table[tuple[object, int | None] | None] = Table()
+    rows: list[int] = []
+    for extent, piece in source.pieces("Reading labels"):
+        for role, event in zip(extent.roles, split_list(extent.events(piece)), strict=True):
+            if role == Role.GPU:
+                rows.append(found[_path_and_stream(event) if own[len(rows)] >= 0 else None])
+    labels = []
+    for path, stream in filter(None, found):
+        steps = tuple(path.split("/")) if isinstance(path, str) else ()
+        labels.append(foreign.Foreign(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
+    _restore_found(trace, labels, np.array(rows, np.int32))
+    trace.warnings.append(
+        f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, '
+        "so only their paths are known. Give the label file with -a for fields and the critical path."
+    )
+
+
+def _path_and_stream(event: msgspec.Raw) -> tuple[object, int | None]:
+    args: dict[str, Any] = loads(split_object(event)["args"])
+    path = args.get("label")
+    return path if isinstance(path, str) else None, whole_number(args.get("original_stream", args.get("stream")))
+
+
+def _restore_found(trace: Trace, found: list[foreign.Foreign], rows: Ints) -> None:
+    numbers: Table[bytes | None] = Table()
+    label = np.array([*(numbers[_key(item.label)] for item in found), -1], np.int32)[rows]
+    if numbers:
+        nothing = np.broadcast_to(np.int32(-1), len(label))
+        table = [msgspec.json.decode(text, type=Label) for text in numbers if text]
+        match = np.where(label >= 0, np.int8(Match.EMBEDDED), np.int8(Match.NONE))
+        trace.embedded = Attribution(Labels(source=trace.name), table, label, nothing, nothing, match)
+    moved = np.flatnonzero(np.array([*(item.hardware_stream is not None for item in found), False])[rows])
+    if len(moved):
+        pairs, inverse = np.unique(rows[moved].astype(np.int64) << 32 | trace.gpu.track[moved], return_inverse=True)
+        homes = []
+        for pair in pairs.tolist():
+            stream, track = found[pair >> 32].hardware_stream or 0, trace.tracks[pair & 0xFFFFFFFF]
+            homes.append(
+                track._replace(tid=stream if isinstance(track.tid, int) else f"stream {stream}", stream=stream)
+            )
+        home = np.full(len(rows), -1, np.int32)
+        home[moved] = inverse
+        _move(trace, homes, home)
+
+
+def _key(label: Label | None) -> bytes | None:
+    return None if label is None else msgspec.json.encode(label, order="deterministic")
+
+
+def _move(trace: Trace, homes: list[Track], home: Ints) -> None:
+    """`home` indexes `homes`, and is -1 for a GPU event that stays. Tracks that this leaves empty are dropped."""
+    candidates = trace.tracks + homes
+    gpu = np.where(home >= 0, home + len(trace.tracks), trace.gpu.track)
+    used = np.array([track.device is None for track in candidates], np.bool_)
+    used[gpu] = True
+    kept: Table[Track] = Table()
+    renumbered = np.array([kept[t] if u else -1 for t, u in zip(candidates, used, strict=True)], np.int32)
+    trace.gpu.track, trace.tracks = renumbered[gpu], list(kept)
+    trace.calls.track, trace.ranges.track = renumbered[trace.calls.track], renumbered[trace.ranges.track]
+    trace.source.moved = True

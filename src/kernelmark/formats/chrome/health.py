@@ -1,0 +1,53 @@
+"""What to tell the user about the state of a trace."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from kernelmark.formats.chrome.repair import Repair, Repairs
+from kernelmark.model.text import counted
+from kernelmark.model.trace import Bools, Trace
+
+_LAUNCH = re.compile(r"Launch(?!HostFunc)")
+
+
+def repairs_warning(name: str, repairs: Repairs) -> list[str]:
+    if not (total := sum(repairs.values())):
+        return []
+    kinds = ", ".join(counted(repairs[repair], *repair.value) for repair in Repair if repairs[repair])
+    return [f"{name} is not valid JSON, and was read with {counted(total, 'repair')}: {kinds}."]
+
+
+def untimed_warning(trace: Trace) -> list[str]:
+    if not (count := int(np.count_nonzero(~trace.gpu.timed))):
+        return []
+    return [f"{trace.name} has {counted(count, 'GPU event')} without a valid time, counted but not timed."]
+
+
+def failed_profile_warning(trace: Trace) -> list[str]:
+    """A launch inside a capture runs nothing, so only the others should have left a kernel."""
+    if np.array([signature.type == "kernel" for signature in trace.signatures], np.bool_)[trace.gpu.signature].any():
+        return []
+    calls = trace.calls
+    launches = _calls_named(trace, _LAUNCH) & ~np.isin(calls.correlation, trace.gpu.correlation)
+    begun = np.sort(calls.start[_calls_named(trace, re.compile("BeginCapture"))])
+    ended = np.sort(calls.start[_calls_named(trace, re.compile("EndCapture"))])
+    start = calls.start[launches]
+    begun_before, ended_before = np.searchsorted(begun, start, "right"), np.searchsorted(ended, start)
+    under_way = int(len(ended) > 0 and (len(begun) == 0 or ended[0] < begun[0]))
+    count = int(np.count_nonzero(under_way + begun_before <= ended_before))
+    if not count or trace.partial:
+        return []
+    return [
+        f"{trace.name} has {counted(count, 'launch', 'launches')} and no kernels, so the profile failed. "
+        "Likely causes: another profiler (Nsight, DCGM) holds CUPTI; libcupti does not match the driver; "
+        "the profile stopped before the GPU ran the work (call torch.cuda.synchronize() inside it); "
+        "or an earlier profile in the process tore CUPTI down after the graph was made (set TEARDOWN_CUPTI=0). "
+        "Run `kernelmark doctor` on that machine."
+    ]
+
+
+def _calls_named(trace: Trace, pattern: re.Pattern[str]) -> Bools:
+    return np.array([bool(pattern.search(name)) for name in trace.names], np.bool_)[trace.calls.name]

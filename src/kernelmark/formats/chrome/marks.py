@@ -1,0 +1,137 @@
+"""What each GPU event gains in Chrome JSON, and the header that makes the file complete in itself."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Container
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome.embedded import TRACE_VERSION, Entry, Header, SavedVerdict, SideThread
+from kernelmark.formats.chrome.schema import ADDED_ARG, OWN_ARG
+from kernelmark.model.arrays import distinct
+from kernelmark.model.labelled import Labelled, Match
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Track
+from kernelmark.timeline.args import ORIGINAL_STREAM, gained_args
+from kernelmark.timeline.layout import Layout
+
+_STEP_EVENTS = 1 << 16
+_ENTRY_BLOCK = 1_000_000
+_ENTRY_BLOCKS = 2000
+"""Keeps entry numbers within 32 bits."""
+
+
+class Mark(NamedTuple):
+    """What is written on all the GPU events that have one match, one hardware track and one row."""
+
+    label: int
+    match: Match
+    home: Track
+    tid: int | str
+    stream: int | None
+    """None where the hardware's stays."""
+    entry: int
+    """-1 where the event stays as the profiler wrote it."""
+
+
+class Marks:
+    def __init__(self, labelled: Labelled, layout: Layout) -> None:
+        self._labelled = labelled
+        self._layout = layout
+        self._entries: Table[Entry] = Table()
+        self._added: Table[tuple[str, ...]] = Table()
+        self._fields: Table[int | None] = Table()
+        self._plain: dict[tuple[int, Match], tuple[int, bytes]] = {}
+        self.found: list[Mark] = []
+        self.index = np.full(len(layout.row), -1, np.int32)
+        """Per GPU event, an index into `found`; -1 where slimming leaves it out."""
+        self._find()
+        self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
+
+    def header(self, threads: list[SideThread]) -> Header:
+        labelled = self._labelled
+        return Header(
+            TRACE_VERSION,
+            self.first_entry,
+            list(self._entries),
+            labelled.attribution.table,
+            labelled.trace.tracks,
+            [labelled.trace.field_sets[index] for index in self._fields if index is not None],
+            [list(keys) for keys in self._added],
+            msgspec.Raw(msgspec.json.encode(labelled.attribution.labels.document())),
+            labelled.trace.partial,
+            self._verdict() if self._layout.window is None else None,
+            threads,
+        )
+
+    def _verdict(self) -> SavedVerdict:
+        trace, replays = self._labelled.trace, self._labelled.replays
+        columns = replays.correlation, replays.graph, replays.group, replays.whole
+        correlation, graph, group, whole = (column.tolist() for column in columns)
+        warnings = [warning for warning in self._labelled.warnings if warning not in trace.warnings]
+        return SavedVerdict(len(trace.gpu), correlation, graph, group, whole, replays.group_names, warnings)
+
+    def keys(self) -> set[str]:
+        """All that `stream_text` may add."""
+        return {OWN_ARG, ORIGINAL_STREAM}.union(*self._added)
+
+    def stream_text(self, mark: Mark) -> bytes:
+        """To stand for the value of `stream` in args that have none of `keys`: the new value, then what they gain."""
+        stream = msgspec.json.encode(mark.home.stream)
+        if mark.entry < 0:
+            return stream
+        if mark.stream is not None:
+            stream = b'%d,"%s":%s' % (mark.stream, ORIGINAL_STREAM.encode(), stream)
+        gained = self._plain[mark.label, mark.match][1]
+        return b'%s%s,"%s":%d' % (stream, gained, OWN_ARG.encode(), self.first_entry + mark.entry)
+
+    def args(self, mark: Mark, own: Container[str]) -> Fields:
+        """To update args that have the keys `own`."""
+        if mark.entry < 0:
+            return {}
+        gained = self._gained(mark.label, mark.match, own)
+        if self._added.get(tuple(gained)) != self._plain[mark.label, mark.match][0]:
+            gained[ADDED_ARG] = list(gained)
+        if mark.stream is not None:
+            gained |= {"stream": mark.stream, ORIGINAL_STREAM: mark.home.stream}
+        return gained | {OWN_ARG: self.first_entry + mark.entry}
+
+    def _tables(self) -> object:
+        return list(self._entries), self._labelled.attribution.table, self._labelled.trace.tracks
+
+    def _find(self) -> None:
+        found, gpu, row = self._labelled.attribution, self._labelled.trace.gpu, self._layout.row
+        numbers: dict[tuple[int, ...], int] = {}
+        for offset in range(0, len(row), _STEP_EVENTS):
+            kept = offset + np.flatnonzero(row[offset : offset + _STEP_EVENTS] >= 0)
+            if not len(kept):
+                continue
+            columns = [c[kept] for c in (found.label, found.graph, found.node, found.match, gpu.track, gpu.fields, row)]
+            first, kind = distinct(*columns)
+            keys = list(zip(*(column[first].tolist() for column in columns), strict=True))
+            for key in keys:
+                if key not in numbers:
+                    numbers[key] = len(self.found)
+                    self.found.append(self._mark(*key))
+            self.index[kept] = np.array([numbers[key] for key in keys], np.int32)[kind]
+
+    def _mark(self, label: int, graph: int, node: int, matched: int, track: int, fields: int, row: int) -> Mark:
+        home, place, match = self._labelled.trace.tracks[track], self._layout.rows[row], Match(matched)
+        stream = None if place.stream == home.stream else place.stream
+        if match is Match.NONE and label < 0 and graph < 0 and stream is None and place.tid == home.tid:
+            return Mark(label, match, home, place.tid, None, -1)
+        if (label, match) not in self._plain:
+            gained = self._gained(label, match, ())
+            text = b"," + msgspec.json.encode(gained)[1:-1] if gained else b""
+            self._plain[label, match] = self._added[tuple(gained)], text
+        own_fields, added = self._fields[None if fields < 0 else fields], self._plain[label, match][0]
+        entry = Entry(label, graph, node, match.name.lower(), track, own_fields, added)
+        return Mark(label, match, home, place.tid, stream, self._entries[entry])
+
+    def _gained(self, label: int, match: Match, own: Container[str]) -> Fields:
+        found = self._labelled.attribution.table[label] if label >= 0 else None
+        return gained_args(found, match, own, self._layout.options)

@@ -1,0 +1,115 @@
+"""Cutting the list of events into pieces that can be parsed apart, and saving the events of a piece that cannot.
+
+A cut is a guess, made where one event seems to end and the next to begin. A piece that starts at an event and parses
+as a list proves the guess right. Otherwise `salvage` takes its whole events and leaves the rest for the next piece.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from kernelmark.formats.chrome import limits
+from kernelmark.formats.chrome.repair import Hopeless, Incomplete, Repair, Repairs, strict_value
+
+_EVENT_START = rb'\{\s*"(?:ph|name|cat|args|bp|pid|tid|ts|dur|id)"\s*:'
+_BOUNDARY = re.compile(rb"\}\s*,\s*(?=%s)" % _EVENT_START)
+_RESUME = re.compile(rb'[{}](?:(?<=\})\s*,\s*(?=%s)\{|(?<=\{)(?=\s*"ph"\s*:))' % _EVENT_START)
+"""Ends just after the brace that opens an event."""
+_BETWEEN = re.compile(rb"[ \t\r\n,]*")
+_AFTER_EVENT = re.compile(rb"\s*(?:[,\]{\0]|\Z)")
+_LIST_END = re.compile(rb'\]\s*(?:\}\s*\Z|,\s*"[^"]*"\s*:|\Z)')
+_FIRST_WINDOW_BYTES = 4096
+
+
+def cut(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in pieces that end just before an event wherever one is in sight."""
+    rest = b""
+    for block in blocks:
+        if end := _last_boundary(block):
+            yield rest + memoryview(block)[:end]
+            rest = block[end:]
+        else:
+            if rest:
+                yield rest
+            rest = block
+    if rest:
+        yield rest
+
+
+def _last_boundary(block: bytes) -> int:
+    window = _FIRST_WINDOW_BYTES
+    while True:
+        ends = [found.end() for found in _BOUNDARY.finditer(block, max(0, len(block) - window))]
+        if ends or window >= len(block):
+            return ends[-1] if ends else 0
+        window *= 16
+
+
+def separator(events: bytes) -> bytes | None:
+    """What seems to lie between one event and the next, with the brace of each."""
+    found = _BOUNDARY.search(events)
+    return found and found[0] + b"{"
+
+
+def as_list(piece: bytes) -> bytes | None:
+    """A piece that may be whole events, each with its comma, as a JSON list."""
+    comma = piece.rfind(b",")
+    if comma < 0 or piece[comma + 1 :].strip():
+        return None
+    return b"".join((b"[", memoryview(piece)[:comma], b"]"))
+
+
+@dataclass
+class Salvaged:
+    events: list[bytes] = field(default_factory=list)
+    used: int = 0
+    """How many of the piece's bytes are dealt with."""
+    closed: bool = False
+    """The list of events ends at `used`."""
+    repairs: Repairs = field(default_factory=Counter)
+
+    def as_list(self) -> bytes:
+        return b"[%s]" % b",\n".join(self.events)
+
+
+def salvage(piece: bytes, *, final: bool) -> Salvaged:
+    """Go through a piece event by event. With `final`, no more data will come."""
+    found = Salvaged()
+    while True:
+        between = _BETWEEN.match(piece, found.used)
+        found.used = start = between.end() if between else found.used
+        if start == len(piece):
+            return found
+        if piece.startswith(b"]", start):
+            found.used, found.closed = start + 1, True
+            return found
+        try:
+            if not piece.startswith(b"{", start):
+                raise Hopeless
+            event, found.used = strict_value(piece, start, _AFTER_EVENT, found.repairs, final=final)
+        except (Hopeless, Incomplete) as failure:
+            if isinstance(failure, Incomplete) and not final:
+                return found
+            if resume := _RESUME.search(piece, start + 1):
+                found.used = resume.end() - 1
+            elif final and isinstance(failure, Hopeless) and (end := _list_end(piece, start)):
+                found.used = end
+            else:
+                return found
+            found.repairs[Repair.DROPPED] += 1
+        else:
+            if found.used - start > limits.MAX_EVENT_BYTES:
+                raise limits.too_large("an event", limits.MAX_EVENT_BYTES)
+            found.events.append(event)
+
+
+def _list_end(piece: bytes, start: int) -> int | None:
+    """Where the list closes after a last event that is unreadable."""
+    for found in _LIST_END.finditer(piece, start):
+        before = piece[max(start, found.start() - 64) : found.start()].rstrip()
+        if before.endswith(b"}") or not piece.startswith(b"{", start):
+            return found.start()
+    return None

@@ -1,0 +1,157 @@
+"""Reading a Chrome JSON trace of any size, age or state of repair into columns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+
+from kernelmark.formats.chrome import embedded, foreign, health, helper, limits, pieces
+from kernelmark.formats.chrome.batch import Batch, parse
+from kernelmark.formats.chrome.columns import Columns
+from kernelmark.formats.chrome.header import Envelope
+from kernelmark.formats.chrome.repair import Repair, Repairs
+from kernelmark.formats.chrome.source import Extent, Frames, Slices, Source, stamp_of
+from kernelmark.formats.output import StrPath
+from kernelmark.formats.stream import BLOCK_BYTES, Stream, open_stream
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.progress import Progress, silent
+from kernelmark.model.text import counted
+from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
+
+
+def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int = BLOCK_BYTES) -> Trace:
+    """The file must stay as it is for as long as a timeline may be written from the result."""
+    with open_stream(path, block_bytes) as stream:
+        reading = _Reading(path, stream, progress)
+        try:
+            reading.read()
+        except limits.LimitError as error:
+            raise KernelmarkError(
+                f"{path} {error}, which is past the limit and far beyond any profiler's output. Export it again."
+            ) from None
+    return reading.trace()
+
+
+class _Reading:
+    def __init__(self, path: StrPath, stream: Stream, progress: Progress) -> None:
+        self.name = os.fspath(path)
+        self.location = os.path.abspath(path)
+        self.stamp = stamp_of(self.location)
+        self.stream = stream
+        self.progress = functools.partial(progress, f"Reading {os.path.basename(self.name)}")
+        self.repairs = Repairs()
+        self.envelope = Envelope(path, self.repairs)
+        self.columns = Columns()
+        self.extents: list[Extent] = []
+        self.parsed_bytes = 0
+        self.cut = False
+        self.phased = False
+        self.kineto_layout = False
+
+    def read(self) -> None:
+        try:
+            blocks = self.envelope.open(self.stream)
+        except KernelmarkError:
+            if self.stream.fault:
+                raise KernelmarkError(f"{self.name} is damaged: {self.stream.fault}. Copy it again.") from None
+            raise
+        work = functools.partial(parse, inline_annotated=bool(self.envelope.header.get(foreign.INLINE_FLAG)))
+        jobs = ((piece, None) for piece in pieces.cut(blocks))
+        with contextlib.closing(helper.work_ahead(work, jobs, self._likely_size)) as done:
+            parsed = ((piece, batch) for piece, _, batch in done)
+            if (rest := self._events(parsed, work)) is not None:
+                self.envelope.close(itertools.chain([rest], (piece for piece, _ in parsed)))
+        if self.envelope.bare and not self.phased:
+            raise self.envelope.no_trace()
+        self.progress(self.stream.size, self.stream.size)
+
+    def _likely_size(self) -> float:
+        """Judged by how far the bytes read so far have unpacked."""
+        return self.parsed_bytes * max(1, self.stream.size / max(self.stream.position, 1))
+
+    def _events(self, parsed: Iterator[tuple[bytes, Batch | None]], work: functools.partial[Batch]) -> bytes | None:
+        """Gives the bytes in hand after the list of events, if that has an end."""
+        unfinished, tried = bytearray(), 0
+        for piece, batch in parsed:
+            if unfinished:
+                # The cut was inside an event, so the batch made from this piece alone means nothing.
+                unfinished += piece
+                if len(unfinished) < min(2 * tried, limits.MAX_EVENT_BYTES):
+                    continue
+                piece, batch = bytes(unfinished), None
+            batch = batch or work(piece)
+            self._keep(batch, piece, final=False)
+            if batch.closed:
+                return piece[batch.used :]
+            unfinished = bytearray(piece[batch.used :])
+            if (tried := len(unfinished)) > limits.MAX_EVENT_BYTES:
+                raise limits.too_large("an event", limits.MAX_EVENT_BYTES)
+            self.progress(self.stream.position, self.stream.size)
+        piece = bytes(unfinished)
+        batch = work(piece, final=True)
+        self._keep(batch, piece, final=True)
+        if batch.closed:
+            return piece[batch.used :]
+        # The format lets a bare list stay open, for writers that may be killed.
+        self.cut = batch.used < len(piece) or not self.envelope.bare
+        return None
+
+    def _keep(self, batch: Batch, piece: bytes, *, final: bool) -> None:
+        self.columns.add(batch)
+        self.parsed_bytes += batch.used
+        self.extents.append(Extent(len(piece), batch.used, batch.roles, batch.salvaged, final))
+        self.repairs.update(batch.repairs)
+        self.phased |= batch.phased
+        self.kineto_layout |= batch.kineto_layout
+
+    def trace(self) -> Trace:
+        columns = self.columns
+        origin = columns.origin()
+        gpu, arrows = columns.gpu.finish(origin), columns.loose_arrows.finish(origin)
+        own, annotation = gpu.pop("own"), gpu.pop("annotation")
+        source = Source(
+            self.location,
+            self.stamp,
+            self.envelope.events_offset,
+            self.extents,
+            list(columns.side_names),
+            list(columns.side_tracks),
+            Slices(**columns.slices.finish(origin)),
+            Frames(**columns.frames.finish(origin)),
+            arrow_start=arrows["start"],
+            arrow_timed=arrows["duration"] >= 0,
+            arrow_drawn=arrows["drawn"],
+            gpu_drawn=gpu["track"],
+            gpu_tracks=list(columns.tracks),
+        )
+        trace = Trace(
+            self.name,
+            GpuEvents(**gpu),
+            Calls(**columns.calls.finish(origin)),
+            Ranges(**columns.ranges.finish(origin)),
+            signatures=[signature for signature in columns.signatures if signature],
+            tracks=list(columns.tracks),
+            names=list(columns.names),
+            field_sets=columns.field_sets,
+            origin_ns=origin,
+            header=self.envelope.header,
+            partial=self.cut or bool(self.stream.fault) or bool(self.repairs[Repair.DROPPED]),
+            # No program but the profiler lays events out its way, and one that sorts them saves them again.
+            arrival_order=self.kineto_layout or None,
+            source=source,
+        )
+        trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
+        embedded.restore(trace, self.envelope.own, own, annotation, [text for text in columns.annotations if text])
+        trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)
+        return trace
+
+    def _cut_warning(self, trace: Trace) -> list[str]:
+        kept = f"The result is partial, and covers the {counted(len(trace.gpu), 'whole GPU event')} before that point."
+        if self.stream.fault and not self.cut:
+            return [f"{self.name} is damaged: {self.stream.fault}. The result may be partial or wrong: copy it again."]
+        if self.stream.fault:
+            return [f"{self.name} is damaged: {self.stream.fault}. {kept}"]
+        return [f"{self.name} is cut short. {kept}"] if self.cut else []

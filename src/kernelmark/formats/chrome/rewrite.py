@@ -1,0 +1,237 @@
+"""Copying a trace's events with their labels spliced in. Bytes that need no change pass through untouched."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.formats.chrome.columns import track_of
+from kernelmark.formats.chrome.events import Members, Piece, args_of, iter_pieces, times_of, unlabel
+from kernelmark.formats.chrome.helper import work_ahead
+from kernelmark.formats.chrome.marks import Marks
+from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, one_time
+from kernelmark.formats.chrome.offsets import Locator, Offsets
+from kernelmark.formats.chrome.repair import without_duplicates
+from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
+from kernelmark.formats.chrome.source import Source
+from kernelmark.formats.chrome.text import SEPARATOR, TIME, UNDRAWN, microseconds
+from kernelmark.formats.chrome.threads import Picks, SideThreads, gpu_rows, host_tables
+from kernelmark.model.progress import Progress
+from kernelmark.model.trace import Bools, Ints, Trace
+from kernelmark.timeline.layout import Bystander, Layout, Placed
+
+_ROW_METADATA = ("thread_name", "thread_sort_index")
+_encode = msgspec.json.encode
+
+
+class Rewrite:
+    def __init__(self, trace: Trace, layout: Layout, marks: Marks, threads: SideThreads, shift: int) -> None:
+        self._trace = trace
+        self._source: Source = trace.source
+        self._layout = layout
+        self._marks = marks
+        self._threads = threads
+        self._shift = shift
+        self._untimed = _untimed_events(trace)
+        self._side_tids = _objects([_encode(thread.tid) for thread in threads.found])
+        self._former_tids = {_encode(tid) for _, tid in self._source.threads}
+        # The last of each serves the index -1.
+        self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
+        self._streams = _objects([*map(marks.stream_text, marks.found), b""])
+        self._changes = np.array([*(mark.entry >= 0 or self._source.moved for mark in marks.found), False])
+        self._gpu_rows = gpu_rows(trace, layout)
+        self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
+        self._placed = self._place_bystanders()
+        # In 2020 the profiler wrote a thread's id as text on its calls and as a number on their arrows.
+        known = {track[:2] for track in trace.tracks}
+        misspelt = (t[:2] not in known and (t.pid, str(t.tid)) in known for t in self._source.tracks)
+        self._misspelt = np.array([*misspelt, False])
+        self._held: dict[int, bytes] = {}
+        self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
+
+    def events(self, stage: str, progress: Progress) -> Generator[bytes, None, None]:
+        work = Locator(self._marks.keys(), with_ts=self._shift != 0)
+        jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, stage, progress))
+        size = sum(extent.used for extent in self._source.extents)
+        with contextlib.closing(work_ahead(work, jobs, lambda: size)) as done:
+            for text, piece, offsets in done:
+                yield self._rewritten(text, piece, offsets or work(text))
+        for number in self._placed:
+            yield SEPARATOR + self._held[number]
+
+    def _place_bystanders(self) -> dict[int, Placed]:
+        """By index into `Source.slices`, in the order in which they are to be written."""
+        slices, tracks, layout = self._source.slices, self._source.tracks, self._layout
+        among_kernels = np.array([(track.pid, track.tid) in self._gpu_rows for track in tracks], np.bool_)
+        rows = np.flatnonzero((among_kernels[slices.track] | (slices.track != slices.drawn)) & (slices.duration >= 0))
+        self._bystanders[rows] = True
+        numbers, found = [], []
+        columns = slices.track, slices.start, slices.duration, slices.name, slices.external_id
+        for row, track, start, duration, *identity in zip(
+            rows.tolist(), *(c[rows].tolist() for c in columns), strict=True
+        ):
+            if layout.keeps(None, start, duration):
+                numbers.append(row)
+                found.append(Bystander(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
+        return {numbers[placed.bystander]: placed for placed in layout.place_bystanders(found)}
+
+    def _rewritten(self, text: bytes, piece: Piece, offsets: Offsets) -> bytes:
+        (starts, ends), tid, stream, ts, odd, clashes = offsets
+        is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
+        mark = np.full(len(tied), -1, np.int32)
+        mark[tied] = self._marks.index[piece.gpu[tied]]
+        aside = self._bystanders[piece.slice]
+        dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece) & ~tied & ~aside)
+        for row in np.flatnonzero(piece.roles == Role.METADATA).tolist():
+            event = decode_odd_event(text[starts[row] : ends[row]])
+            dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
+
+        changed = self._changes[mark]
+        parsed = odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
+        parsed |= changed & is_gpu & ((stream[0] < 0) | clashes | self._source.moved)
+        thread, untimed = _picked(self._threads.moves, piece), _picked(self._untimed, piece) >= 0
+        parsed |= ((thread >= 0) & (tid[0] < 0)) | untimed
+        if self._former_tids:
+            parsed |= [text[a:b] in self._former_tids for a, b in zip(tid[0].tolist(), tid[1].tolist(), strict=True)]
+        parsed &= ~dropped
+        spliced = ~(parsed | dropped)
+
+        edits = _Edits()
+        rows = np.flatnonzero(spliced & changed)
+        edits.add(tid[0][rows], tid[1][rows], self._tids[mark[rows]])
+        rows = rows[is_gpu[rows]]
+        edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
+        rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
+        edits.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
+        shifts = self._shifts(piece)
+        if self._shift:
+            self._rebase(text, *ts, spliced & shifts, edits)
+        # An event's separator goes with it, and lies between the end of the one before and its start.
+        before = np.append(0, ends[:-1])
+        edits.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
+        rows = np.flatnonzero(parsed)
+        events = []
+        for row, start, end in zip(rows.tolist(), starts[rows].tolist(), ends[rows].tolist(), strict=True):
+            members: Members = split_object(without_duplicates(text[start:end]) if odd[row] else text[start:end])
+            self._set_time(members, shifts[row], untimed[row])
+            self._set_thread(members, int(piece.arrow_track[row]), int(thread[row]))
+            events.append(self._reparsed(members, piece, row, int(mark[row])))
+        edits.add(before[rows], ends[rows], _objects(events))
+        return edits.apply(text)
+
+    def _slimmed(self, piece: Piece) -> Bools:
+        window, roles = self._layout.window, piece.roles
+        left_out: Bools = (roles == Role.FRAME) & (not self._layout.options.python_frames)
+        if window is not None:
+            start, duration = times_of(piece.text())
+            timed = np.flatnonzero((start != NO_TIME) & (roles != Role.METADATA))
+            begin, length = start[timed] - self._trace.origin_ns, np.maximum(duration[timed], 0)
+            near = (begin <= window.end) & (begin + length >= window.start)
+            left_out[timed[~near]] = True
+            times = zip(begin[near].tolist(), length[near].tolist(), strict=True)
+            left_out[timed[near]] |= np.array([not window.holds(*time) for time in times], np.bool_)
+            attached = np.flatnonzero(roles == Role.ARROW)
+            left_out[attached] = left_out[attached - 1]
+        return left_out
+
+    def _shifts(self, piece: Piece) -> Bools:
+        """A shift upward spares untimed GPU events, whose `ts` of 0 it would turn into a time."""
+        found = np.full(len(piece.gpu), self._shift != 0)
+        if self._shift < 0:
+            found[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
+        return found
+
+    def _rebase(self, text: bytes, start: Ints, end: Ints, chosen: Bools, edits: _Edits) -> None:
+        start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
+        times = nanoseconds([text[a:b] for a, b in zip(start.tolist(), end.tolist(), strict=True)])
+        late = times >= self._shift
+        halves = np.stack(np.divmod(times[late] - self._shift, 1000), axis=1)
+        rebased = ((TIME + b" ") * len(halves)) % tuple(halves.ravel().tolist())
+        edits.add(start[late], end[late], _objects(rebased.split()))
+
+    def _set_time(self, event: Members, shifts: bool, untimed: bool) -> None:
+        time = one_time(event.get("ts", NULL))
+        if untimed and (time == NO_TIME or (time == 0 and self._trace.origin_ns)):
+            event["ph"] = UNDRAWN
+        elif shifts and time >= self._shift:
+            event["ts"] = msgspec.Raw(microseconds(time - self._shift))
+
+    def _set_thread(self, event: Members, arrow_track: int, side_thread: int) -> None:
+        if side_thread >= 0:
+            event["tid"] = self._threads.found[side_thread].tid
+        elif self._misspelt[arrow_track]:
+            event["tid"] = str(self._source.tracks[arrow_track].tid)
+        elif self._former_tids:
+            drawn = decode_odd_event(_encode(event))
+            if (home := self._source.threads.get((drawn.pid, drawn.tid))) is not None:
+                event["tid"] = home
+
+    def _reparsed(self, event: Members, piece: Piece, row: int, number: int) -> bytes:
+        """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
+        if self._changes[number]:
+            mark = self._marks.found[number]
+            event["tid"] = mark.tid
+            if piece.roles[row] == Role.GPU:
+                args = args_of(event)
+                unlabel(args, self._source, mark.home)
+                event["args"] = args | self._marks.args(mark, args)
+        elif self._bystanders[index := int(piece.slice[row])]:
+            if (placed := self._placed.get(index)) is None:
+                return b""
+            event["tid"] = self._layout.rows[placed.row].tid
+            if piece.roles[row] == Role.SLICE:
+                home = self._source.tracks[self._source.slices.track[index]]
+                event |= {
+                    "dur": msgspec.Raw(microseconds(placed.duration)),
+                    "args": args_of(event) | {OWN_ARG: home.tid},
+                }
+                self._held[index] = _encode(event)
+                return b""
+        return SEPARATOR + _encode(event)
+
+
+class _Edits:
+    """Replacements of stretches that do not overlap."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Ints, Ints, NDArray[np.object_]]] = []
+
+    def add(self, start: Ints, end: Ints, texts: NDArray[np.object_]) -> None:
+        self._parts.append((start, end, texts))
+
+    def apply(self, text: bytes) -> bytes:
+        start, end, texts = map(np.concatenate, zip(*self._parts, strict=True))
+        order = np.argsort(start, kind="stable")
+        parts = [b""] * (2 * len(order) + 1)
+        parts[0::2] = [
+            text[a:b] for a, b in zip([0, *end[order].tolist()], [*start[order].tolist(), None], strict=True)
+        ]
+        parts[1::2] = texts[order].tolist()
+        return b"".join(parts)
+
+
+def _untimed_events(trace: Trace) -> dict[Role, Picks]:
+    source: Source = trace.source
+    timed = {role: table.duration >= 0 for role, table in host_tables(trace).items()}
+    timed |= {Role.GPU: trace.gpu.timed, Role.LOOSE_ARROW: source.arrow_timed}
+    return {role: Picks(rows, rows) for role in timed if len(rows := np.flatnonzero(~timed[role]))}
+
+
+def _picked(picks: dict[Role, Picks], piece: Piece) -> Ints:
+    """Per event, its value or -1. An arrow has that of the event that it sits on."""
+    found = np.full(len(piece.roles), -1, np.int64)
+    for role, (rows, values) in picks.items():
+        own, earlier = np.flatnonzero(piece.roles == role), piece.earlier[role]
+        here = slice(*np.searchsorted(rows, [earlier, earlier + len(own)]))
+        found[own[rows[here] - earlier]] = values[here]
+    attached = np.flatnonzero(piece.roles == Role.ARROW)
+    found[attached] = found[attached - 1]
+    return found
+
+
+def _objects(texts: list[bytes]) -> NDArray[np.object_]:
+    return np.array(texts, object)

@@ -1,0 +1,131 @@
+"""Side threads for the host slices that Perfetto would drop from Chrome JSON, since they partly overlap others.
+
+The usual case is a `record_function` range, which begins inside one Python frame and ends inside another. The other
+is a whole thread whose id Perfetto cannot hold, and which it would pour into the main thread.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome.embedded import SideThread
+from kernelmark.formats.chrome.schema import Role
+from kernelmark.formats.chrome.source import Source
+from kernelmark.model.arrays import changes, distinct
+from kernelmark.model.trace import Ints, RangeKind, Trace, Track
+from kernelmark.timeline.intervals import nesting_levels
+from kernelmark.timeline.layout import Layout
+from kernelmark.timeline.rows import FIRST_MADE_UP_ID
+
+Thread = tuple[int | str, int | str]
+
+
+class HostTable(NamedTuple):
+    start: Ints
+    duration: Ints
+    track: Ints
+    tracks: list[Track]
+
+
+class Picks(NamedTuple):
+    """A value for a few of the events that have one role."""
+
+    rows: Ints
+    """Rising positions among them."""
+    values: Ints
+
+
+class SideThreads:
+    def __init__(self, trace: Trace, layout: Layout) -> None:
+        self.found: list[SideThread] = []
+        self.titles: list[str] = []
+        self.moves: dict[Role, Picks] = {}
+        """The events that go to a side thread, with its position in `found`."""
+        tables = host_tables(trace)
+        threads: Table[Thread] = Table()
+        start, duration, thread = _drawn(trace, layout, tables, threads)
+        level = _levels(start, duration, thread)
+        homes, taken = list(threads), {str(tid) for _, tid in threads}
+        mistaken = np.array([*map(_taken_for_main, homes), False])
+        if not len(moved := np.flatnonzero(mistaken[thread] | (level > 0))):
+            return
+        examples, side = distinct(thread[moved], level[moved])
+        free = (tid for tid in itertools.count(FIRST_MADE_UP_ID) if str(tid) not in taken)
+        for example in moved[examples].tolist():
+            pid, tid = homes[thread[example]]
+            self.found.append(SideThread(pid, next(free), tid))
+            self.titles.append(f"thread {tid}" + ": overlapping" * bool(level[example]))
+        first = 0
+        for role, table in tables.items():
+            own = (moved >= first) & (moved < first + len(table.start))
+            self.moves[role] = Picks(moved[own] - first, side[own])
+            first += len(table.start)
+        if trace.source is not None:
+            target = trace.source.arrow_targets(start[moved], thread[moved], [Track(*home) for home in homes])
+            self.moves[Role.LOOSE_ARROW] = Picks(np.flatnonzero(target >= 0), side[target[target >= 0]])
+
+    def column(self, role: Role, count: int) -> Ints:
+        """`moves` for all the events of a role, with -1 for those that stay."""
+        found = np.full(count, -1, np.int32)
+        if role in self.moves:
+            found[self.moves[role].rows] = self.moves[role].values
+        return found
+
+
+def gpu_rows(trace: Trace, layout: Layout) -> set[Thread]:
+    """The hardware's streams, and the lanes of an earlier labelling."""
+    drawn = [] if trace.source is None else trace.source.gpu_tracks
+    return layout.streams | {(track.pid, track.tid) for track in drawn if track.device is not None}
+
+
+def host_tables(trace: Trace) -> dict[Role, HostTable]:
+    """All slices but the GPU events. Without a file, the modules' frames count as ranges."""
+    calls, ranges = trace.calls, trace.ranges
+    source: Source | None = trace.source
+    modules = ranges.kind == RangeKind.MODULE
+    own = ~modules if source is not None and modules.any() else slice(None)
+    tables = {
+        Role.CALL: HostTable(calls.start, calls.duration, calls.track, trace.tracks),
+        Role.RANGE: HostTable(ranges.start[own], ranges.duration[own], ranges.track[own], trace.tracks),
+    }
+    if source is not None:
+        for role, table in (Role.FRAME, source.frames), (Role.SLICE, source.slices):
+            tables[role] = HostTable(table.start, table.duration, table.track, source.tracks)
+    return tables
+
+
+def _taken_for_main(thread: Thread) -> bool:
+    """Profilers write `pthread_self()` for some threads, whole or cut to a signed 32 bits."""
+    pid, tid = thread
+    return isinstance(tid, int) and not 0 < tid < 2**32 and (tid != 0 or (isinstance(pid, int) and pid > 0))
+
+
+def _drawn(trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Table[Thread]) -> tuple[Ints, ...]:
+    """The tables end to end: start, duration, and a number from `threads`, or -1 for what no host thread shows."""
+    on_gpu, numbers = gpu_rows(trace, layout), []
+    for role, (start, duration, track, tracks) in tables.items():
+        number = np.array([-1 if each[:2] in on_gpu else threads[each[:2]] for each in tracks], np.int32)[track]
+        number[duration < 0] = -1
+        if layout.window is not None:
+            number[~layout.window.holds_each(start, duration)] = -1
+        if role is Role.FRAME and not layout.options.python_frames:
+            number[:] = -1
+        elif role is Role.SLICE:
+            number[track != trace.source.slices.drawn] = -1  # It came from a stream that slimming has emptied.
+        numbers.append(number)
+    columns = [table.start for table in tables.values()], [table.duration for table in tables.values()], numbers
+    return tuple(map(np.concatenate, columns))
+
+
+def _levels(start: Ints, duration: Ints, thread: Ints) -> Ints:
+    order = np.lexsort((-duration, start, thread))
+    level = np.zeros(len(order), np.int32)
+    for own in np.split(order, np.flatnonzero(changes(thread[order]))[1:]):
+        if len(own) and thread[own[0]] >= 0:
+            begin = start[own].astype(np.int64, copy=False)
+            level[own] = nesting_levels(begin, begin + duration[own])
+    return level

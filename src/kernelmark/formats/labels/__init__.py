@@ -1,0 +1,1 @@
+"""Label files: kernelmark's own, and PyTorch's annotations."""

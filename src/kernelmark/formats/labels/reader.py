@@ -1,0 +1,125 @@
+"""Label files: kernelmark's own, and PyTorch's annotations as a pickle or as JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from kernelmark.formats.chrome.numbers import whole_number
+from kernelmark.formats.labels import pytorch_pickle
+from kernelmark.formats.labels.check import find_fault
+from kernelmark.formats.labels.pytorch_annotations import labels_from_annotations
+from kernelmark.formats.output import StrPath
+from kernelmark.formats.stream import open_stream, peek, read_bytes, refuse_other_formats
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import FORMAT_VERSION, Labels
+
+_HEAD_BYTES = 1 << 20
+_TRACE_HEAD = re.compile(rb'\s*\[\s*\{.*?"ph"\s*:|\s*\{.*?[{,]\s*"traceEvents"\s*:\s*\[', re.DOTALL)
+_LABELS_HEAD = re.compile(rb'"kernelmark"\s*:\s*["\d]')
+_SAVE_AGAIN = "Write it again with kernelmark.save_labels()."
+
+
+class TraceGivenError(KernelmarkError):
+    """The file is a trace. It can still give labels, if it shows a capture."""
+
+    def __init__(self, source: StrPath) -> None:
+        super().__init__(f"{source} is a trace, not a label file. Give the file that kernelmark.save_labels() wrote.")
+
+
+def read_labels(path: StrPath) -> Labels:
+    with open_stream(path) as stream:
+        head, _ = peek(stream, _HEAD_BYTES)
+    if not stream.fault:
+        refuse_other_formats(path, head)
+    if pytorch_pickle.is_pickle(head):
+        return labels_from_annotations(pytorch_pickle.load(read_bytes(path), str(path)), str(path))
+    # A trace can be gigabytes, so it is told by its beginning where that is possible.
+    if _TRACE_HEAD.match(head[:_HEAD_BYTES]) and not _LABELS_HEAD.search(head, 0, head.find(b'"traceEvents"')):
+        raise TraceGivenError(path)
+    return parse_labels(read_bytes(path), str(path))
+
+
+def parse_labels(data: bytes, source: str) -> Labels:
+    """Labels from JSON text, checked so that nothing later can trip on them. `source` names them in messages."""
+    try:
+        return _from_document(_decode(data, source), source)
+    except RecursionError:
+        raise KernelmarkError(f"{source} is nested too deeply to be a label file. {_SAVE_AGAIN}") from None
+
+
+def _decode(data: bytes, source: str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = str(error)
+    try:
+        # Python's own json writes NaN and Infinity, which strict JSON lacks.
+        document = json.loads(data.decode(), parse_constant=str)
+        msgspec.json.encode(document)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    except UnicodeError:
+        cause = "its text is not valid UTF-8"
+    except ValueError:
+        pass
+    else:
+        return document
+    raise KernelmarkError(f"{source} is no label file, or a damaged one: it is not valid JSON ({cause}). {_SAVE_AGAIN}")
+
+
+def _from_document(document: Any, source: str) -> Labels:
+    if isinstance(document, dict) and "traceEvents" in document:
+        raise TraceGivenError(source)
+    if isinstance(document, dict) and document and all(key.isdecimal() for key in document):
+        return labels_from_annotations(document, source)
+    if not isinstance(document, dict) or "kernelmark" not in document:
+        raise KernelmarkError(
+            f'{source} is no label file: it has no "kernelmark" key, and is not PyTorch\'s mapping of node ids to '
+            "annotations either. Give the file that kernelmark.save_labels() wrote."
+        )
+    version = whole_number(document["kernelmark"]) or document["kernelmark"]
+    if isinstance(version, bool) or not isinstance(version, int | float) or version < 1:
+        raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}')
+    if version > FORMAT_VERSION:
+        raise KernelmarkError(
+            f"{source} has label format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade kernelmark."
+        )
+    if "graphs" not in document:
+        raise _damaged(source, 'it has no "graphs"')
+    content = {"scopes": document.get("scopes") or [], "graphs": document["graphs"], "source": source}
+    try:
+        labels = msgspec.convert(content, Labels)
+    except msgspec.ValidationError:
+        labels = _convert_leniently(content, source)
+    if fault := find_fault(labels):
+        raise _damaged(source, fault)
+    return labels
+
+
+def _convert_leniently(content: dict[str, Any], source: str) -> Labels:
+    """Other programs write null for an optional key, leave out a null parent, and spell 3 as 3.0 or "3"."""
+
+    def records(items: Any) -> list[dict[str, Any]]:
+        found = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+        for item in found:
+            for key in [key for key, value in item.items() if value is None]:
+                del item[key]
+        return found
+
+    for scope in records(content["scopes"]):
+        scope.setdefault("parent", None)
+    for graph in records(content["graphs"]):
+        records(graph.get("nodes"))
+    try:
+        return msgspec.convert(content, Labels, strict=False)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`", "").replace(" - at $.", " at ")
+        raise _damaged(source, cause[0].lower() + cause[1:]) from None
+
+
+def _damaged(source: str, cause: str) -> KernelmarkError:
+    return KernelmarkError(f"{source} has damaged labels: {cause}. {_SAVE_AGAIN}")

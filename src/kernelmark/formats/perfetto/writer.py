@@ -1,0 +1,149 @@
+"""A drawing as a `.pftrace`."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from kernelmark.formats.drawing import Block, Drawing, Event
+from kernelmark.formats.perfetto import wire
+from kernelmark.formats.perfetto.pile import Pile
+from kernelmark.formats.perfetto.tracks import Identities, Tracks
+from kernelmark.model.trace import Ints
+
+_SPOOL_IN_MEMORY = 16 << 20
+_INSTANTS = frozenset("iIRn")
+
+
+class Pftrace:
+    """Takes one drawing, or one per rank."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._bodies = wire.Bodies()
+        self._identities = Identities()
+        self._count = 0
+        file.write(wire.opening())
+
+    def add(self, drawing: Drawing, offset: int, title: str | None = None) -> None:
+        self._count += 1
+        with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
+            tracks = Tracks(drawing, self._identities, title)
+            rank = _Rank(drawing, tracks, self._bodies, Pile(spool), offset, self._count << 48)
+            for packets in rank.packets():
+                self._file.write(tracks.new_descriptors() + self._bodies.new_strings())
+                self._file.write(packets)
+
+
+class _Rank:
+    def __init__(
+        self, drawing: Drawing, tracks: Tracks, bodies: wire.Bodies, pile: Pile, offset: int, first_flow: int
+    ) -> None:
+        self._drawing = drawing
+        self._tracks = tracks
+        self._bodies = bodies
+        self._pile = pile
+        self._offset = offset
+        self._first_flow = first_flow
+        self._kinds: object = None
+        self._heads: list[bytes] = []
+        self._open: dict[object, list[Event]] = {}
+        self._arrows: dict[object, list[tuple[int, int]]] = {}
+        self._samples: list[tuple[int | str, str, int, float]] = []
+
+    def packets(self) -> Iterator[bytes]:
+        for part in self._drawing.parts():
+            if isinstance(part, Block):
+                yield self._block(part)
+            else:
+                for event in part:
+                    self._event(event)
+        for event in itertools.chain.from_iterable(self._open.values()):
+            self._keep(event)  # It never ended, so it shows as an instant.
+        flow_ids = itertools.count(self._first_flow + 2**47)
+        arrows = [(next(flow_ids), ends) for ends in self._arrows.values() if len(ends) > 1]
+        for thread, level, start, duration, bodies in self._pile.nested(arrows):
+            yield wire.slices(self._tracks.uuids(thread, level), self._times(start), duration, bodies)
+        yield b"".join(
+            wire.counter(self._tracks.counter(pid, name), max(start + self._offset, 0), value)
+            for pid, name, start, value in self._samples
+        )
+
+    def _times(self, start: Ints) -> Ints:
+        return np.maximum(start.astype(np.int64) + self._offset, 0)
+
+    def _thread(self, pid: int | str, tid: int | str) -> int:
+        return self._tracks.thread((pid, str(tid), False))
+
+    def _launch_flows(self, correlation: int) -> bytes:
+        """A flow joins two slices, so a launch has one for each of its GPU events, numbered as the event is."""
+        return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(correlation).astype(np.int64)))
+
+    def _block(self, block: Block) -> bytes:
+        encode = self._bodies
+        if block.kinds is not self._kinds:
+            self._kinds, self._heads = block.kinds, []
+        heads = self._heads
+        heads += (
+            encode.title(category, name) + encode.args(args) for category, name, args in block.kinds[len(heads) :]
+        )
+        correlations, correlation = np.unique(block.correlation, return_inverse=True)
+        tails = [encode.args({"correlation": value}) if value >= 0 else b"" for value in correlations.tolist()]
+        bodies = [
+            heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), correlation.tolist(), strict=True)
+        ]
+        linked = np.flatnonzero(block.link >= 0)
+        links = block.link[linked].astype(np.int64)
+        flows = wire.flows(self._first_flow + links) if block.on_gpu else map(self._launch_flows, links.tolist())
+        for index, flow in zip(linked.tolist(), flows, strict=True):
+            bodies[index] += flow
+        used, thread = np.unique(block.thread, return_inverse=True)
+        if block.on_gpu:
+            uuids = np.array([self._tracks.row(row) for row in used.tolist()], np.int64)
+            return wire.slices(uuids[thread], self._times(block.start), block.duration, bodies)
+        threads = [self._thread(*self._drawing.tracks[track][:2]) for track in used.tolist()]
+        self._pile.extend(np.array(threads, np.int64)[thread], block.start, block.duration, bodies)
+        return b""
+
+    def _event(self, event: Event) -> None:
+        phase = event.phase
+        if phase == "X" or phase in _INSTANTS:
+            self._keep(event)
+        elif phase in ("s", "t", "f"):
+            end = self._thread(event.pid, event.tid), event.start
+            self._arrows.setdefault((event.category, event.id), []).append(end)
+        elif phase in ("B", "b"):
+            self._open.setdefault(_pair(event), []).append(event)
+        elif phase in ("E", "e") and (begun := self._open.get(_pair(event))):
+            whole = begun.pop()
+            whole.duration, whole.args = max(event.start - whole.start, 0), whole.args | event.args
+            self._keep(whole)
+        elif phase == "C":
+            self._sample(event)
+        else:
+            self._drawing.left_out += 1
+
+    def _keep(self, event: Event) -> None:
+        body = self._bodies.title(event.category, event.name) + self._bodies.args(event.args)
+        if event.link >= 0:
+            body += wire.flow(self._first_flow + event.link) if event.row >= 0 else self._launch_flows(event.link)
+        if event.row >= 0:
+            thread = self._tracks.thread(event.row)
+        elif event.phase in ("b", "n"):
+            thread = self._tracks.thread((event.pid, event.category or event.name, True))
+        else:
+            thread = self._thread(event.pid, event.tid)
+        self._pile.append(thread, event.start, event.duration, body)
+
+    def _sample(self, event: Event) -> None:
+        for series, value in event.args.items():
+            if isinstance(value, int | float) and abs(value) < 1e308:
+                self._samples.append((event.pid, f"{event.name} {series}".strip(), event.start, float(value)))
+
+
+def _pair(event: Event) -> object:
+    return (event.pid, event.tid) if event.phase in ("B", "E") else (event.pid, event.category, event.id)

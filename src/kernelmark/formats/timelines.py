@@ -1,0 +1,102 @@
+"""Writing a labelled trace as a timeline, in the format that the file's suffix names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.formats.chrome.writer import write_chrome
+from kernelmark.formats.drawing import Drawing
+from kernelmark.formats.merged import Clock, MergedJson, first_start
+from kernelmark.formats.output import StrPath, atomic_output, check_output
+from kernelmark.formats.perfetto.writer import Pftrace
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.progress import Progress, silent
+from kernelmark.model.trace import Trace
+from kernelmark.timeline.layout import Layout, lay_out
+from kernelmark.timeline.options import TimelineOptions
+
+_JSON = (".json", ".json.gz", ".json.zst")
+_NATIVE = (".pftrace", ".pftrace.gz")
+_DEFAULTS = TimelineOptions()
+
+
+class Written(NamedTuple):
+    events: int
+    """The GPU events that slimming kept."""
+    warnings: list[str]
+    """The writer's own."""
+
+
+def is_timeline(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith(_JSON + _NATIVE)
+
+
+def check_format(path: StrPath) -> None:
+    if not is_timeline(path):
+        raise KernelmarkError(
+            f"{path} has no suffix that names a timeline format. End it in .json, .json.gz, .json.zst or .pftrace."
+        )
+
+
+def write_timeline(
+    labelled: Labelled, path: StrPath, options: TimelineOptions = _DEFAULTS, *, progress: Progress = silent
+) -> Written:
+    check_format(path)
+    _protect(labelled.trace, path)
+    layout = lay_out(labelled, options)
+    if _is_native(path):
+        with atomic_output(path) as file:
+            drawing = Drawing(labelled, layout, progress, _stage(path))
+            # The source's own times, unless some are negative, which Perfetto would drop.
+            Pftrace(file).add(drawing, max(labelled.trace.origin_ns, -first_start(labelled.trace)))
+        return Written(_kept(layout), layout.warnings + drawing.warnings())
+    write_chrome(labelled, layout, path, progress=progress)
+    return Written(_kept(layout), layout.warnings)
+
+
+def write_merged(
+    ranks: Iterable[tuple[str, Labelled]],
+    path: StrPath,
+    options: TimelineOptions = _DEFAULTS,
+    *,
+    progress: Progress = silent,
+) -> Written:
+    """Put titled traces on one timeline, by their wall clocks. Given a generator, it holds one trace at a time."""
+    check_format(path)
+    events, warnings, clock = 0, [], Clock()
+    with atomic_output(path) as file:
+        writer = Pftrace(file) if _is_native(path) else MergedJson(file)
+        for title, labelled in ranks:
+            _protect(labelled.trace, path)
+            layout = lay_out(labelled, options)
+            drawing = Drawing(labelled, layout, progress, f"{_stage(path)}: {title}")
+            writer.add(drawing, clock.offset(labelled.trace, title), title)
+            events += _kept(layout)
+            warnings += layout.warnings + drawing.warnings()
+            del labelled, layout, drawing  # Before the generator reads the next.
+        if clock.zero is None:
+            raise KernelmarkError(f"{path} would hold no trace. Give at least one that can be read.")
+        if isinstance(writer, MergedJson):
+            writer.finish(clock.zero)
+    return Written(events, warnings + clock.warnings)
+
+
+def _protect(trace: Trace, path: StrPath) -> None:
+    check_output(path, [] if trace.source is None else [trace.source.path])
+
+
+def _is_native(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith(_NATIVE)
+
+
+def _stage(path: StrPath) -> str:
+    return f"Writing {os.path.basename(path)}"
+
+
+def _kept(layout: Layout) -> int:
+    return int(np.count_nonzero(layout.row >= 0))

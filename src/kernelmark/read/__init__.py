@@ -1,1 +1,0 @@
-"""Files in: traces become columns, and every source of labels becomes graphs."""

@@ -1,0 +1,132 @@
+"""What every report and comparison can do: print itself, and become data or a file."""
+
+from __future__ import annotations
+
+import abc
+import csv
+import dataclasses
+import io
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kernelmark.formats.output import StrPath, atomic_output, check_output
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.text import printable
+from kernelmark.render.blocks import Block, as_markdown, as_text
+from kernelmark.render.formats import FORMATS, format_for
+
+if TYPE_CHECKING:
+    import pandas
+
+DATA_VERSION = 1
+WIDTH_OF_FILES = 120
+
+Record = dict[str, Any]
+
+
+class Document(abc.ABC):
+    @abc.abstractmethod
+    def _blocks(self) -> list[Block]:
+        """What people read."""
+
+    @abc.abstractmethod
+    def _page(self) -> str: ...
+
+    @abc.abstractmethod
+    def _sections(self) -> dict[str, Callable[[], list[Record]]]:
+        """The tables that a data frame can hold, as flat records. "rows" is also the CSV."""
+
+    @abc.abstractmethod
+    def _inputs(self) -> Sequence[str]: ...
+
+    @abc.abstractmethod
+    def to_dict(self) -> Record:
+        """Everything, as the JSON has it."""
+
+    def to_frame(self, section: str = "rows") -> pandas.DataFrame:
+        """One table as a pandas data frame."""
+        sections = self._sections()
+        if section not in sections:
+            raise KernelmarkError(f"There is no section {section!r}. Choose one of: {', '.join(sections)}.")
+        try:
+            import pandas
+        except ImportError as error:
+            raise KernelmarkError("A data frame needs pandas. Run `pip install pandas`, or use to_dict().") from error
+        records = sections[section]()
+        return pandas.DataFrame(records, columns=None if records else ["label"])
+
+    def render(self, format: str = "table", *, width: int = WIDTH_OF_FILES) -> str:
+        """The text of one format: "table", "json", "csv", "md" or "html". `width` is the table's."""
+        if format == "table":
+            return as_text(self._blocks(), width) + "\n"
+        if format == "json":
+            return _as_json(self.to_dict())
+        if format == "csv":
+            return _as_csv(self._sections()["rows"]())
+        if format == "md":
+            return as_markdown(self._blocks()) + "\n"
+        if format == "html":
+            return self._page()
+        raise KernelmarkError(f"There is no format {format!r}. Choose one of: {', '.join(FORMATS)}.")
+
+    def save(self, path: StrPath, format: str | None = None) -> None:
+        """Write the format that the suffix picks: .txt, .json, .csv, .md or .html."""
+        check_output(path, self._inputs())
+        text = self.render(format_for(path, format))
+        with atomic_output(path) as file:
+            file.write(text.encode(errors="backslashreplace"))
+
+    def __str__(self) -> str:
+        return self._for_terminal()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _for_terminal(self, bold: Callable[[str], str] = str) -> str:
+        return as_text(self._blocks(), max(shutil.get_terminal_size((WIDTH_OF_FILES, 0)).columns, 40), bold)
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses as dicts, with a `path` spelled as its `label`."""
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    names = getattr(value, "__dataclass_fields__", None)
+    if names is None:
+        return value
+    record = {"label": "/".join(value.path)} if "path" in names else {}
+    for name in names:
+        if name != "path":
+            item = getattr(value, name)
+            record[name] = plain(item) if isinstance(item, list) or dataclasses.is_dataclass(item) else item
+    return record
+
+
+def _as_json(data: Record) -> str:
+    """A key a line, and a row a line: easy to read and to grep, and far quicker than indenting everything."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n  " + ",\n  ".join(map(encode, value)) + "\n ]"
+        return encode(value)
+
+    return "{\n" + ",\n".join(f" {encode(key)}: {spelled(value)}" for key, value in data.items()) + "\n}\n"
+
+
+def _as_csv(records: list[Record]) -> str:
+    def inert(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        text = printable(value)
+        # A spreadsheet would run these as formulas.
+        return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    out = io.StringIO()
+    header = list(records[0]) if records else ["label", "events", "sum_ns"]
+    csv.writer(out, lineterminator="\n").writerow(map(inert, header))
+    # Quoted, a name stays in one cell also where the spreadsheet splits at semicolons.
+    writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(inert, record.values()) for record in records)
+    return out.getvalue()

@@ -1,0 +1,183 @@
+"""The report on several ranks."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelmark.analyse.analysis import GraphCounts, Totals
+from kernelmark.analyse.grouping import KERNEL, PATH
+from kernelmark.analyse.spread import Spread, SpreadRow, Straggler, Summary
+from kernelmark.analyse.table import SHORT_TABLE
+from kernelmark.model.text import counted
+from kernelmark.render import grids
+from kernelmark.render.blocks import Block, Column, Grid, Heading, Sentence
+from kernelmark.render.document import DATA_VERSION, Document, Record, plain
+from kernelmark.render.names import short_kernel
+from kernelmark.render.report import View
+from kernelmark.render.units import Scale, count, percent, time
+
+_SHORT_LIST = 8
+
+
+@dataclass
+class LeftOut:
+    trace: str
+    reason: str
+
+
+class RanksReport(Document):
+    """Each label's spread across ranks, and the straggler."""
+
+    def __init__(self, summaries: list[Summary], view: View, unreadable: list[LeftOut], skipped: list[LeftOut]) -> None:
+        self._spread, self._view = Spread(summaries), view
+        self.by = view.by
+        self.ranks = self._spread.ranks
+        self.unit = self._spread.unit
+        """What the times of a row's spread are per: "step", "replay" or "trace"."""
+        self.unreadable, self.skipped = unreadable, skipped
+
+    @property
+    def gpu(self) -> Totals:
+        """The ranks' added up, except that the span is the longest: their clocks need not agree."""
+        each = [rank.gpu for rank in self.ranks]
+        sums = (sum(getattr(gpu, name) for gpu in each) for name in ("events", "sum_ns", "busy_ns"))
+        return Totals(next(sums), next(sums), next(sums), max(gpu.span_ns for gpu in each))
+
+    @property
+    def graphs(self) -> GraphCounts:
+        return GraphCounts(*map(sum, zip(*(vars(rank.graphs).values() for rank in self.ranks), strict=True)))
+
+    @cached_property
+    def rows(self) -> list[SpreadRow]:
+        rows = self._spread.rows(self._view.depth, self._view.top, bool(self._view.fold))
+        return [row for row in rows if not row.rest and (row.path or self.by != PATH)]
+
+    @cached_property
+    def straggler(self) -> Straggler | None:
+        return self._spread.straggler()
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        found = [f"A rank is left out: {each.reason}" for each in self.unreadable]
+        if self.skipped:
+            names = [os.path.basename(each.trace) for each in self.skipped]
+            listed = ", ".join(names[:_SHORT_LIST]) + ", ..." * (len(names) > _SHORT_LIST)
+            found.append(f"Skipped {counted(len(names), 'file')} with no rank's GPU work: {listed}.")
+        if repeated := [rank for rank, files in Counter(each.rank for each in self.ranks).items() if files > 1]:
+            found.append(f"Several files have rank {repeated[0]}. Each counts as a rank: name the files that you mean.")
+        return [*found, *dict.fromkeys(each for summary in self._spread.summaries for each in summary.warnings)]
+
+    @property
+    def finding(self) -> str:
+        """Who the straggler is, in a sentence or two."""
+        late, per = self.straggler, "" if self.unit == "trace" else f" per {self.unit}"
+        if late is None:
+            return "No rank stands out." if len(self.ranks) > 1 else "There is no other rank to compare with."
+        if late.cause == "unknown":
+            return (
+                f"The straggler is {late.name}: the others wait {time(late.peers_wait_ns)} longer{per} in collectives. "
+                "Its own trace does not show why; it may have started late."
+            )
+        doing = "computes" if late.cause == "computation" else "leaves its GPU idle"
+        text = f"The straggler is {late.name}: it {doing} {time(late.excess_ns)} longer{per} than the others"
+        if late.label:
+            text += f", most of all in {short_kernel(late.label) if self.by == KERNEL else late.label}"
+        if late.peers_wait_ns:
+            text += f". They wait {time(late.peers_wait_ns)} longer in collectives"
+        return text + (". Look at what its host does." if late.cause == "host" else ".")
+
+    def to_dict(self) -> Record:
+        return {
+            "kernelmark_report": DATA_VERSION,
+            "by": self.by,
+            "unit": self.unit,
+            "gpu": plain(self.gpu),
+            "graphs": plain(self.graphs),
+            "straggler": plain(self.straggler),
+            "ranks": plain(self.ranks),
+            "rows": [self._record(row) | {"by_rank_ns": row.by_rank_ns} for row in self.rows],
+            "unreadable": plain(self.unreadable),
+            "skipped": plain(self.skipped),
+            "warnings": self.warnings,
+        }
+
+    def _record(self, row: SpreadRow) -> Record:
+        kept = "events", "sum_ns", "min_ns", "median_ns", "max_ns", "slowest", "collective"
+        return {"label": row.label if row.path else grids.no_value(self.by), **{key: getattr(row, key) for key in kept}}
+
+    def _sections(self) -> dict[str, Callable[[], list[Record]]]:
+        names = [f"{rank.name} ns".replace(" ", "_") for rank in self.ranks]
+        return {
+            "rows": lambda: [self._record(row) | dict(zip(names, row.by_rank_ns, strict=True)) for row in self.rows],
+            "ranks": lambda: [
+                {key: value for key, value in plain(rank).items() if not isinstance(value, dict)} | plain(rank.gpu)
+                for rank in self.ranks
+            ],
+        }
+
+    def _inputs(self) -> Sequence[str]:
+        return [*(rank.trace for rank in self.ranks), *(each.trace for each in self.unreadable + self.skipped)]
+
+    def _page(self) -> str:
+        from kernelmark.render.html import ranks_page
+
+        return ranks_page(self)
+
+    def _blocks(self) -> list[Block]:
+        missing = f" ({len(self.unreadable):,} more unreadable)" if self.unreadable else ""
+        title = f"{counted(len(self.ranks), 'rank')}{missing}: {counted(self.gpu.events, 'GPU event')}"
+        return [Heading(title), Sentence(self.finding), *self._rank_blocks(), *self._row_blocks()]
+
+    @property
+    def _per(self) -> str:
+        return "in the whole trace" if self.unit == "trace" else f"per {self.unit} (mean)"
+
+    def _rank_blocks(self) -> list[Block]:
+        shown = list(zip(self.ranks, self._spread.repeats, strict=True))
+        late = self.straggler.name if self.straggler else None
+        if not self._view.full and len(shown) > _SHORT_LIST:
+            shown.sort(key=lambda each: (each[0].name != late, -each[0].computing_ns / each[1]))
+            shown = shown[: _SHORT_LIST - 2] + shown[-2:]
+        scale = Scale.reaching(max(rank.gpu.span_ns / repeats for rank, repeats in shown))
+        columns = [
+            Column(f"{self.unit}s", [count(repeats) * (self.unit != "trace") for _, repeats in shown], 1),
+            Column("computing", [scale(rank.computing_ns / repeats) for rank, repeats in shown]),
+            Column("only in collectives", [scale(rank.communication_ns / repeats) for rank, repeats in shown]),
+            Column("idle", [scale(rank.idle_ns / repeats) for rank, repeats in shown]),
+            Column("elapsed", [scale(rank.gpu.span_ns / repeats) for rank, repeats in shown]),
+            Column("", ["straggler" * (rank.name == late) for rank, _ in shown], left=True),
+        ]
+        hidden = len(self.ranks) - len(shown)
+        return [
+            Heading(f"Ranks: {scale.unit} {self._per}"),
+            Grid("rank", [rank.name for rank, _ in shown], columns),
+            *([Sentence(f"({hidden:,} more, between those that compute most and least)")] if hidden else []),
+        ]
+
+    def _row_blocks(self) -> list[Block]:
+        view = self._view
+        top = view.top or (None if view.full else SHORT_TABLE)
+        crowded = not view.full and self.by == PATH and len(self.rows) > SHORT_TABLE
+        rows = self._spread.rows(view.depth, top, crowded if view.fold is None else view.fold)
+        if not rows:
+            return []
+        lines = grids.outline_of(rows, self.by)
+        rows = [row for row, _, _ in lines]
+        scale = Scale.reaching(max(row.max_ns for row in rows))
+        columns = [
+            Column("min", [scale(row.min_ns) for row in rows]),
+            Column("median", [scale(row.median_ns) for row in rows], 1),
+            Column("max", [scale(row.max_ns) for row in rows]),
+            Column("spread", [percent(row.max_ns - row.min_ns, row.max_ns) for row in rows], 2),
+            Column(
+                "longest on",
+                [row.slowest + " (waits)" * row.collective if row.max_ns > row.min_ns else "" for row in rows],
+                left=True,
+            ),
+        ]
+        grid = Grid(grids.title_of(self.by), [line[1] for line in lines], columns, [line[2] for line in lines])
+        return [Heading(f"Across ranks: {scale.unit} {self._per}"), grid]

@@ -1,0 +1,96 @@
+"""`profile`: record a block of code, and get its labelled result."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from kernelmark.adapters import host
+from kernelmark.api.result import Result
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labelled import Labelled
+from kernelmark.record.recorder import MOST_EVENTS
+from kernelmark.runtime.recordings import RECORDERS
+from kernelmark.runtime.torch_traces import say_warnings
+from kernelmark.runtime.window import Plan, Window
+
+
+class Profile(Result):
+    """Records inside its `with` block, and is a `Result` afterwards."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._window: Window | None = None
+        self._result: Labelled | None = None
+        self._steps = 0
+        self._close_step: Callable[[], None] | None = None
+
+    def __enter__(self) -> Profile:
+        if self._window is not None:
+            raise KernelmarkError("This profile has been used already. Call km.profile() again for a new one.")
+        self._window = Window(self._plan, self._keep)
+        if self._plan.by_steps:
+            self._begin_step()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._window is not None:
+            self._window.close()
+        # What follows the last `step()` is no step, so its range is closed only once nothing records it.
+        with contextlib.suppress(RuntimeError):
+            self._end_step()
+
+    def step(self) -> None:
+        """Say that one step of the program is over, for `steps=`."""
+        if self._window is None or self._window.closed:
+            return
+        self._end_step()
+        self._steps += 1
+        self._window.step()
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._close_step = host.open_ranges((f"ProfilerStep#{self._steps}",))
+
+    def _end_step(self) -> None:
+        close, self._close_step = self._close_step, None
+        if close is not None:
+            close()
+
+    def _keep(self, labelled: Labelled) -> None:
+        self._result = labelled
+        say_warnings(labelled)
+
+    @property
+    def _labelled(self) -> Labelled:
+        if self._result is not None:
+            return self._result
+        if self._window is None or not self._window.closed:
+            raise KernelmarkError("The profile has no result yet. Ask for it after its `with` block.")
+        raise KernelmarkError(f"The profile has no result. {self._window.failure}") from self._window.failure
+
+
+def profile(
+    recorder: str = "cupti",
+    *,
+    skip: int = 0,
+    replays: int | None = None,
+    steps: int | None = None,
+    max_events: int = MOST_EVENTS,
+) -> Profile:
+    """Record the GPU work of a `with` block. Afterwards, call `report` or `export` on it.
+
+    recorder: "cupti" is exact and quick. "torch" uses torch.profiler, which adds CPU ops.
+    replays, steps: stop after this many graph replays, or this many calls of `step`.
+    skip: let this many pass first, in the same unit.
+    max_events: the CUPTI recorder drops and counts what comes after this many, which bounds its memory.
+    """
+    if recorder not in RECORDERS:
+        raise KernelmarkError(f'recorder is {recorder!r}. Use "cupti" or "torch".')
+    if replays is not None and steps is not None:
+        raise KernelmarkError("A profile counts replays or steps, not both. Leave one out.")
+    limits = {"skip": (skip, 0), "replays": (replays, 1), "steps": (steps, 1), "max_events": (max_events, 1)}
+    for name, (value, least) in limits.items():
+        if value is not None and (not isinstance(value, int) or value < least):
+            raise KernelmarkError(f"{name} is {value!r}. Use a whole number from {least} up.")
+    return Profile(Plan(recorder, skip, replays or steps, steps is not None, max_events))

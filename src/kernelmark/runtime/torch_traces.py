@@ -1,0 +1,110 @@
+"""Labelled timelines from the user's own torch.profiler."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelmark.adapters import host
+from kernelmark.api.result import Result
+from kernelmark.capture import launches
+from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.output import StrPath, atomic_output
+from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Trace
+from kernelmark.runtime.joining import join
+from kernelmark.timeline.options import TimelineOptions
+
+
+class _RawTrace:
+    """A profiler's own export. PyTorch writes it only once, and a timeline is rewritten from it, so it is kept."""
+
+    def __init__(self, profiler: Any) -> None:
+        folder = tempfile.mkdtemp(prefix="kernelmark-")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        self.path = Path(folder, "trace.json")
+        try:
+            profiler.export_chrome_trace(str(self.path))
+        except (RuntimeError, AssertionError, AttributeError) as error:
+            raise KernelmarkError(
+                f"torch.profiler gave no trace: {error} Export after the profiler has stopped. If the trace was "
+                "exported already, label that file: km.save_labels(labels), then km.load(trace, labels)."
+            ) from error
+        if not self.path.exists():
+            raise KernelmarkError(f"torch.profiler wrote nothing to {folder}. Set TMPDIR to a place with room.")
+
+
+def _remove(folder: str, creator: int) -> None:
+    if os.getpid() == creator:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _raw_trace(profiler: Any) -> _RawTrace:
+    if not hasattr(profiler, "export_chrome_trace"):
+        raise KernelmarkError(f"A torch.profiler.profile is needed here, not a {type(profiler).__name__}.")
+    # A scheduled profiler makes a new inner one for each cycle.
+    cycle = getattr(profiler, "profiler", None) or profiler
+    if "_kernelmark_trace" not in vars(cycle):
+        cycle._kernelmark_trace = _RawTrace(profiler)
+    raw: _RawTrace = cycle._kernelmark_trace
+    return raw
+
+
+def read_profiler(profiler: Any) -> Trace:
+    raw = _raw_trace(profiler)
+    trace = read_trace(raw.path)
+    trace.name = "torch.profiler's trace"
+    trace.arrival_order = True
+    weakref.finalize(trace, lambda kept: None, raw)
+    return trace
+
+
+def label_profiler(profiler: Any) -> Labelled:
+    return join(read_profiler(profiler), launches.under_torch_profiler, same_clock=False)
+
+
+def say_warnings(labelled: Labelled) -> None:
+    for message in labelled.warnings:
+        warn_once(message)
+
+
+def export_chrome_trace(profiler: Any, path: StrPath, *, lanes: str = "logical") -> Result:
+    """Write a stopped torch.profiler's trace with labels, in the format that the suffix names."""
+    labelled = label_profiler(profiler)
+    say_warnings(labelled)
+    result = Result(labelled)
+    result.export(path, lanes=lanes)
+    return result
+
+
+def trace_handler(folder: StrPath, *, suffix: str = ".json.gz", lanes: str = "logical") -> Callable[[Any], None]:
+    """For torch.profiler's `on_trace_ready`: writes each cycle's labelled trace to a new file in `folder`."""
+    TimelineOptions(lanes=lanes)
+
+    def write(profiler: Any) -> None:
+        rank = host.distributed_info().get("rank")
+        worker = f"{socket.gethostname()}_{os.getpid()}" if rank is None else f"rank{rank}"
+        stem = Path(folder, f"{worker}.{time.time_ns()}.pt.trace")
+        try:
+            export_chrome_trace(profiler, f"{stem}{suffix}", lanes=lanes)
+        except Exception as error:
+            warn_of_failure("Labelling a trace", error)
+            _keep_unlabelled(profiler, f"{stem}.json.gz")
+
+    return write
+
+
+def _keep_unlabelled(profiler: Any, path: str) -> None:
+    try:
+        with open(_raw_trace(profiler).path, "rb") as raw, atomic_output(path) as file:
+            shutil.copyfileobj(raw, file)
+    except Exception as error:
+        warn_of_failure("Saving the unlabelled trace", error)

@@ -1,0 +1,1 @@
+"""The rows and spans of a timeline, in no file format."""

@@ -1,0 +1,256 @@
+"""Where everything goes on a timeline, whatever the file format. No time is ever changed.
+
+Each GPU gets a row of replays, and then, for each lane, a row of scopes above the rows of its kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelmark.model.arrays import changes, distinct, split_by
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Ints, Track
+from kernelmark.timeline.intervals import levels, nesting_levels
+from kernelmark.timeline.lanes import Kind, Lane, Lanes
+from kernelmark.timeline.options import TimelineOptions
+from kernelmark.timeline.rows import Part, Place, Row, Rows
+from kernelmark.timeline.slim import PYTHON_FRAME, Window, few_replays
+from kernelmark.timeline.spans import REPLAY_CATEGORY, ScopeTree, SpanKind, Spans
+
+BATCH_EVENTS = 1 << 16
+"""Events are laid out about this many at a time, which bounds the working memory."""
+TAIL_NS = 2000
+"""Dependent kernels overlap a little. Only an overlap beyond a kernel's tail shows that two run side by side."""
+
+
+class Bystander(NamedTuple):
+    """A slice that the profiler drew on a stream's track, other than a GPU event: say, a `record_function` range."""
+
+    pid: int | str
+    tid: int | str
+    start: int
+    duration: int
+    identity: tuple[object, int]
+    """Its name in any form, and its "External id" or -1. With an id, equal for a range's copies on several streams."""
+
+
+class Placed(NamedTuple):
+    bystander: int
+    """Its position in the list that was given."""
+    row: int
+    start: int
+    duration: int
+
+
+class Layout:
+    """All times are nanoseconds after `Trace.origin_ns`."""
+
+    def __init__(self, labelled: Labelled, options: TimelineOptions) -> None:
+        self.options = options
+        self.header: dict[str, Any] = {"cudaGraphInlineAnnotated": True} if options.pytorch_marks else {}
+        """Top-level keys to add."""
+        self.warnings: list[str] = []
+        self.window: Window | None = None
+        self.span_kinds: list[SpanKind] = []
+        self.row: Ints = np.full(len(labelled.trace.gpu), -1, np.int32)
+        """Per GPU event, an index into `rows`; -1 where slimming leaves it out."""
+        self._labelled = labelled
+        self._places: dict[Place, int] = {}
+        self._lanes = Lanes(labelled, options)
+        self._scopes = ScopeTree(labelled.attribution.table, self.span_kinds)
+        self._emptied: set[int] = set()
+        self._replay_start, self._replay_end, replay_track = _replay_extents(labelled)
+        self.batches = self._place_events()
+        """The timed GPU events that are kept, by start time."""
+        self._replay_spans = self._place_replays(replay_track)
+        fixed_numbers = options.lanes == "none" or options.default_stream is not None
+        self._row_maker = Rows(labelled.trace, self._lanes.found, fixed_numbers=fixed_numbers)
+        self.rows: list[Row] = self._row_maker.make(list(self._places))
+        """Every row holds something. `place_bystanders` adds to these."""
+        self.streams = {(track.pid, track.tid) for track in labelled.trace.tracks if _on_gpu(track)}
+        """The hardware's tracks, as (pid, tid). The source's titles for them give way to those of `rows`."""
+
+    def keeps(self, category: object, start: int | None, duration: int = 0) -> bool:
+        """Whether slimming keeps an event that is no GPU event. Metadata and what has no time pass `start` as None."""
+        if category == PYTHON_FRAME and not self.options.python_frames:
+            return False
+        return self.window is None or start is None or self.window.holds(start, duration)
+
+    def spans(self) -> Iterator[Spans]:
+        """The replays' spans and then the scopes', made a batch at a time."""
+        if len(self._replay_spans.row):
+            yield self._replay_spans
+        gpu, label = self._labelled.trace.gpu, self._labelled.attribution.label
+        above = np.array([self._places.get(_scopes_above(place), -1) for place in self._places], np.int32)
+        for batch in self.batches:
+            events = batch[above[self.row[batch]] >= 0]
+            events = events[np.argsort(above[self.row[events]], kind="stable")]
+            if (self._scopes.leaf[label[events]] >= 0).any():
+                start = gpu.start[events].astype(np.int64)
+                row, replay = above[self.row[events]], self._labelled.replay[events]
+                yield self._scopes.spans(row, replay, label[events], start, start + gpu.duration[events])
+
+    def place_bystanders(self, bystanders: Sequence[Bystander]) -> list[Placed]:
+        """Rows for all the bystanders, to be called once. On any row they come by start time, outer ones first.
+
+        Left among the kernels they would be dropped for overlapping, or keep a deserted stream on screen. Where graph
+        work left its streams, the copies of one range become one slice.
+        """
+        tracks = self._labelled.trace.tracks
+        emptied = {(tracks[track].pid, tracks[track].tid) for track in self._emptied}
+        shown = set(self._lanes.found)
+        homes: dict[Place, list[Placed]] = {}
+        latest: dict[tuple[Place, object], int] = {}
+        seen = set()
+        for index in sorted(range(len(bystanders)), key=lambda index: bystanders[index].start):
+            pid, tid, start, duration, identity = bystanders[index]
+            lane = Lane(pid, Kind.HARDWARE, tid)
+            stays = lane in shown and (pid, tid) not in emptied
+            home = Place(pid, lane if stays else None, Part.RANGES)
+            slices = homes.setdefault(home, [])
+            twin = latest.get((home, identity)) if identity[1] > 0 and (pid, tid) in emptied else None
+            if twin is not None and (identity, pid, tid) not in seen:
+                longest = max(slices[twin].duration, start + duration - slices[twin].start)
+                slices[twin] = slices[twin]._replace(duration=longest)
+            else:
+                latest[home, identity] = len(slices)
+                slices.append(Placed(index, -1, start, max(duration, 0)))
+            seen.add((identity, pid, tid))
+        placed = []
+        for home, slices in homes.items():
+            slices.sort(key=lambda found: (found.start, -found.duration))
+            begin, length = np.array([found[2:] for found in slices], np.int64).T
+            for found, level in zip(slices, nesting_levels(begin, begin + length).tolist(), strict=True):
+                placed.append(found._replace(row=self._number(home._replace(level=level))))
+        self.rows += self._row_maker.make(list(self._places)[len(self.rows) :])
+        return placed
+
+    def _number(self, place: Place) -> int:
+        return self._places.setdefault(place, len(self._places))
+
+    def _place_events(self) -> list[Ints]:
+        gpu = self._labelled.trace.gpu
+        kept = np.ones(len(gpu), np.bool_)
+        if self.options.replays is not None:
+            chosen = few_replays(self._labelled, self.options.replays, self._replay_start, self._replay_end)
+            if chosen is None:
+                self.warnings.append(f"{self._labelled.trace.name} has no graph replay to slim it to, so all is kept.")
+            else:
+                self.window, kept = chosen
+        order = np.argsort(gpu.start, kind="stable").astype(np.int32)
+        batches = list(self._cut(order[(kept & gpu.timed)[order]]))
+        for batch in batches:
+            self._place_batch(batch)
+        if len(untimed := np.flatnonzero(kept & ~gpu.timed)):
+            lanes = [self._lanes.found[lane] for lane in self._lanes.assign(untimed)[0].tolist()]
+            self.row[untimed] = [self._number(Place(lane.pid, lane, Part.KERNELS)) for lane in lanes]
+        return batches
+
+    def _cut(self, order: Ints) -> Iterator[Ints]:
+        """Split events sorted by start at moments when no event and no replay is running."""
+        gpu, size = self._labelled.trace.gpu, BATCH_EVENTS
+        replay_end = np.append(self._replay_end, np.iinfo(np.int64).min)
+        while len(order) > size:
+            head = order[:size]
+            start = gpu.start[head].astype(np.int64)
+            end = np.maximum(start + gpu.duration[head], replay_end[self._labelled.replay[head]])
+            quiet = np.flatnonzero(start[1:] >= np.maximum.accumulate(end)[:-1])
+            if len(quiet):
+                yield order[: quiet[-1] + 1]
+                order, size = order[quiet[-1] + 1 :], BATCH_EVENTS
+            else:
+                size *= 2
+        if len(order):
+            yield order
+
+    def _place_batch(self, events: Ints) -> None:
+        labelled = self._labelled
+        lanes, strand = self._lanes.assign(events)
+        start = labelled.trace.gpu.start[events].astype(np.int64)
+        end = start + labelled.trace.gpu.duration[events]
+        replay = labelled.replay[events]
+        scoped = self._scopes.leaf[labelled.attribution.label[events]] >= 0
+        if self.options.lanes == "logical":
+            self._emptied.update(np.unique(labelled.trace.gpu.track[events[replay >= 0]]).tolist())
+        for on_lane in split_by(np.arange(len(lanes)), lanes):
+            lane = self._lanes.found[lanes[on_lane[0]]]
+            tiers = np.zeros(len(on_lane), np.int64)
+            if lane.kind is not Kind.HARDWARE and not self.options.pytorch_marks:
+                tiers = _tiers(start[on_lane], end[on_lane], replay[on_lane], strand[on_lane])
+            for on_tier in split_by(np.arange(len(tiers)), tiers):
+                place = Place(lane.pid, lane, Part.KERNELS, int(tiers[on_tier[0]]))
+                chosen = on_lane[on_tier]
+                self.row[events[chosen]] = self._rows_by_level(place, start[chosen], end[chosen])
+                if scoped[chosen].any():
+                    self._number(_scopes_above(place))
+
+    def _rows_by_level(self, place: Place, start: Ints, end: Ints) -> Ints:
+        level = levels(start, end)
+        rows = [self._number(place._replace(level=number)) for number in range(int(level.max()) + 1)]
+        return np.array(rows, np.int32)[level]
+
+    def _place_replays(self, track: Ints) -> Spans:
+        labelled = self._labelled
+        kept = np.zeros(len(labelled.replays) + 1, np.bool_)
+        for batch in self.batches:
+            kept[labelled.replay[batch]] = True
+        chosen = np.flatnonzero(kept[:-1])
+        chosen = chosen[np.argsort(self._replay_start[chosen], kind="stable")]
+        start, end = self._replay_start[chosen], self._replay_end[chosen]
+        pids = list(dict.fromkeys(found.pid for found in labelled.trace.tracks))
+        device = np.array([pids.index(found.pid) for found in labelled.trace.tracks], np.int64)[track[chosen]]
+        row = np.zeros(len(chosen), np.int32)
+        for same in split_by(np.arange(len(device)), device):
+            row[same] = self._rows_by_level(Place(pids[device[same[0]]], None, Part.REPLAYS), start[same], end[same])
+        kind = len(self.span_kinds) + 2 * labelled.replays.group[chosen].astype(np.int64)
+        for name in labelled.replays.group_names:
+            self.span_kinds.append(SpanKind(REPLAY_CATEGORY, f"{name} (partial)", {"graph": name, "whole": False}))
+            self.span_kinds.append(SpanKind(REPLAY_CATEGORY, name, {"graph": name, "whole": True}))
+        return Spans(row, start, end - start, kind + labelled.replays.whole[chosen])
+
+
+def lay_out(labelled: Labelled, options: TimelineOptions) -> Layout:
+    return Layout(labelled, options)
+
+
+def _on_gpu(track: Track) -> bool:
+    return track.device is not None or track.stream is not None
+
+
+def _scopes_above(place: Place) -> Place:
+    return place._replace(part=Part.SCOPES, level=0)
+
+
+def _replay_extents(labelled: Labelled) -> tuple[Ints, Ints, Ints]:
+    """Each replay's start, end and one of its tracks. One with no timed event starts after it ends."""
+    gpu, count = labelled.trace.gpu, len(labelled.replays)
+    start, end = np.full(count, np.iinfo(np.int64).max), np.full(count, np.iinfo(np.int64).min)
+    track = np.zeros(count, np.int64)
+    for offset in range(0, len(gpu), BATCH_EVENTS):
+        part = slice(offset, offset + BATCH_EVENTS)
+        events = offset + np.flatnonzero((labelled.replay[part] >= 0) & (gpu.duration[part] >= 0))
+        if len(events):
+            runs = np.flatnonzero(changes(labelled.replay[events]))
+            replay, begin = labelled.replay[events[runs]], gpu.start[events].astype(np.int64)
+            np.minimum.at(start, replay, np.minimum.reduceat(begin, runs))
+            np.maximum.at(end, replay, np.maximum.reduceat(begin + gpu.duration[events], runs))
+            track[replay] = gpu.track[events[runs]]
+    return start, end, track
+
+
+def _tiers(start: Ints, end: Ints, replay: Ints, strand: Ints) -> Ints:
+    """Deal one lane's strands to tiers, so that parallel branches and parallel replays do not mix their scopes."""
+    body_end = end - np.minimum((end - start) // 2, TAIL_NS)
+    side_by_side = np.append(False, start[1:] < np.maximum.accumulate(body_end)[:-1]) & changes(replay, strand)
+    if not side_by_side.any():
+        return np.zeros(len(start), np.int64)
+    first, unit = distinct(replay, np.where(np.isin(replay, replay[side_by_side]), strand, 0))
+    unit_end = body_end[first]
+    np.maximum.at(unit_end, unit, body_end)
+    by_start = np.argsort(first)
+    tier = np.empty(len(first), np.int64)
+    tier[by_start] = levels(start[first[by_start]], unit_end[by_start])
+    return tier[unit]

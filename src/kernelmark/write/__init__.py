@@ -1,1 +1,0 @@
-"""Timelines out: Chrome JSON and Perfetto."""

@@ -1,0 +1,76 @@
+import codecs
+import gzip
+import os
+import pickle
+import struct
+
+import pytest
+import zstandard
+
+from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.stream import open_stream, read_bytes
+from kernelmark.model.errors import KernelmarkError
+from tests.formats.traces import document, event, saved
+
+TEXT = '{"name": "größe 😀", "n": [%s]}' % ", ".join(map(str, range(200)))  # noqa: UP031
+DATA = TEXT.encode()
+SPELLINGS = {
+    "plain": DATA,
+    "bom": codecs.BOM_UTF8 + DATA,
+    "utf-16": TEXT.encode("utf-16"),
+    "utf-16-be with a mark": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    "utf-16-le": TEXT.encode("utf-16-le"),
+    "utf-16-be": TEXT.encode("utf-16-be"),
+    "utf-32": TEXT.encode("utf-32"),
+    "gzip": gzip.compress(DATA),
+    "gzip twice": gzip.compress(gzip.compress(DATA)),
+    "gzip members": gzip.compress(DATA[:12]) + gzip.compress(b"") + gzip.compress(DATA[12:]),
+    "gzip padded": gzip.compress(DATA) + bytes(100),
+    "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
+    "zstd": zstandard.compress(DATA),
+    "zstd frames": zstandard.compress(DATA[:12]) + zstandard.compress(DATA[12:]),
+    "zstd after a skippable frame": struct.pack("<III", 0x184D2A50, 4, 0) + zstandard.compress(DATA),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("block_bytes", [1, 7, 1 << 20])
+def test_content_decides_the_format(tmp_path, spelling, block_bytes):
+    with open_stream(saved(tmp_path, SPELLINGS[spelling], "x.txt"), block_bytes) as stream:
+        assert b"".join(stream) == DATA
+    assert stream.fault is None
+
+
+def test_binary_content_is_left_alone(tmp_path):
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        content = pickle.dumps({1 << 33: [{"name": "é"}]}, protocol)
+        assert read_bytes(saved(tmp_path, gzip.compress(content))) == content
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress])
+def test_blocks_stay_small_however_well_the_file_packs(tmp_path, pack):
+    path = saved(tmp_path, pack(b" " * (8 << 20)))
+    with open_stream(path, 1 << 16) as stream:
+        assert max(map(len, stream)) <= 1 << 16
+    with pytest.raises(KernelmarkError, match="limit of 1 MiB"):
+        read_bytes(path, limit=1 << 20)
+
+
+def test_a_whole_file_must_unpack_whole(tmp_path):
+    with pytest.raises(KernelmarkError, match="cut short"):
+        read_bytes(saved(tmp_path, gzip.compress(DATA)[:-20]))
+
+
+def test_a_wrong_checksum_is_reported(tmp_path):
+    packed = bytearray(gzip.compress(document([event(at=n) for n in range(50)])))
+    packed[-6] ^= 1
+    trace = read_trace(saved(tmp_path, bytes(packed)), block_bytes=1000)
+    assert trace.partial
+    assert "gzip data is corrupt" in trace.warnings[0]
+
+
+def test_a_cut_zstd_file_gives_its_whole_events(tmp_path):
+    packed = zstandard.compress(document([event(os.urandom(40).hex().encode(), n) for n in range(2000)]))
+    trace = read_trace(saved(tmp_path, packed[: len(packed) * 3 // 4]))
+    assert trace.partial
+    assert 1000 < len(trace.gpu) < 2000

@@ -1,0 +1,205 @@
+"""The pages, as Chromium shows them."""
+
+import json
+import shutil
+
+import pytest
+
+from kernelmark.api.result import Result, diff, load
+from kernelmark.model.labelled import Label
+from kernelmark.model.labels import Graph, Node
+from tests.support.environment import RECORDINGS, missing, need_module
+from tests.support.timelines import Kernel, labelled_from
+
+FLAGS = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
+NO_HOSTS = "--host-resolver-rules=MAP * ~NOTFOUND"
+HOSTILE = "<img src=x onerror=document.title='hit'><!--<script>{{script}}&amp;\"'\u202e\x1b"
+HOSTILE_SHOWN = HOSTILE.replace("\u202e", "\\u202e").replace("\x1b", "\\x1b")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (chromium := shutil.which("chromium")) is None:
+        missing("chromium is not on PATH")
+    with need_module("playwright.sync_api").sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium, args=[*FLAGS, NO_HOSTS])
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a document's page. The test fails if the page logs anything, throws, or asks for anything."""
+    troubles, pages = [], []
+
+    def open_page(document, **options):
+        path = tmp_path / "page.html"
+        if document is not None:
+            document.save(path)
+        page = browser.new_page(**options)
+        pages.append(page)
+        page.on("pageerror", troubles.append)
+        page.on("console", lambda message: troubles.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert troubles == []
+
+
+def recording(name):
+    return load(RECORDINGS / f"{name}.trace.json.gz", RECORDINGS / f"{name}.labels.json.gz")
+
+
+def forked(slow_ns=6000, name="kernel", scope="mlp"):
+    """`net/attn` runs beside the longer `net/mlp`, and `head` follows both."""
+    kernels = []
+    for replay in range(3):
+        start = 100_000 * replay
+        kernels += [
+            Kernel(start, 2000, Label(("net", "attn"), lane="side"), replay, node=0, stream=8),
+            Kernel(start, slow_ns, Label(("net", scope), stream=0), replay, node=1, name=name),
+            Kernel(start + slow_ns, 2000, Label(("head",), stream=0), replay, node=2),
+        ]
+    return Result(labelled_from(kernels, Graph("step", [Node("kernel", "kernel")] * 3, [(0, 2), (1, 2)])))
+
+
+def table(page):
+    return page.evaluate("[...byId('table').tBodies[0].rows].map(row => [...row.cells].map(cell => cell.textContent))")
+
+
+def names(page):
+    return [row[0] for row in table(page)]
+
+
+def point_at(page, canvas, share, y):
+    page.locator(canvas).scroll_into_view_if_needed()
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    box = page.locator(canvas).bounding_box()
+    page.mouse.move(box["x"] + share * box["width"], box["y"] + y)
+
+
+def test_findings_come_first_and_need_no_script(show):
+    report = recording("llama_infer").report()
+    page = show(report, java_script_enabled=False)
+    assert page.locator("section").first.locator("li").all_text_contents() == [each.text for each in report.findings]
+
+
+def test_the_table_has_the_reports_numbers_and_sorts_searches_and_closes(show):
+    page = show(forked().report())
+    assert [row[:3] for row in table(page)] == [
+        ["net", "80.0%", "8.00"],
+        ["mlp", "60.0%", "6.00"],
+        ["attn", "20.0%", "2.00"],
+        ["head", "20.0%", "2.00"],
+    ]
+    page.click("th button:text('share')")
+    assert names(page) == ["head", "net", "attn", "mlp"]
+    page.click("button.twisty")
+    assert names(page) == ["head", "net"]
+    page.fill("#search", "NET ml")
+    assert names(page) == ["net/mlp"]
+    page.fill("#search", "")
+    page.click("#groupings button:text('kernel')")
+    assert [row[:3] for row in table(page)] == [["kernel", "100.0%", "10.00"]]
+
+
+def test_the_icicle_zooms_and_lights_that_scopes_kernels(show):
+    page = show(forked().report())
+    point_at(page, "#icicle", 0.7, 40)
+    assert page.text_content("#tip b") == "net/attn"
+    page.mouse.down()
+    page.mouse.up()
+    assert page.locator("#crumbs button").all_text_contents() == ["All", "net", "attn"]
+    assert page.evaluate("charts.timeline.lit") == [True, False, False]
+    assert page.text_content("tr.picked .name") == "attn"
+    page.click("#crumbs button")
+    assert page.evaluate("charts.timeline.lit") is None
+
+
+def test_the_timeline_marks_the_critical_path_and_zooms(show):
+    page = show(forked().report())
+    assert page.text_content("#replay-note") == "2 of 3 kernels are on the critical path."
+    rows = page.evaluate("charts.timeline.rows.filter(row => row.events).map(row => row.y)")
+    told = []
+    for y in rows:
+        point_at(page, "#timeline", 0.2, y + 5)
+        told.append((page.text_content("#tip b"), page.locator("#tip span").last.text_content()))
+    assert sorted(told) == [("net/attn", "off it"), ("net/mlp", "on it")]
+    column = page.evaluate("[...byId('timeline').getContext('2d').getImageData(200, 0, 1, 300).data]")
+    underlined = [column[4 * (y + 27) : 4 * (y + 28)] for y in rows]
+    assert [pixel == [0xD9, 0x48, 0x0F, 255] for pixel in underlined] == [tip == "on it" for _, tip in told]
+    page.click("#zoom-in")
+    assert page.evaluate("[charts.timeline.from, charts.timeline.to]") == [2000, 6000]
+
+
+def test_each_graph_has_its_own_view(show):
+    report = recording("batch_sizes").report()
+    page = show(report)
+    assert page.locator("#views option").all_text_contents() == [each.name for each in report.tables]
+    page.select_option("#views", index=2)
+    assert names(page)[0] == report.tables[2].rows[0].label
+
+
+def test_the_theme_follows_the_system_and_the_button_and_a_narrow_window_does_not_overflow(show):
+    page = show(recording("resnet18_train").report(), color_scheme="dark", viewport={"width": 360, "height": 700})
+    brightness = "Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"
+    assert page.evaluate(brightness) < 50
+    page.click("#theme")
+    assert page.evaluate(brightness) > 200
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_hostile_names_stay_text(show):
+    before, after = forked(), forked(9000, name=f"</script>{HOSTILE}", scope=HOSTILE)
+    after._labelled.trace.name = HOSTILE
+    after._labelled.warnings.append(HOSTILE)
+    for document in after.report(), diff(before, after, fail_above=1):
+        page = show(document)
+        assert HOSTILE_SHOWN in names(page)
+        assert HOSTILE_SHOWN in page.title()
+        assert page.text_content(".warnings li") == HOSTILE_SHOWN
+        point_at(page, "#icicle", 0.1, 40)
+        assert page.text_content("#tip b") == f"net/{HOSTILE_SHOWN}"
+        assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    assert "</script><img" in page.text_content("#view-details")
+
+
+def test_a_comparison_names_the_regression(show):
+    page = show(diff(forked(), forked(9000), fail_above=10))
+    assert page.text_content(".verdict b") == "Failed."
+    assert ["mlp", "+3.00", "+50.0%", "6.00", "9.00"] in [row[:5] for row in table(page)]
+    assert show(diff(forked(), forked(), fail_above=10)).text_content(".verdict b") == "Passed."
+
+
+def test_ranks_have_a_bar_each(show, cli, tmp_path):
+    traces = [RECORDINGS / f"nccl_rank{rank}.trace.json.gz" for rank in (0, 1)]
+    labels = RECORDINGS / "nccl_rank0.labels.json.gz"
+    assert cli("report", *traces, "-a", labels, "--jobs", 1, "-o", tmp_path / "page.html").status == 0
+    page = show(None)
+    assert page.locator(".stack").count() == 2
+    assert names(page)[0] == "all_reduce"
+
+
+def test_a_trace_without_labels_opens_on_its_kernels_and_one_without_kernels_opens(show, tmp_path):
+    page = show(load(RECORDINGS / "nccl_rank0.trace.json.gz").report())
+    assert names(page)[0].startswith("ncclDevKernel_AllReduce")
+    event = {"ph": "X", "cat": "cpu_op", "name": "aten::add", "pid": 1, "tid": 1, "ts": 1, "dur": 1}
+    (tmp_path / "empty.json").write_text(json.dumps([event]))
+    page = show(load(tmp_path / "empty.json").report())
+    assert page.text_content(".figures dd") == "0"
+    assert page.is_hidden("#charts")
+
+
+def test_a_huge_tree_puts_only_a_page_of_rows_in_the_document(show):
+    kernels = [Kernel(10 * index, 5, f"net/scope{index}") for index in range(3000)]
+    page = show(Result(labelled_from(kernels)).report(fold=False))
+    assert len(table(page)) == 100
+    assert page.evaluate("charts.icicle.boxes.length") < 10
+    page.click("#more")
+    assert len(table(page)) == 500
+    page.fill("#search", "scope2999")
+    assert names(page) == ["net/scope2999"]
