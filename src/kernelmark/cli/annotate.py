@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
-
 import click
 
 from kernelmark.cli.outputs import tidy_when_stopped
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
 from kernelmark.formats.output import check_output
+from kernelmark.formats.suffixes import check_timeline_name, how_to_open, split_name
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.timeline.options import LANES, LARGEST_STREAM, TimelineOptions
@@ -61,7 +59,7 @@ def command(
 ) -> None:
     """Write TRACE as a timeline in which the kernels of graph replays have their names."""
     from kernelmark.api.loading import load
-    from kernelmark.formats.timelines import Written, check_format, write_timeline
+    from kernelmark.formats.timelines import Written, write_timeline
     from kernelmark.match.coverage import coverage
 
     if lanes == "none" and default_stream is not None:
@@ -69,9 +67,8 @@ def command(
     options = TimelineOptions(lanes, default_stream, replays, python_frames=not no_python_frames)
     output = default_output(trace) if output is None else output
     check_output(output, filter(None, [trace, labels]), overwrite=force)
-    page = output.lower().endswith((".html", ".htm"))
-    if not page:
-        check_format(output)
+    check_timeline_name(output, or_page=True)
+    page = split_name(output).is_page
     with tidy_when_stopped(), progress_bar() as progress:
         labelled = load(trace, labels, progress=progress)
         total = len(labelled.trace.gpu)
@@ -87,22 +84,13 @@ def command(
         say(covered.sentence + " Give the capture's labels with -a." * ("no_labels" in covered.unlabelled))
     events = ("" if written.events == total else f"{written.events:,} of ") + counted(total, "GPU event")
     share = f", {_percent(covered.share)} of graph time labelled" if len(labelled.replays) else ""
-    say(f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. {_viewer(output, page)}")
-
-
-def _viewer(output: str, page: bool) -> str:
-    if page:
-        return "Open it in a browser."
-    unpack = "Unpack it with `zstd -d` and open" if output.lower().endswith(".zst") else "Open"
-    return f"{unpack} it at https://ui.perfetto.dev"
+    say(f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. {how_to_open(output)}")
 
 
 def default_output(trace: str) -> str:
     """As PyTorch's joiner named it. A compressed trace gives a gzipped timeline, which Perfetto opens as it is."""
-    path = Path(trace)
-    stem = re.sub(r"(\.json)?(\.gz|\.zst)?$", "", path.name, flags=re.IGNORECASE)
-    packed = ".gz" if path.suffix.lower() in (".gz", ".zst") else ""
-    return str(path.parent / f"{stem}.annotated.json{packed}")
+    name = split_name(trace)
+    return f"{name.stem}.annotated.json{'.gz' if name.compression else ''}"
 
 
 def _percent(share: float) -> str:

@@ -88,10 +88,10 @@ def _one(trace: str, labels: str | None, view: View) -> Report:
 
 
 def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool) -> None:
-    from kernelmark.formats.timelines import check_format
+    from kernelmark.formats.suffixes import check_timeline_name
 
     check_output(merge, inputs, overwrite=force)
-    check_format(merge)
+    check_timeline_name(merge)
     if output and os.path.realpath(output) == os.path.realpath(merge):
         raise KernelmarkError(f"{merge} is named for both the report and the timeline. Give each its own name.")
 

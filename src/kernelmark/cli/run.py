@@ -53,15 +53,14 @@ def command(
 
     The table goes to stderr. The program's own output and exit status are as without kernelmark.
     """
-    from kernelmark.formats.timelines import check_format
+    from kernelmark.formats.suffixes import check_timeline_name
     from kernelmark.runtime.run.settings import Settings, become
 
     if not is_module and not os.path.exists(program):
         raise KernelmarkError(f"{program} does not exist. Give the path of a Python script, or -m and a module's name.")
     if output is not None:
         check_output(output, [program], overwrite=force)
-        if not output.lower().endswith(".html"):
-            check_format(output)
+        check_timeline_name(output, or_page=True)
     if skip is None:
         skip = 0 if signal else _WARM_UP_REPLAYS
     path = os.path.abspath(output or _DEFAULT_OUTPUT)

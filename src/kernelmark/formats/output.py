@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from kernelmark.formats.suffixes import StrPath as StrPath
+from kernelmark.formats.suffixes import split_name
 from kernelmark.model.errors import KernelmarkError
-
-StrPath = str | os.PathLike[str]
 
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = (), *, overwrite: bool = True) -> None:
@@ -31,9 +31,8 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = (), *, overwrite: bo
 def atomic_output(path: StrPath) -> Iterator[IO[bytes]]:
     """A binary file that appears at `path` only once it is whole. `.gz` and `.zst` are compressed."""
     check_output(path)
-    suffix = Path(path).suffix.lower()
     try:
-        with _whole_or_absent(Path(path)) as raw, _compressed(raw, suffix) as file:
+        with _whole_or_absent(Path(path)) as raw, _compressed(raw, split_name(path).compression) as file:
             yield file
     except OSError as error:
         cause = error.strerror or str(error)
@@ -58,12 +57,12 @@ def _whole_or_absent(target: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def _compressed(raw: IO[bytes], suffix: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    if suffix == ".gz":
+def _compressed(raw: IO[bytes], compression: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if compression == "gzip":
         from isal import igzip
 
         return cast("IO[bytes]", igzip.IGzipFile("", "wb", 1, raw, mtime=0))  # type: ignore[no-untyped-call]
-    if suffix == ".zst":
+    if compression == "zstd":
         import zstandard
 
         return zstandard.ZstdCompressor(level=3).stream_writer(raw, closefd=False)

@@ -13,6 +13,7 @@ from kernelmark.formats.drawing import Drawing
 from kernelmark.formats.merged import Clock, MergedJson, first_start
 from kernelmark.formats.output import StrPath, atomic_output, check_output
 from kernelmark.formats.perfetto.writer import Pftrace
+from kernelmark.formats.suffixes import check_timeline_name, split_name
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress, silent
@@ -20,8 +21,6 @@ from kernelmark.model.trace import Trace
 from kernelmark.timeline.layout import Layout, lay_out
 from kernelmark.timeline.options import TimelineOptions
 
-_JSON = (".json", ".json.gz", ".json.zst")
-_NATIVE = (".pftrace", ".pftrace.gz")
 _DEFAULTS = TimelineOptions()
 
 
@@ -32,21 +31,10 @@ class Written(NamedTuple):
     """The writer's own."""
 
 
-def is_timeline(path: StrPath) -> bool:
-    return os.fspath(path).lower().endswith(_JSON + _NATIVE)
-
-
-def check_format(path: StrPath) -> None:
-    if not is_timeline(path):
-        raise KernelmarkError(
-            f"{path} has no suffix that names a timeline format. End it in .json, .json.gz, .json.zst or .pftrace."
-        )
-
-
 def write_timeline(
     labelled: Labelled, path: StrPath, options: TimelineOptions = _DEFAULTS, *, progress: Progress = silent
 ) -> Written:
-    check_format(path)
+    check_timeline_name(path)
     _protect(labelled.trace, path)
     layout = lay_out(labelled, options)
     if _is_native(path):
@@ -67,7 +55,7 @@ def write_merged(
     progress: Progress = silent,
 ) -> Written:
     """Put titled traces on one timeline, by their wall clocks. Given a generator, it holds one trace at a time."""
-    check_format(path)
+    check_timeline_name(path)
     events, warnings, clock = 0, [], Clock()
     with atomic_output(path) as file:
         writer = Pftrace(file) if _is_native(path) else MergedJson(file)
@@ -91,7 +79,7 @@ def _protect(trace: Trace, path: StrPath) -> None:
 
 
 def _is_native(path: StrPath) -> bool:
-    return os.fspath(path).lower().endswith(_NATIVE)
+    return split_name(path).format == "pftrace"
 
 
 def _stage(path: StrPath) -> str:
