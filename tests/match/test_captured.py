@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
+from kernelmark.analyse.coverage import coverage
 from kernelmark.api import loading as pipeline
 from kernelmark.match.captured import labels_from_capture
-from kernelmark.match.coverage import coverage
 from kernelmark.match.join import label_trace
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import Node

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelmark.match.coverage import coverage
+from kernelmark.analyse.coverage import coverage
 from kernelmark.match.join import label_trace
 from kernelmark.match.order import record_orders
 from kernelmark.model.errors import KernelmarkError

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from kernelmark.analyse.coverage import coverage
 from kernelmark.match import dag
-from kernelmark.match.coverage import coverage
 from kernelmark.match.join import label_trace
 from kernelmark.model.labelled import Match
 from kernelmark.model.labels import UNKNOWN_ID, Graph, Node

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from kernelmark.analyse.coverage import coverage
 from kernelmark.api import loading as pipeline
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.formats.labels.reader import read_labels
-from kernelmark.match.coverage import coverage
 from kernelmark.match.join import label_trace
 from kernelmark.match.order import record_orders
 from kernelmark.model.errors import KernelmarkError

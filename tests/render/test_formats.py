@@ -7,8 +7,8 @@ import pytest
 
 from kernelmark.api.result import diff
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.render.names import short_kernel
-from kernelmark.render.units import percent, time
+from kernelmark.model.kernel_names import short_kernel
+from kernelmark.model.units import percent, time
 from tests.support.environment import need_module
 from tests.support.made import Made
 

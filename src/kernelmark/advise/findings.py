@@ -15,9 +15,9 @@ from kernelmark.analyse.outliers import slowest_sibling
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Row, Shape, Table
 from kernelmark.model.fields import OP
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
-from kernelmark.render.names import short_kernel
-from kernelmark.render.units import count, percent, time
+from kernelmark.model.units import count, percent, time
 
 WORTH_A_WORD = 0.02
 """The share of the time below which exposed communication or a launch-bound region is no finding."""

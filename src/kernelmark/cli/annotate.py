@@ -58,9 +58,9 @@ def command(
     force: bool,
 ) -> None:
     """Write TRACE as a timeline in which the kernels of graph replays have their names."""
+    from kernelmark.analyse.coverage import coverage
     from kernelmark.api.loading import load
     from kernelmark.formats.timelines import Written, write_timeline
-    from kernelmark.match.coverage import coverage
 
     if lanes == "none" and default_stream is not None:
         raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")

@@ -15,8 +15,8 @@ import click
 
 from kernelmark.cli.terminal import say
 from kernelmark.formats.output import check_output
+from kernelmark.formats.suffixes import REPORT_FORMATS, report_format
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.render.formats import FORMATS, format_for
 
 if TYPE_CHECKING:
     from kernelmark.render.document import Document
@@ -38,7 +38,9 @@ def labels_option(help: str) -> Callable[[_Command], _Command]:
 def output_options(command: _Command) -> _Command:
     options = [
         click.option("--full", is_flag=True, help="Print every row and every section."),
-        click.option("--format", "form", type=click.Choice(FORMATS), help="[default: by OUT's suffix, else table]"),
+        click.option(
+            "--format", "form", type=click.Choice(REPORT_FORMATS), help="[default: by OUT's suffix, else table]"
+        ),
         click.option("-o", "--output", metavar="OUT", help="Ends in .txt, .json, .csv, .md or .html."),
         click.option("--force", is_flag=True, help="Replace OUT if it exists."),
     ]
@@ -51,7 +53,7 @@ def check(output: str | None, form: str | None, inputs: Iterable[str], force: bo
     """Refuse before the work."""
     if output is not None:
         check_output(output, inputs, overwrite=force)
-        format_for(output, form)
+        report_format(output, form)
 
 
 @contextlib.contextmanager
@@ -70,7 +72,7 @@ def tidy_when_stopped() -> Iterator[None]:
 def deliver(document: Document, output: str | None, form: str | None) -> None:
     if output is not None:
         document.save(output, form)
-        say(f"Wrote {output}." + " Open it in a browser." * (format_for(output, form) == "html"))
+        say(f"Wrote {output}." + " Open it in a browser." * (report_format(output, form) == "html"))
         return
     form = form or "table"
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -16,12 +16,12 @@ from kernelmark.analyse.pairing import pair
 from kernelmark.analyse.table import SHORT_TABLE
 from kernelmark.analyse.tree import Path, fold
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.kernel_names import short_kernel, short_kernels
 from kernelmark.model.text import counted
+from kernelmark.model.units import Scale, count, percent, time
 from kernelmark.render import grids
 from kernelmark.render.blocks import Block, Column, Grid, Heading, Numbered, Sentence
 from kernelmark.render.document import DATA_VERSION, Document, Record, plain
-from kernelmark.render.names import short_kernel, short_kernels
-from kernelmark.render.units import Scale, count, percent, time
 
 TOTAL = "(all kernels)"
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelmark.formats.output import StrPath, atomic_output, check_output
+from kernelmark.formats.suffixes import REPORT_FORMATS, report_format
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import printable
 from kernelmark.render.blocks import Block, as_markdown, as_text
-from kernelmark.render.formats import FORMATS, format_for
 
 if TYPE_CHECKING:
     import pandas
@@ -69,12 +69,12 @@ class Document(abc.ABC):
             return as_markdown(self._blocks()) + "\n"
         if format == "html":
             return self._page()
-        raise KernelmarkError(f"There is no format {format!r}. Choose one of: {', '.join(FORMATS)}.")
+        raise KernelmarkError(f"There is no format {format!r}. Choose one of: {', '.join(REPORT_FORMATS)}.")
 
     def save(self, path: StrPath, format: str | None = None) -> None:
         """Write the format that the suffix picks: .txt, .json, .csv, .md or .html."""
         check_output(path, self._inputs())
-        text = self.render(format_for(path, format))
+        text = self.render(report_format(path, format))
         with atomic_output(path) as file:
             file.write(text.encode(errors="backslashreplace"))
 

@@ -15,10 +15,10 @@ from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.spread import SpreadRow
 from kernelmark.analyse.table import Row, Stat, Table
 from kernelmark.analyse.tree import Path
+from kernelmark.model.kernel_names import short_kernels
 from kernelmark.model.text import counted
+from kernelmark.model.units import Scale, count, percent, rate, size, time
 from kernelmark.render.blocks import Block, Column, Grid, Heading, Sentence
-from kernelmark.render.names import short_kernels
-from kernelmark.render.units import Scale, count, percent, rate, size, time
 
 _Row = TypeVar("_Row", Row, SpreadRow)
 

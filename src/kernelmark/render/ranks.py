@@ -12,13 +12,13 @@ from kernelmark.analyse.analysis import GraphCounts, Totals
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.spread import Spread, SpreadRow, Straggler, Summary
 from kernelmark.analyse.table import SHORT_TABLE
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
+from kernelmark.model.units import Scale, count, percent, time
 from kernelmark.render import grids
 from kernelmark.render.blocks import Block, Column, Grid, Heading, Sentence
 from kernelmark.render.document import DATA_VERSION, Document, Record, plain
-from kernelmark.render.names import short_kernel
 from kernelmark.render.report import View
-from kernelmark.render.units import Scale, count, percent, time
 
 _SHORT_LIST = 8
 

@@ -13,6 +13,7 @@ import numpy as np
 from kernelmark.advise.findings import WORTH_A_WORD, Finding, findings
 from kernelmark.analyse.analysis import Analysis, GraphCounts, Totals
 from kernelmark.analyse.communication import Communication
+from kernelmark.analyse.coverage import coverage
 from kernelmark.analyse.critical import CriticalPath
 from kernelmark.analyse.grouping import KERNEL, LANE, PATH, field_names
 from kernelmark.analyse.idle import Idle
@@ -20,15 +21,14 @@ from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Row, Shape, Table
 from kernelmark.match.captured import shows_only_a_capture
-from kernelmark.match.coverage import coverage
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import OP
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Bools
+from kernelmark.model.units import percent, time
 from kernelmark.render import grids
 from kernelmark.render.blocks import Block, Heading, Numbered, Sentence
 from kernelmark.render.document import DATA_VERSION, Document, Record, plain
-from kernelmark.render.units import percent, time
 
 _MOST_GRAPH_TABLES = 4
 _SHORT_LIST = 5

@@ -9,9 +9,9 @@ import msgspec
 
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.tree import Path
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import printable
 from kernelmark.render import grids
-from kernelmark.render.names import short_kernel
 
 MOST_VIEWS = 24
 FOLDED = ", folded"

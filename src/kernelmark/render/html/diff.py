@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kernelmark.analyse.compare import Change, Comparison
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, printable
+from kernelmark.model.units import Scale, count, time
 from kernelmark.render import blocks
 from kernelmark.render.html.charts import MOST_VIEWS, Charts, Column, View
 from kernelmark.render.html.page import Figure, Page, file_name, markup
-from kernelmark.render.names import short_kernel
-from kernelmark.render.units import Scale, count, time
 
 if TYPE_CHECKING:
     from kernelmark.render.diff import Diff

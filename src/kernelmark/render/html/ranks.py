@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from kernelmark.analyse.spread import Rank
 from kernelmark.model.text import counted
+from kernelmark.model.units import percent, time
 from kernelmark.render.html.charts import Charts, Column, View
 from kernelmark.render.html.page import Figure, Page, text
-from kernelmark.render.units import percent, time
 
 if TYPE_CHECKING:
     from kernelmark.render.ranks import RanksReport

@@ -10,13 +10,13 @@ from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.table import Row, Table
 from kernelmark.model import fields
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, printable
+from kernelmark.model.units import percent, time
 from kernelmark.render import grids
 from kernelmark.render.blocks import Grid, Heading
 from kernelmark.render.html.charts import FOLDED, MOST_VIEWS, Charts, Column, Replay, Tree, View
 from kernelmark.render.html.page import Figure, Page, file_name, markup
-from kernelmark.render.names import short_kernel
-from kernelmark.render.units import percent, time
 
 if TYPE_CHECKING:
     from kernelmark.render.report import Report, Timeline
