@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 
 
 class _Finder:
@@ -43,7 +43,7 @@ class _Finder:
     def run(self) -> None:
         action, self._action = self._action, None
         if action is not None:
-            with shielded(f"Hooking into {self._name}"):
+            with warn_on_failure(f"Hooking into {self._name}"):
                 action()
 
     def cancel(self) -> None:

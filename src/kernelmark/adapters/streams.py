@@ -12,7 +12,7 @@ from kernelmark.adapters import replays
 from kernelmark.capture.registry import Captured
 from kernelmark.capture.watcher import Draft, Watcher
 from kernelmark.cuda import driver
-from kernelmark.model.errors import KernelmarkError, shielded, warn_once
+from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
 
 
 def handle_of(stream: Any) -> int:
@@ -73,19 +73,19 @@ class Watch:
 
 
 def begin(watch: Watch) -> None:
-    with shielded("Watching a capture"):
+    with warn_on_failure("Watching a capture"):
         watch._watcher = Watcher(watch._handle, watch._name, _cupy_current_stream(watch._handle))
 
 
 def finish(watch: Watch) -> Draft | None:
     watcher, watch._watcher = watch._watcher, None
-    with shielded("Labelling a capture"):
+    with warn_on_failure("Labelling a capture"):
         return None if watcher is None else watcher.finish()
     return None
 
 
 def register(watch: Watch, draft: Draft | None) -> Captured | None:
     if draft is not None:
-        with shielded("Labelling a capture"):
+        with warn_on_failure("Labelling a capture"):
             watch._captured = draft.register()
     return watch._captured

@@ -47,7 +47,7 @@ def warn_of_failure(doing: str, error: Exception) -> None:
 
 
 @contextlib.contextmanager
-def shielded(doing: str) -> Iterator[None]:
+def warn_on_failure(doing: str) -> Iterator[None]:
     """Keep a failure of ours from reaching the user's job."""
     try:
         yield

@@ -16,7 +16,7 @@ from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward
 from kernelmark.capture import stack
 from kernelmark.capture.stack import Frame
 from kernelmark.model import fields
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 
 AutogradNode = Any
 _TAG = "kernelmark"
@@ -194,11 +194,11 @@ def _hooked(run: Function) -> Function:
             return run(outputs, *args, **kwargs)
         one_pass, result = _Pass(around, creates_graph=bool(args[2:3] and args[2])), None
         try:
-            with shielded("Labelling a backward pass"):
+            with warn_on_failure("Labelling a backward pass"):
                 one_pass.hook(getattr(output, "node", None) or output.grad_fn for output in outputs)
             result = run(outputs, *args, **kwargs)
         finally:
-            with shielded("Labelling a backward pass"):
+            with warn_on_failure("Labelling a backward pass"):
                 one_pass.unhook(result)
         return result
 

@@ -18,7 +18,7 @@ from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch import ranges as torch_ranges
 from kernelmark.capture import stack, watcher
 from kernelmark.capture.stack import Frame
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 
 
 def _announcing(change_streams: Function) -> Function:
@@ -63,7 +63,7 @@ class TorchCapture:
             if options.backward or options.ops:
                 held.callback(torch_backward.hooks.hold())
             if options.collectives and torch_collectives.in_use():
-                with shielded("Labelling collectives"):
+                with warn_on_failure("Labelling collectives"):
                     held.callback(torch_collectives.hooks.hold())
             if automatic and torch_compiled.compiler_is_loaded():
                 held.callback(torch_compiled.hooks.hold())

@@ -17,7 +17,7 @@ from kernelmark.adapters.options import options_of
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import private
 from kernelmark.capture import stack, watcher
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
 from kernelmark.model.labels import Fields
 
@@ -122,7 +122,7 @@ def _kernel(op_name: str, later_keys: Any) -> Function:
     def run(keys: Any, *args: Any, **kwargs: Any) -> object:
         described = None
         if options_of(stack.current()).collectives:
-            with shielded("Describing a collective"):
+            with warn_on_failure("Describing a collective"):
                 described = _describe(op_name, dict(zip(parameters, args, strict=False)) | kwargs)
                 _coalescing.get(described["Process Group Name"], []).append(described)
         with _labelled(described):

@@ -20,7 +20,7 @@ from kernelmark.adapters.torch.modules import Namer, Place, place_of
 from kernelmark.capture import stack
 from kernelmark.capture.stack import Frame
 from kernelmark.model import fields
-from kernelmark.model.errors import shielded, warn_once
+from kernelmark.model.errors import warn_on_failure, warn_once
 from kernelmark.model.labels import Fields
 
 _calls_with_provenance = 0
@@ -40,7 +40,7 @@ class _Call:
 
     def kernel(self, provenance: str) -> None:
         frame = Frame(self._base)
-        with shielded("Labelling a compiled kernel"):
+        with warn_on_failure("Labelling a compiled kernel"):
             chains, ops = json.loads(provenance)
             owners = [self._frame_of(tuple(map(tuple, chain))) for chain in chains if self._options.modules]
             frame = Frame(stack.common_frame(owners) or self._base, (), self._fields(owners, ops))
@@ -117,7 +117,7 @@ def begin_call(makes_node: bool) -> _Call | None:
         return None
     if options_of(parent).modules or options_of(parent).ops:
         _calls_with_provenance += 1
-        with shielded("Labelling a compiled function"):
+        with warn_on_failure("Labelling a compiled function"):
             return _Call(parent, makes_node)
     return None
 

@@ -18,7 +18,7 @@ from kernelmark.adapters.torch.capture import TorchCapture
 from kernelmark.capture import launches, watcher
 from kernelmark.capture.registry import Captured
 from kernelmark.cuda import driver
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 
 CudaGraph = Any
 
@@ -62,7 +62,7 @@ def _beginning(begin: Function) -> Function:
     def capture_begin(graph: CudaGraph, *args: object, **kwargs: object) -> None:
         begin(graph, *args, **kwargs)
         if request := _requested.get() or (_everywhere[-1] if _everywhere else None):
-            with shielded("Watching a capture"):
+            with warn_on_failure("Watching a capture"):
                 _capturing[graph] = TorchCapture(request.options, request.name)
         if graph in _capturing:
             # The hook on the end must outlive `km.disable()`, and go even if the capture is never ended.
@@ -76,13 +76,13 @@ def _ending(end: Function) -> Function:
     def capture_end(graph: CudaGraph, *args: object, **kwargs: object) -> None:
         capture, draft = _capturing.pop(graph, None), None
         if capture is not None:
-            with shielded("Labelling a capture"):
+            with warn_on_failure("Labelling a capture"):
                 draft = capture.finish()
         end(graph, *args, **kwargs)
         if capture is not None:
             _labelled.pop(graph, None)
         if draft is not None:
-            with shielded("Labelling a capture"):
+            with warn_on_failure("Labelling a capture"):
                 weakref.finalize(graph, replay_hooks.hold()).atexit = False
                 _adopt(graph, draft.register())
 
@@ -118,7 +118,7 @@ def _adopt(graph: CudaGraph, captured: Captured) -> None:
 def _instantiated(graph: CudaGraph) -> None:
     _not_instantiated.discard(id(graph))
     if (captured := _labelled.get(graph)) is not None:
-        with shielded("Labelling a graph that was instantiated again"):
+        with warn_on_failure("Labelling a graph that was instantiated again"):
             kept = captured.kept_graph and captured.kept_graph()
             _adopt(graph, watcher.after_edits(captured, kept) if kept else captured)
 

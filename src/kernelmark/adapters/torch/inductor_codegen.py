@@ -15,7 +15,7 @@ from typing import Any
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import private
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 
 RECEIVER = "kernelmark.adapters.torch.compiled"
 _PROTOCOL = 1
@@ -90,7 +90,7 @@ def _before_node(enter: Function) -> Function:
         if (graph := _python_graph()) is None:
             return
         provenance = "[[],[]]"
-        with shielded("Reading the compiler's provenance"):
+        with warn_on_failure("Reading the compiler's provenance"):
             provenance = _provenance(scheduled)
         graph.wrapper_code.writeline(_KERNEL.format(provenance=provenance))
 

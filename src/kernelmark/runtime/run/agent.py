@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from kernelmark.adapters import host
 from kernelmark.adapters.imports import when_imported
 from kernelmark.capture import launches
-from kernelmark.model.errors import shielded
+from kernelmark.model.errors import warn_on_failure
 from kernelmark.runtime.run import output
 from kernelmark.runtime.run.settings import Settings, from_environment
 
@@ -49,7 +49,7 @@ class Agent:
             self._at_first_replay()
         if self._wanted and (self._window is None or self._window.closed):
             self._wanted = False
-            with shielded("Profiling"):
+            with warn_on_failure("Profiling"):
                 self._open_window()
 
     def after_replay(self, launch: launches.Launch) -> None:
@@ -92,7 +92,7 @@ class Agent:
 
 
 def start() -> None:
-    with shielded("Starting kernelmark"):
+    with warn_on_failure("Starting kernelmark"):
         settings = from_environment()
         agent = Agent(settings)
         atexit.register(agent.at_exit)
