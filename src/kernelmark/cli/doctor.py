@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 @click.command()
 @click.option("--format", "form", type=click.Choice(["table", "json"]), default="table", help="How to print.")
 def command(form: str) -> None:
-    """Say what works here, and how to mend what does not."""
+    """Say what works here, and how to fix what does not."""
     from kernelmark.doctor.checks import run_checks
 
     if form == "json":

@@ -74,24 +74,30 @@ class Driver:
 
     def edges(self, graph: int, nodes: list[int]) -> tuple[list[int], list[int]]:
         """Their sources and their targets."""
-        # The older calls refuse a graph with programmatic dependencies, which cuBLAS and NCCL create.
-        with_data = self.has("cuGraphGetEdges_v2")
         if len(nodes) > NODES_FOR_ONE_EDGE_CALL:
-            return self._edges_into(nodes, with_data)
-        name, count = "cuGraphGetEdges" + "_v2" * with_data, c_size_t()
-        self.call(name, c_void_p(graph), None, None, *[None] * with_data, byref(count))
+            return self._edges_into(nodes)
+        count = c_size_t()
+        name, no_data = self.edge_call("cuGraphGetEdges", None)
+        self.call(name, c_void_p(graph), None, None, *no_data, byref(count))
         sources, targets = (c_uint64 * count.value)(), (c_uint64 * count.value)()
         if count.value:
-            data = ctypes.create_string_buffer(_EDGE_DATA_BYTES * count.value)
-            self.call(name, c_void_p(graph), sources, targets, *[data] * with_data, byref(count))
+            name, data = self.edge_call("cuGraphGetEdges", ctypes.create_string_buffer(_EDGE_DATA_BYTES * count.value))
+            self.call(name, c_void_p(graph), sources, targets, *data, byref(count))
         return list(sources[: count.value]), list(targets[: count.value])
 
-    def _edges_into(self, nodes: list[int], with_data: bool) -> tuple[list[int], list[int]]:
-        name, handle, count = "cuGraphNodeGetDependencies" + "_v2" * with_data, c_void_p(), c_size_t()
+    def edge_call(self, name: str, edge_data: object) -> tuple[str, tuple[object, ...]]:
+        """This driver's version of a call about edges, and the edge-data argument if that version takes one.
+
+        The older versions refuse a graph with programmatic dependencies, which cuBLAS and NCCL create."""
+        return (f"{name}_v2", (edge_data,)) if self.has(f"{name}_v2") else (name, ())
+
+    def _edges_into(self, nodes: list[int]) -> tuple[list[int], list[int]]:
+        handle, count = c_void_p(), c_size_t()
         # The driver clears all the room that it is offered, so each node is offered little until it fills that.
         rooms = 4, 256, 256 + len(nodes)
-        parents, data = (c_uint64 * rooms[-1])(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * rooms[-1])
-        ask = functools.partial(getattr(self.queries, name), handle, parents, *[data] * with_data, byref(count))
+        parents, edge_data = (c_uint64 * rooms[-1])(), ctypes.create_string_buffer(_EDGE_DATA_BYTES * rooms[-1])
+        name, data = self.edge_call("cuGraphNodeGetDependencies", edge_data)
+        ask = functools.partial(getattr(self.queries, name), handle, parents, *data, byref(count))
         sources: list[int] = []
         targets: list[int] = []
         for node in nodes:
@@ -221,14 +227,17 @@ class StreamReader:
         library = driver.queries
         self._handle, self._status, self._count = c_void_p(), c_int(), c_size_t()
         self._id, self._graph, self._tips = c_uint64(), c_uint64(), POINTER(c_uint64)()
-        with_data = driver.has("cuStreamGetCaptureInfo_v3")
-        self._info = library.cuStreamGetCaptureInfo_v3 if with_data else library.cuStreamGetCaptureInfo_v2
-        outputs = self._status, self._id, self._graph, self._tips, *[c_void_p()] * with_data, self._count
-        self._info_args = self._handle, *map(byref, outputs)
+        outputs: list[Any] = [self._status, self._id, self._graph, self._tips]
+        if driver.has("cuStreamGetCaptureInfo_v3"):
+            self._info = library.cuStreamGetCaptureInfo_v3
+            outputs.append(c_void_p())  # The edge data.
+        else:
+            self._info = library.cuStreamGetCaptureInfo_v2
+        self._info_args = self._handle, *map(byref, outputs), byref(self._count)
         self._brief_info = functools.partial(self._info, *self._info_args[:2], None, None, *self._info_args[4:])
-        dependents = getattr(library, "cuGraphNodeGetDependentNodes" + "_v2" * with_data)
+        name, no_data = driver.edge_call("cuGraphNodeGetDependentNodes", None)
         self._count_dependents = functools.partial(
-            dependents, self._handle, None, *[None] * with_data, byref(self._count)
+            getattr(library, name), self._handle, None, *no_data, byref(self._count)
         )
 
     def capture_of(self, stream: int) -> tuple[int, int] | None:

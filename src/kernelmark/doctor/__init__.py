@@ -1,1 +1,1 @@
-"""`kernelmark doctor`: what works on this machine, and how to mend what does not."""
+"""`kernelmark doctor`: what works on this machine, and how to fix what does not."""

@@ -108,8 +108,8 @@ def _self_tests(has_torch: bool) -> Iterator[Check]:
     yield from _libraries(ours.get("libcupti", []), ours.get("runtime_major"))
     if (version := ours.get("cupti_version")) and layouts.record_sizes(version) is None:
         yield Check("record layout", "problem", f"CUPTI {version} is unknown", "Update kernelmark.")
-    if rival := _in_child("subscriber").get("subscriber"):
-        yield Check("subscriber", "problem", rival, "Run without that tool: only one can use CUPTI.")
+    if tool := _in_child("subscriber").get("subscriber"):
+        yield Check("subscriber", "problem", tool, "Run without that tool: only one can use CUPTI.")
     else:
         yield Check("subscriber", "ok", "no other tool holds CUPTI")
     yield _outcome("CUPTI recorder", ours)
@@ -121,7 +121,7 @@ def _outcome(name: str, found: dict[str, Any]) -> Check:
     if "skipped" in found:
         return Check(name, "note", found["skipped"])
     if "error" in found:
-        return Check(name, "problem", found["error"], "Mend the problems above, and check that nvidia-smi shows a GPU.")
+        return Check(name, "problem", found["error"], "Fix the problems above, and check that nvidia-smi shows a GPU.")
     return Check(name, "ok", f"captured, replayed and labelled {found['events']} events by {found['matched_by']}")
 
 
@@ -134,6 +134,6 @@ def _in_child(test: str) -> dict[str, Any]:
     try:
         found: dict[str, Any] = json.loads(child.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        last_words = child.stderr.strip().rpartition("\n")[2]
-        return {"error": f"the test crashed with status {child.returncode}. {last_words}".strip()}
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        return {"error": f"the test crashed with status {child.returncode}. {last_line}".strip()}
     return found

@@ -14,7 +14,7 @@ from typing import Any
 from kernelmark.cuda import driver, libraries
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
-from kernelmark.record import cupti, locate, rivals
+from kernelmark.record import cupti, locate, other_profilers
 from kernelmark.runtime.capturing import graph, watch
 from kernelmark.runtime.marks import mark
 from kernelmark.runtime.profiling import profile
@@ -88,7 +88,7 @@ def _end_to_end(recorder: str, found: dict[str, Any]) -> None:
 def _subscriber(found: dict[str, Any]) -> None:
     """The only way to find a subscriber is to try to become one, which is safe in this process alone."""
     driver.load().call("cuInit", 0)
-    if tool := rivals.injected_tool():
+    if tool := other_profilers.injected_tool():
         found["subscriber"] = f"{tool} is attached"
         return
     library, handle = cupti.load().library, c_void_p()

@@ -33,7 +33,7 @@ _SIGNATURE_FIELDS = {
 }
 
 
-class _Table(dict[_Key, int]):
+class _RowNumbers(dict[_Key, int]):
     """Numbers what `make` builds from each distinct key, in a list that others share."""
 
     def __init__(self, rows: list[Any], make: Callable[[_Key], object]) -> None:
@@ -58,10 +58,12 @@ class Decoder:
         self._types = {kind: _record_type(kind, size) for kind, size in self._sizes.items()}
         self._origin_ns = origin_ns
         self.trace = Trace("the live profile", arrival_order=True)
-        self._signatures = {kind: _Table(self.trace.signatures, _signature_maker(kind)) for kind in layouts.GPU_KINDS}
-        self._streams: _Table[int] = _Table(self.trace.tracks, _stream_track)
-        self.threads: _Table[int] = _Table(self.trace.tracks, lambda thread: Track(os.getpid(), thread))
-        self.names: _Table[str] = _Table(self.trace.names, str)
+        self._signatures = {
+            kind: _RowNumbers(self.trace.signatures, _signature_maker(kind)) for kind in layouts.GPU_KINDS
+        }
+        self._streams: _RowNumbers[int] = _RowNumbers(self.trace.tracks, _stream_track)
+        self.threads: _RowNumbers[int] = _RowNumbers(self.trace.tracks, lambda thread: Track(os.getpid(), thread))
+        self.names: _RowNumbers[str] = _RowNumbers(self.trace.names, str)
         self._gpu: list[GpuEvents] = []
         self._calls: dict[int, list[Calls]] = {kind: [] for kind in layouts.CALL_KINDS}
         self.kept = 0

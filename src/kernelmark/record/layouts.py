@@ -37,7 +37,7 @@ FIELDS: dict[int, dict[str, tuple[int, str]]] = {
 """Offset and numpy type by field. Each release has only added fields at the end, so these hold for all below."""
 
 
-class Release(NamedTuple):
+class CuptiRelease(NamedTuple):
     """The CUPTI versions that share one set of record sizes, in bytes."""
 
     first: int
@@ -49,13 +49,13 @@ class Release(NamedTuple):
 
 
 RELEASES = (
-    Release(18, 24, 208, 88, 88, 96),  # CUDA 12.0 to 12.6
-    Release(26, 28, 208, 96, 88, 96),  # CUDA 12.8 and 12.9
-    Release(130000, 130099, 216, 96, 88, 96),
-    Release(130100, 130299, 224, 96, 88, 96),
-    Release(130300, 130399, 232, 96, 88, 96),
-    Release(130400, 130499, 248, 112, 104, 96),
-    Release(130500, 130599, 248, 112, 104, 112),
+    CuptiRelease(18, 24, 208, 88, 88, 96),  # CUDA 12.0 to 12.6
+    CuptiRelease(26, 28, 208, 96, 88, 96),  # CUDA 12.8 and 12.9
+    CuptiRelease(130000, 130099, 216, 96, 88, 96),
+    CuptiRelease(130100, 130299, 224, 96, 88, 96),
+    CuptiRelease(130300, 130399, 232, 96, 88, 96),
+    CuptiRelease(130400, 130499, 248, 112, 104, 96),
+    CuptiRelease(130500, 130599, 248, 112, 104, 112),
 )
 _CALL_BYTES = 40
 

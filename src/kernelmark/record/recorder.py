@@ -12,7 +12,7 @@ from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.model.trace import RangeKind, Ranges, Trace
-from kernelmark.record import buffers, cupti, rivals
+from kernelmark.record import buffers, cupti, other_profilers
 from kernelmark.record.decode import Decoder
 
 MOST_EVENTS = 20_000_000
@@ -52,8 +52,8 @@ class Recorder:
     @staticmethod
     def refuse_if_busy() -> None:
         if _running is not None:
-            raise rivals.BusyError("Another km.profile() is recording. End that one first.")
-        rivals.refuse_if_busy()
+            raise other_profilers.BusyError("Another km.profile() is recording. End that one first.")
+        other_profilers.refuse_if_busy()
 
     def add_range(self, name: str, start_ns: int, end_ns: int) -> None:
         """A range on the calling thread, timed with `time.time_ns`."""

@@ -14,8 +14,8 @@ from kernelmark.capture import watcher
 from kernelmark.capture.launches import Launch
 from kernelmark.model.errors import KernelmarkError, warn_once
 from kernelmark.model.labelled import Labelled
+from kernelmark.record.other_profilers import BusyError
 from kernelmark.record.recorder import Recorder
-from kernelmark.record.rivals import BusyError
 from kernelmark.runtime import torch_traces
 from kernelmark.runtime.joining import join
 
