@@ -9,7 +9,7 @@ US = 1000
 @pytest.mark.parametrize("chunk", [1, 2, 1000])
 def test_idle_time_splits_three_ways_and_is_charged_to_the_innermost_range(chunk, monkeypatch):
     monkeypatch.setattr("kernelmark.analyse.columns.BLOCK", chunk)
-    monkeypatch.setattr("kernelmark.analyse.columns._SURVEY_STRIDE", 1)
+    monkeypatch.setattr("kernelmark.analyse.columns._SAMPLE_STRIDE", 1)
     made = Made()
     graph = made.graph("g", ["a", "b"])
     made.replay(graph, [(100, 50), (157, 43)], call=(0, 10))

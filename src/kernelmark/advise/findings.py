@@ -13,7 +13,7 @@ from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.idle import OUTSIDE
 from kernelmark.analyse.outliers import slowest_sibling
 from kernelmark.analyse.parts import Part
-from kernelmark.analyse.table import Row, Shape, Table
+from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
 from kernelmark.model.fields import OP
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
@@ -62,13 +62,13 @@ def _brief(label: str) -> str:
     return label if "/".join(steps) == label else "…/" + "/".join(steps)
 
 
-def _hot_kernel(table: Table) -> Row | None:
+def _hot_kernel(table: TimeTable) -> TimeRow | None:
     """By the median, which the finding quotes. Rows come by their sums, which one slow replay can turn around."""
     rows = (row for row in table.rows if row.median_ns and not row.rest)
     return max(rows, key=lambda row: row.median_ns, default=None)
 
 
-def _hot_row(table: Table) -> Row | None:
+def _hot_row(table: TimeTable) -> TimeRow | None:
     """Go down the heaviest scopes for as long as a child holds much of its parent, or the parent is nearly all."""
     hot = None
     for row in table.rows:
@@ -81,10 +81,10 @@ def _hot_row(table: Table) -> Row | None:
 
 
 def _in_part(analysis: Analysis, part: Part, where: str) -> Iterator[Finding]:
-    table = analysis.table(part, PATH, Shape(short=True))
+    table = analysis.table(part, PATH, TableSize(short=True))
     if 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
-        table = analysis.table(part, KERNEL, Shape(short=True))
-    elif odd := slowest_sibling(analysis.table(part, PATH, Shape())):
+        table = analysis.table(part, KERNEL, TableSize(short=True))
+    elif odd := slowest_sibling(analysis.table(part, PATH, TableSize())):
         text = (
             f"{_brief(odd.label)} takes {time(odd.median_ns)}, {odd.median_ns / odd.usual_ns:.1f} times as long "
             f"as its {odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
@@ -95,7 +95,7 @@ def _in_part(analysis: Analysis, part: Part, where: str) -> Iterator[Finding]:
     yield from _unevenness(part, table, where)
 
 
-def _hot_spot(analysis: Analysis, part: Part, table: Table, hot: Row, where: str) -> Finding:
+def _hot_spot(analysis: Analysis, part: Part, table: TimeTable, hot: TimeRow, where: str) -> Finding:
     name = f"The kernel {short_kernel(hot.label)}" if table.by == KERNEL else _brief(hot.label)
     text = f"{name} takes {percent(hot.median_ns, table.summed.median_ns)} of the GPU time in {where}"
     text += f" ({time(hot.median_ns)})"
@@ -109,8 +109,8 @@ def _hot_spot(analysis: Analysis, part: Part, table: Table, hot: Row, where: str
         if (most := int(times.argmax())) and times.sum() / 4 < times[most] < times.sum():
             text += f", {percent(times[most], times.sum())} of that in {short_kernel(grouping.keys[most][0])}"
             break
-    plan = analysis.schedule(part) if part.unit == "replay" else "only a graph has edges"
-    if isinstance(plan, str) or not len(events):
+    plan = analysis.schedule(part)
+    if plan is None or not len(events):
         return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
     saved = plan.elapsed_ns - analysis.predict(part, hot.label, 2)
     if not saved:
@@ -120,7 +120,7 @@ def _hot_spot(analysis: Analysis, part: Part, table: Table, hot: Row, where: str
     return Finding("hot_spot", text, hot.label, saved * part.samples)
 
 
-def _unevenness(part: Part, table: Table, where: str) -> Iterator[Finding]:
+def _unevenness(part: Part, table: TimeTable, where: str) -> Iterator[Finding]:
     elapsed = table.elapsed
     if part.unit == "replay" and table.gaps.median_ns > _NOTABLE * elapsed.median_ns:
         kernels = table.events / table.samples

@@ -11,9 +11,10 @@ from kernelmark.analyse import communication, critical, idle, launches, parts
 from kernelmark.analyse.columns import extent, sums
 from kernelmark.analyse.grouping import PATH, Grouping, group
 from kernelmark.analyse.parts import Part
-from kernelmark.analyse.table import Amounts, Shape, Table, place, tabulate
+from kernelmark.analyse.table import Amounts, TableSize, TimeTable, place, tabulate
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.text import listed
 from kernelmark.model.trace import Bools
 
 EAGER_WORK = "eager work"
@@ -43,8 +44,9 @@ class Analysis:
         self.labelled = labelled
         self.gpu = labelled.trace.gpu
         self._groupings: dict[str, Grouping] = {}
-        self._tables: dict[tuple[Part, str, Shape], Table] = {}
-        self._schedules: dict[str, critical.Schedule | str] = {}
+        self._tables: dict[tuple[Part, str, TableSize], TimeTable] = {}
+        self._schedules: dict[Part, critical.Schedule] = {}
+        self._why_no_schedule: dict[Part, str] = {}
 
     def grouping(self, by: str = PATH) -> Grouping:
         if by not in self._groupings:
@@ -97,28 +99,34 @@ class Analysis:
                 f"{trace} has no whole replay of a graph. Profile at least one replay from its start."
             )
         cause = "several graphs" if name is None else f"no whole replay of a graph named {name!r}"
-        known = ", ".join(repr(part.name) for part in self.graphs[:20]) + ", ..." * (len(self.graphs) > 20)
+        known = listed([repr(part.name) for part in self.graphs], 20)
         raise KernelmarkError(f"{trace} has {cause}. Name one of: {known}.")
 
     @cached_property
     def _amounts(self) -> Amounts:
         return Amounts(self.labelled)
 
-    def table(self, part: Part, by: str, shape: Shape, wanted: Bools | None = None) -> Table:
+    def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
         if wanted is not None:
             return tabulate(part, self.grouping(by), self._amounts, shape, wanted)
         if (part, by, shape) not in self._tables:
             self._tables[part, by, shape] = tabulate(part, self.grouping(by), self._amounts, shape)
         return self._tables[part, by, shape]
 
-    def schedule(self, graph: Part) -> critical.Schedule | str:
-        if graph.name not in self._schedules:
-            self._schedules[graph.name] = critical.schedule(self.labelled, graph)
-        return self._schedules[graph.name]
+    def schedule(self, part: Part) -> critical.Schedule | None:
+        if part not in self._schedules and part not in self._why_no_schedule:
+            try:
+                self._schedules[part] = critical.schedule(self.labelled, part)
+            except critical.NoScheduleError as error:
+                self._why_no_schedule[part] = str(error)
+        return self._schedules.get(part)
 
-    def critical_path(self, graph: Part, shape: Shape) -> critical.CriticalPath | None:
+    def why_no_schedule(self, part: Part) -> str | None:
+        return None if self.schedule(part) else self._why_no_schedule[part]
+
+    def critical_path(self, graph: Part, shape: TableSize) -> critical.CriticalPath | None:
         plan = self.schedule(graph)
-        if isinstance(plan, str):
+        if plan is None:
             return None
         events = graph.typical
         placed = place(self.grouping(), events, plan.running * plan.on_path, shape)
@@ -129,8 +137,9 @@ class Analysis:
         if not speedup > 0:
             raise KernelmarkError(f"The speed-up is {speedup}. Give a number above 0: 2 means twice as fast.")
         plan = self.schedule(graph)
-        if isinstance(plan, str):
-            raise KernelmarkError(f"Graph {graph.name!r} has no critical path to predict from: {plan}.")
+        if plan is None:
+            cause = self.why_no_schedule(graph)
+            raise KernelmarkError(f"Graph {graph.name!r} has no critical path to predict from: {cause}.")
         inside = self.grouping().within(scope)[graph.typical]
         if not inside.any():
             raise KernelmarkError(

@@ -9,8 +9,8 @@ import numpy as np
 from kernelmark.model.arrays import BLOCK, blocks, changes
 from kernelmark.model.trace import Bools, Ints
 
-_MOST_STRETCHES = 16
-_SURVEY_STRIDE = 61
+_MOST_SLICES = 16
+_SAMPLE_STRIDE = 61
 
 
 def sums(index: Ints, values: Ints | None, size: int) -> Ints:
@@ -62,11 +62,11 @@ def quartiles(ordered: Ints) -> list[Ints]:
 
 
 def in_start_order(start: Ints, chosen: Bools) -> Iterator[Ints]:
-    """The chosen positions by rising start, a stretch of time at a time: sorting all at once takes too much memory."""
-    stretches = min(int(np.count_nonzero(chosen)) // BLOCK + 1, _MOST_STRETCHES)
-    some = np.sort(start[::_SURVEY_STRIDE][chosen[::_SURVEY_STRIDE]]) if stretches > 1 else start[:0]
+    """The chosen positions by rising start, a slice of time at a time: sorting all at once takes too much memory."""
+    slices = min(int(np.count_nonzero(chosen)) // BLOCK + 1, _MOST_SLICES)
+    some = np.sort(start[::_SAMPLE_STRIDE][chosen[::_SAMPLE_STRIDE]]) if slices > 1 else start[:0]
     left = chosen.copy()
-    for limit in [*some[:: len(some) // stretches + 1][1:], None]:
+    for limit in [*some[:: len(some) // slices + 1][1:], None]:
         now = np.flatnonzero(left if limit is None else left & (start < limit))
         left[now] = False
         if len(now):

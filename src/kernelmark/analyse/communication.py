@@ -107,9 +107,9 @@ def communication(labelled: Labelled, paths: Grouping, is_collective: Bools, *, 
         computing = Cover(gpu.start[others], gpu.duration[others])
         start = gpu.start[own].astype(np.int64)
         exposed[np.searchsorted(events, own)] = gpu.duration[own] - computing.within(start, start + gpu.duration[own])
-        talking = Cover(start, gpu.duration[own])
-        busy += talking.length
-        all_exposed += talking.length - int(computing.within(talking.start, talking.end).sum())
+        communicating = Cover(start, gpu.duration[own])
+        busy += communicating.length
+        all_exposed += communicating.length - int(computing.within(communicating.start, communicating.end).sum())
     duration = gpu.duration[events].astype(np.int64)
     kinds = _kinds(labelled, paths, events, folded)
     collectives = {kind: _collective(kind, duration[members], exposed[members]) for kind, members in kinds.items()}

@@ -13,12 +13,12 @@ from kernelmark.analyse.columns import compact, quartiles, sums
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.noise import Floats, noise
 from kernelmark.analyse.parts import Part, Unit
-from kernelmark.analyse.table import Placed, thinned
+from kernelmark.analyse.table import Placement, thinned
 from kernelmark.analyse.tree import Path, Tree
 from kernelmark.model.fields import OP, op_name
 from kernelmark.model.trace import Ints
 
-Verdict = Literal["same", "slower", "faster", "added", "removed"]
+ChangeKind = Literal["same", "slower", "faster", "added", "removed"]
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Change:
     """A row's median time per replay or step on each side. By path, a row includes its children."""
 
     path: Path
-    verdict: Verdict
+    verdict: ChangeKind
     """"same" where the change is within the noise."""
     before_ns: int
     after_ns: int
@@ -87,7 +87,7 @@ def compare(before: Analysis, one: Part, after: Analysis, other: Part, by: str) 
         paths = [[tuple(map(op_name, path)) for path in side] for side in paths]
     tree = Tree([*paths[0], *paths[1]])
     measured = [
-        _measure(part, Placed(tree, tree.nodes(own)[key], {}, set()))
+        _measure(part, Placement(tree, tree.nodes(own)[key], {}, set()))
         for (_, part), own, (_, key) in zip(sides, paths, used, strict=True)
     ]
     (old, old_events), (new, new_events) = measured
@@ -111,11 +111,11 @@ def compare(before: Analysis, one: Part, after: Analysis, other: Part, by: str) 
     )
 
 
-def _measure(part: Part, placed: Placed) -> tuple[Ints, Floats]:
+def _measure(part: Part, placed: Placement) -> tuple[Ints, Floats]:
     """Each node's sorted times and its events per sample; then the same for the root's own, and for elapsed time."""
     tree = placed.tree
     used, sample, samples = thinned(part, len(tree))
-    own = Placed(tree, placed.node[used], {}, set()).own_by_sample(part.durations()[used], sample, samples)
+    own = Placement(tree, placed.node[used], {}, set()).own_by_sample(part.durations()[used], sample, samples)
     elapsed = part.timing.elapsed[np.linspace(0, part.samples - 1, samples).round().astype(int)]
     times = np.vstack([tree.roll_up(own), own[0], elapsed])
     times.sort(axis=1)
@@ -124,7 +124,7 @@ def _measure(part: Part, placed: Placed) -> tuple[Ints, Floats]:
 
 
 def _change(path: Path, old: int, new: int, noise_ns: int, old_events: float, new_events: float) -> Change:
-    verdict: Verdict = "same"
+    verdict: ChangeKind = "same"
     if bool(old_events) != bool(new_events):
         verdict = "added" if new_events else "removed"
     elif abs(new - old) > noise_ns:

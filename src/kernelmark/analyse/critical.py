@@ -8,7 +8,6 @@ the measured time exactly, and a prediction changes running times but never wait
 from __future__ import annotations
 
 import functools
-import graphlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +16,7 @@ import numpy as np
 
 from kernelmark.analyse.columns import sums
 from kernelmark.analyse.parts import Part
-from kernelmark.analyse.table import Placed
+from kernelmark.analyse.table import Placement
 from kernelmark.analyse.tree import Path
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import RECORDED_TYPES
@@ -27,6 +26,10 @@ from kernelmark.model.trace import Ints
 Basis = Literal["edges", "stream"]
 
 _MOST_CELLS = 1_000_000
+
+
+class NoScheduleError(Exception):
+    """The dependencies of some work are not known. The message says why, as a clause."""
 
 
 @dataclass(slots=True)
@@ -71,7 +74,7 @@ class Schedule:
         event_of = dict(zip(nodes.tolist(), range(len(nodes)), strict=True))
         edges = [(parent, child) for child, above in enumerate(parents) for parent in above]
         if len(order := parents_first(len(parents), edges)) < len(parents):
-            raise graphlib.CycleError
+            raise NoScheduleError("its edges form a cycle")
         children = Counter(parent for parent, _ in edges)
         done, segment = [0] * len(parents), [0] * len(parents)
         running = [0] * len(nodes)
@@ -124,35 +127,41 @@ class Schedule:
         return elapsed
 
 
-def schedule(labelled: Labelled, part: Part) -> Schedule | str:
-    """The schedule of `part.typical`, or the reason why there is none."""
+def schedule(labelled: Labelled, part: Part) -> Schedule:
+    """The schedule of `part.typical`: by the graph's edges, or else along the one stream on which it ran."""
+    if part.unit != "replay":
+        raise NoScheduleError("only a graph has edges")
     events, gpu = part.typical, labelled.trace.gpu
     start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
+    try:
+        parents = _parents(labelled, events)
+    except NoScheduleError:
+        if (gpu.track[events] != gpu.track[events[0]]).any():
+            raise
+        chain = [[node - 1] if node else [] for node in range(len(events))]
+        return Schedule(start, duration, np.argsort(np.argsort(start, kind="stable")), chain, "stream")
+    return Schedule(start, duration, labelled.attribution.node[events], parents, "edges")
+
+
+def _parents(labelled: Labelled, events: Ints) -> list[list[int]]:
+    """Of each node of the graph that one replay's events ran."""
     nodes = labelled.attribution.node[events]
     index = int(labelled.replays.graph[labelled.replay[events[0]]])
     graph = labelled.attribution.labels.graphs[index] if index >= 0 else None
     # No edges at all means parallel nodes only if the labels come from a capture, which also notes streams.
     if graph is None or not (graph.edges or len({node.stream for node in graph.nodes}) > 1):
-        reason = "the labels do not give its edges, and it ran on several streams"
-    elif (nodes < 0).any() or len(np.unique(nodes)) < len(nodes):
-        reason = "some of its kernels could not be tied to one node each"
-    elif any(graph.nodes[node].type not in RECORDED_TYPES for node in nodes.tolist()):
-        reason = "it has a conditional node"
-    else:
-        parents: list[list[int]] = [[] for _ in graph.nodes]
-        for parent, child in dict.fromkeys(graph.edges):
-            parents[child].append(parent)
-        try:
-            return Schedule(start, duration, nodes, parents, "edges")
-        except graphlib.CycleError:
-            return "its edges form a cycle"
-    if (gpu.track[events] != gpu.track[events[0]]).any():
-        return reason
-    chain = [[node - 1] if node else [] for node in range(len(events))]
-    return Schedule(start, duration, np.argsort(np.argsort(start, kind="stable")), chain, "stream")
+        raise NoScheduleError("the labels do not give its edges, and it ran on several streams")
+    if (nodes < 0).any() or len(np.unique(nodes)) < len(nodes):
+        raise NoScheduleError("some of its kernels could not be tied to one node each")
+    if any(graph.nodes[node].type not in RECORDED_TYPES for node in nodes.tolist()):
+        raise NoScheduleError("it has a conditional node")
+    parents: list[list[int]] = [[] for _ in graph.nodes]
+    for parent, child in dict.fromkeys(graph.edges):
+        parents[child].append(parent)
+    return parents
 
 
-def critical_path(name: str, plan: Schedule, placed: Placed, duration: Ints) -> CriticalPath:
+def critical_path(name: str, plan: Schedule, placed: Placement, duration: Ints) -> CriticalPath:
     """`placed` and `duration` are of the schedule's events."""
     on_path = placed.total(plan.running * plan.on_path)
     # Time off the path saves nothing, so only scopes on it are tried, the longest first.
@@ -175,7 +184,7 @@ def critical_path(name: str, plan: Schedule, placed: Placed, duration: Ints) -> 
     return CriticalPath(name, plan.basis, plan.elapsed_ns, times[0], waiting, len(duration), count, scopes)
 
 
-def _running_by_segment(plan: Schedule, placed: Placed, tried: Ints) -> Ints:
+def _running_by_segment(plan: Schedule, placed: Placement, tried: Ints) -> Ints:
     """A matrix of segments by tried scopes. A scope's ancestors are tried before it."""
     column = dict(zip(tried.tolist(), range(len(tried)), strict=True))
     nearest = [0] * len(placed.tree)

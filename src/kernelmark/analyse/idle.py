@@ -10,7 +10,7 @@ import numpy as np
 from kernelmark.analyse.columns import Cover, gaps, innermost, sums
 from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.parts import devices, step_ranges
-from kernelmark.analyse.table import Shape, place
+from kernelmark.analyse.table import TableSize, place
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import REPLAY_MARKER
 from kernelmark.model.trace import Calls, Ints, Ranges, Trace, no_ints
@@ -138,7 +138,7 @@ def _launch_bound(labelled: Labelled, paths: Grouping, late: Ints, wait: Ints) -
         return []
     eager = np.flatnonzero((labelled.replay < 0) & gpu.timed)
     duration = gpu.duration[eager]
-    placed = place(paths, eager, duration, Shape(fold=True))
+    placed = place(paths, eager, duration, TableSize(fold=True))
     tree = placed.tree
     before = sums(np.searchsorted(eager, late[short]), wait[short], len(eager))
     columns = np.ones(len(eager), np.int8), duration, before

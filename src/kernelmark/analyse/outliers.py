@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kernelmark.analyse.table import Row, Table
+from kernelmark.analyse.table import TimeRow, TimeTable
 from kernelmark.analyse.tree import fold
 
 _FEWEST_SIBLINGS = 3
@@ -27,9 +27,9 @@ class Outlier:
         return self.median_ns - self.usual_ns
 
 
-def slowest_sibling(table: Table) -> Outlier | None:
+def slowest_sibling(table: TimeTable) -> Outlier | None:
     """In an unfolded table by path, the innermost scope that explains the largest excess."""
-    families: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    families: dict[tuple[str, ...], list[TimeRow]] = defaultdict(list)
     for family, row in zip(fold([row.path for row in table.rows])[0], table.rows, strict=True):
         families[family].append(row)
     found = []

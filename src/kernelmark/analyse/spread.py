@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelmark.analyse.analysis import Analysis, GraphCounts, Totals
 from kernelmark.analyse.columns import extent, sums
-from kernelmark.analyse.table import Shape, place
+from kernelmark.analyse.table import TableSize, place
 from kernelmark.analyse.tree import Path, Tree, cut, fold
 from kernelmark.model.trace import UNTIMED, Bools
 
@@ -48,17 +48,17 @@ class Summary:
 
 
 def summarise(analysis: Analysis, rank: int, by: str, wanted: Bools | None) -> Summary:
-    gpu, totals, talking = analysis.gpu, analysis.totals, analysis.is_collective
-    computing = extent(gpu.start, np.where(talking, UNTIMED, gpu.duration))[0]
+    gpu, totals, is_collective = analysis.gpu, analysis.totals, analysis.is_collective
+    computing = extent(gpu.start, np.where(is_collective, UNTIMED, gpu.duration))[0]
     steps = analysis.steps.samples + analysis.steps.left_out if analysis.steps else 0
     times = computing, totals.busy_ns - computing, totals.span_ns - totals.busy_ns
     about = Rank(rank, f"rank {rank}", analysis.labelled.trace.name, totals, analysis.graph_counts, steps, *times)
     part = analysis.whole if wanted is None else analysis.whole.only(wanted, "")
     duration = part.durations()
-    placed = place(analysis.grouping(by), part.events, duration, Shape())
-    weights = None, duration, duration * talking[part.events]
+    placed = place(analysis.grouping(by), part.events, duration, TableSize())
+    weights = None, duration, duration * is_collective[part.events]
     columns = (sums(placed.node, each, len(placed.tree)).tolist() for each in weights)
-    own = {path: (n, ns, talk) for path, n, ns, talk in zip(placed.tree.paths, *columns, strict=True) if n}
+    own = {path: (n, ns, collective) for path, n, ns, collective in zip(placed.tree.paths, *columns, strict=True) if n}
     return Summary(about, own, list(analysis.labelled.warnings))
 
 
@@ -128,27 +128,31 @@ class Spread:
         total[0] = own[0]
         rows = []
         each_rank = (total[:, :, 1] // np.array(self.repeats)).tolist()
-        for path, (events, time, talk), times in zip(tree.paths, total.sum(axis=1).tolist(), each_rank, strict=True):
+        for path, (events, time, collective), times in zip(
+            tree.paths, total.sum(axis=1).tolist(), each_rank, strict=True
+        ):
             spread = min(times), int(statistics.median(times)), max(times), self.ranks[times.index(max(times))].name
-            marks = 2 * talk > time, folded.get(path, 0), path in rests
+            marks = 2 * collective > time, folded.get(path, 0), path in rests
             rows.append(SpreadRow(path, events, time, *spread, times, *marks))
         order = tree.heaviest_first([-1 if row.rest else row.sum_ns for row in rows])
-        return [rows[each] for each in order] + rows[:1] * bool(rows[0].events)
+        return [rows[node] for node in [*order, 0] if rows[node].events]
 
     def straggler(self) -> Straggler | None:
         """A rank that is late makes its peers wait in their collectives, so a long collective marks a victim."""
         if len(self.ranks) < 2:
             return None
-        computing, talking, idle = (
+        computing, communicating, idle = (
             [getattr(rank, name) // repeats for rank, repeats in zip(self.ranks, self.repeats, strict=True)]
             for name in ("computing_ns", "communication_ns", "idle_ns")
         )
         summed = [
-            sum(time - talk for _, time, talk in summary.own.values()) // repeats
+            sum(time - collective for _, time, collective in summary.own.values()) // repeats
             for summary, repeats in zip(self.summaries, self.repeats, strict=True)
         ]
-        latest = talking.index(min(talking))
-        waited_for = -_excess(talking, latest) > _NOTABLE * (computing[latest] + talking[latest] + idle[latest])
+        latest = communicating.index(min(communicating))
+        waited_for = -_excess(communicating, latest) > _NOTABLE * (
+            computing[latest] + communicating[latest] + idle[latest]
+        )
         busiest, work = computing.index(max(computing)), computing
         # Kernels that are slow behind other kernels show only in the sum. But a collective that waits slows the
         # kernels beside it too, so the sum must not accuse a rank that is kept waiting.
@@ -156,22 +160,24 @@ class Spread:
             busiest, work = summed.index(max(summed)), summed
         slow = _excess(work, busiest) > _NOTABLE * work[busiest]
         lateness = _excess(idle, latest)
-        held_up = waited_for and lateness > -_excess(talking, latest) / 2
+        held_up = waited_for and lateness > -_excess(communicating, latest) / 2
         if held_up and not (slow and lateness < 4 * _excess(work, busiest)):
             rank = self.ranks[latest]
-            return Straggler(rank.rank, rank.name, "host", lateness, -_excess(talking, latest), None)
+            return Straggler(rank.rank, rank.name, "host", lateness, -_excess(communicating, latest), None)
         if slow:
-            rank, wait = self.ranks[busiest], max(-_excess(talking, busiest), 0)
+            rank, wait = self.ranks[busiest], max(-_excess(communicating, busiest), 0)
             return Straggler(rank.rank, rank.name, "computation", _excess(work, busiest), wait, self._cause(busiest))
         if waited_for:
             return Straggler(
-                self.ranks[latest].rank, self.ranks[latest].name, "unknown", 0, -_excess(talking, latest), None
+                self.ranks[latest].rank, self.ranks[latest].name, "unknown", 0, -_excess(communicating, latest), None
             )
         return None
 
     def _cause(self, column: int) -> str | None:
         computation = [
-            replace(summary, own={path: (n, time - talk, 0) for path, (n, time, talk) in summary.own.items()})
+            replace(
+                summary, own={path: (n, time - collective, 0) for path, (n, time, collective) in summary.own.items()}
+            )
             for summary in self.summaries
         ]
         excess = {row.path: _excess(row.by_rank_ns, column) for row in Spread(computation).rows() if row.path}

@@ -25,7 +25,7 @@ _MOST_CELLS = 2_000_000
 
 
 @dataclass(frozen=True)
-class Shape:
+class TableSize:
     """How to make a table smaller."""
 
     depth: int | None = None
@@ -48,7 +48,7 @@ class Stat:
 
 
 @dataclass(slots=True)
-class Row(Stat):
+class TimeRow(Stat):
     """A scope with its children, or one value of another grouping. Counts and sums are over all the samples."""
 
     path: Path
@@ -69,7 +69,7 @@ class Row(Stat):
 
 
 @dataclass
-class Table:
+class TimeTable:
     """In `sum_ns`, exactly: outermost rows + unlabelled + filtered = summed; summed - overlap + gaps = elapsed."""
 
     name: str
@@ -78,9 +78,9 @@ class Table:
     samples: int
     left_out: int
     events: int
-    rows: list[Row]
+    rows: list[TimeRow]
     """Depth first, with siblings by falling time."""
-    unlabelled: Row
+    unlabelled: TimeRow
     """Events with no path, or no value for the grouping."""
     filtered: Stat
     summed: Stat
@@ -108,7 +108,7 @@ def _amount(value: Any) -> float:
 
 
 @dataclass
-class Placed:
+class Placement:
     """Events placed in the nodes of a tree."""
 
     tree: Tree
@@ -129,7 +129,7 @@ class Placed:
         return matrix
 
 
-def place(grouping: Grouping, events: Ints, weight: Ints, shape: Shape) -> Placed:
+def place(grouping: Grouping, events: Ints, weight: Ints, shape: TableSize) -> Placement:
     present, key = compact(grouping.key[events], len(grouping.keys))
     paths = [grouping.keys[index][: shape.depth] for index in present.tolist()]
     folded: dict[Path, int] = {}
@@ -141,14 +141,16 @@ def place(grouping: Grouping, events: Ints, weight: Ints, shape: Shape) -> Place
     if top is not None:
         paths, rests = cut(paths, sums(key, weight, len(paths)), top, tidy=shape.top is None)
     tree = Tree(paths)
-    return Placed(tree, narrow(tree.nodes(paths))[key], folded, rests)
+    return Placement(tree, narrow(tree.nodes(paths))[key], folded, rests)
 
 
 def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:
     return [tuple(".".join("*" if s.isdigit() else s for s in name.split(".")) for name in p) for p in paths], {}
 
 
-def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wanted: Bools | None = None) -> Table:
+def tabulate(
+    part: Part, grouping: Grouping, amounts: Amounts, shape: TableSize, wanted: Bools | None = None
+) -> TimeTable:
     """`wanted` is a column over all GPU events; the others count as filtered."""
     timing = part.timing
     shown = part if wanted is None else part.only(wanted, part.name)
@@ -162,7 +164,7 @@ def tabulate(part: Part, grouping: Grouping, amounts: Amounts, shape: Shape, wan
     overlap, gaps = timing.summed - timing.busy, timing.elapsed - timing.busy
     ends = np.sort(timing.end)
     stats = stat(filtered), stat(timing.summed), stat(overlap), stat(timing.busy), stat(gaps), stat(timing.elapsed)
-    return Table(
+    return TimeTable(
         part.name,
         grouping.by,
         part.unit,
@@ -191,7 +193,7 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
     return used, part.sample[used] // stride, -(-part.samples // stride)
 
 
-def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[Row]:
+def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts) -> list[TimeRow]:
     """One for each node. The root's has only its own events: the unlabelled ones."""
     tree, size = placed.tree, len(placed.tree)
 
@@ -217,7 +219,7 @@ def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[
     if samples == 1:
         matrix = total(own)[:, None]
     else:
-        some = Placed(tree, placed.node[used], {}, set())
+        some = Placement(tree, placed.node[used], {}, set())
         matrix = total(some.own_by_sample(duration[used], sample, samples))
         matrix.sort(axis=1)
     low, first, middle, third, high = quartiles(matrix)
@@ -233,4 +235,4 @@ def _rows(part: Part, duration: Ints, placed: Placed, amounts: Amounts) -> list[
         [placed.folded.get(path, 0) for path in tree.paths],
         [path in placed.rests for path in tree.paths],
     )
-    return [Row(*values) for values in zip(*columns, strict=True)]
+    return [TimeRow(*values) for values in zip(*columns, strict=True)]

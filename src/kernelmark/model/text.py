@@ -1,6 +1,7 @@
 """Names come from traces and from users' code, so they can hold anything."""
 
 import re
+from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,3 +19,8 @@ def scope_name(text: str) -> str:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 kernel`, `2,000 kernels`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """`a, b, ...`"""
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])

@@ -13,14 +13,14 @@ from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.spread import SpreadRow
-from kernelmark.analyse.table import Row, Stat, Table
+from kernelmark.analyse.table import Stat, TimeRow, TimeTable
 from kernelmark.analyse.tree import Path
 from kernelmark.model.kernel_names import short_kernels
 from kernelmark.model.text import counted
 from kernelmark.model.units import Scale, count, percent, rate, size, time
 from kernelmark.render.blocks import Block, Column, Grid, Heading, Sentence
 
-_Row = TypeVar("_Row", Row, SpreadRow)
+_Row = TypeVar("_Row", TimeRow, SpreadRow)
 
 _BAR = 10
 _LONGEST_CHAIN = 56
@@ -78,7 +78,7 @@ def _bar(share: float) -> str:
     return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
-def table_heading(table: Table, scale: Scale) -> str:
+def table_heading(table: TimeTable, scale: Scale) -> str:
     name = table.name[0].upper() + table.name[1:]
     if table.unit == "replay":
         name = name if table.name.startswith("graph ") else f"Graph {table.name}"
@@ -88,7 +88,7 @@ def table_heading(table: Table, scale: Scale) -> str:
     return f"{name}: {scale.unit} per {table.unit}, over {counted(table.samples, table.unit)}{partial}"
 
 
-def table_blocks(table: Table) -> list[Block]:
+def table_blocks(table: TimeTable) -> list[Block]:
     samples, whole = table.samples, table.summed.sum_ns
     # The gaps of eager work alone are mostly the replays.
     has_gaps = table.name != EAGER_WORK or table.unit == "replay"
@@ -140,7 +140,7 @@ def table_blocks(table: Table) -> list[Block]:
     return blocks
 
 
-def graph_list_blocks(tables: Sequence[Table], others: int) -> list[Block]:
+def graph_list_blocks(tables: Sequence[TimeTable], others: int) -> list[Block]:
     scale = Scale.reaching(max(table.elapsed.median_ns for table in tables))
     columns = [
         Column("replays", [count(table.samples) for table in tables]),

@@ -19,7 +19,7 @@ from kernelmark.analyse.grouping import KERNEL, LANE, PATH, field_names
 from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
-from kernelmark.analyse.table import Row, Shape, Table
+from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
 from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import OP
@@ -53,11 +53,11 @@ class View:
                 raise KernelmarkError(f"{name} is {value}. Give 1 or more, or leave it out.")
 
     @property
-    def for_data(self) -> Shape:
-        return Shape(self.depth, self.top, self.fold)
+    def for_data(self) -> TableSize:
+        return TableSize(self.depth, self.top, self.fold)
 
     @property
-    def for_people(self) -> Shape:
+    def for_people(self) -> TableSize:
         return replace(self.for_data, short=not self.full)
 
     def wanted(self, analysis: Analysis) -> Bools | None:
@@ -128,7 +128,7 @@ class Report(Document):
         return findings(self._analysis, self._shown)
 
     @cached_property
-    def _whole(self) -> Table:
+    def _whole(self) -> TimeTable:
         part = self._analysis.whole
         if self._view.graph is not None:
             replays = self._analysis.labelled.replays
@@ -137,12 +137,12 @@ class Report(Document):
         return self._table(part)
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TimeRow]:
         """Over the whole trace, partial replays and eager work included."""
         return [row for row in self._whole.rows if not row.rest]
 
     @cached_property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[TimeTable]:
         """One for each graph, per replay. Where one graph is not all there is, also one for all GPU work: per step
         if the trace has steps. The table that tells most comes first."""
         parts = list(self._graphs)
@@ -153,7 +153,7 @@ class Report(Document):
     @cached_property
     def critical_paths(self) -> list[CriticalPath]:
         """For each graph that has one."""
-        shape = Shape(self._view.depth, fold=self._view.fold)
+        shape = TableSize(self._view.depth, fold=self._view.fold)
         return [path for part in self._graphs if (path := self._analysis.critical_path(part, shape))]
 
     @property
@@ -168,13 +168,13 @@ class Report(Document):
     def communication(self) -> Communication | None:
         return self._analysis.communication(folded=bool(self._view.fold))
 
-    def timeline(self, table: Table) -> Timeline | None:
+    def timeline(self, table: TimeTable) -> Timeline | None:
         """A typical replay or step of one of `tables`; None if it has no events, or too many to draw."""
         analysis, gpu = self._analysis, self._analysis.gpu
         part = analysis.graph(table.name) if table.unit == "replay" else analysis.overall
         events = part.typical
-        plan = analysis.schedule(part) if table.unit == "replay" else "only a graph has edges"
-        critical = np.zeros(len(events), bool) if isinstance(plan, str) else plan.on_path
+        plan = analysis.schedule(part)
+        critical = np.zeros(len(events), bool) if plan is None else plan.on_path
         order = np.argsort(gpu.start[events], kind="stable")
         order = order[gpu.duration[events[order]] >= 0]
         if not 0 < len(order) <= _MOST_TIMELINE_EVENTS:
@@ -188,7 +188,7 @@ class Report(Document):
 
         columns = start.tolist(), duration.tolist(), names(KERNEL), names(PATH), names(LANE), critical[order].tolist()
         drawn = [TimelineEvent(*values) for values in zip(*columns, strict=True)]
-        return Timeline(part.name, int((start + duration).max()), drawn, plan if isinstance(plan, str) else None)
+        return Timeline(part.name, int((start + duration).max()), drawn, analysis.why_no_schedule(part))
 
     def to_dict(self) -> Record:
         return {
@@ -209,7 +209,7 @@ class Report(Document):
             "warnings": self.warnings,
         }
 
-    def _table(self, part: Part) -> Table:
+    def _table(self, part: Part) -> TimeTable:
         return self._analysis.table(part, self.by, self._view.for_data, self._wanted)
 
     def _row_records(self) -> list[Record]:
@@ -312,7 +312,7 @@ class Report(Document):
                 named = 2 * ops.unlabelled.sum_ns < ops.summed.sum_ns
                 yield from grids.table_blocks(ops if named else analysis.table(part, KERNEL, few))
         if self._graphs and not any(part.unit == "replay" for part in self._shown):
-            listed = [analysis.table(part, PATH, Shape(depth=1)) for part in self._graphs[:_SHORT_LIST]]
+            listed = [analysis.table(part, PATH, TableSize(depth=1)) for part in self._graphs[:_SHORT_LIST]]
             yield from grids.graph_list_blocks(listed, len(self._graphs) - len(listed))
 
     def _analysis_blocks(self) -> Iterator[Block]:
@@ -320,13 +320,14 @@ class Report(Document):
         top = None if full else _SHORT_LIST
         for part in [part for part in self._shown if part.unit == "replay"]:
             plan = analysis.schedule(part)
-            if isinstance(plan, str):
+            if plan is None:
                 if full:
-                    yield from (Heading(f"Critical path of {part.name}"), Sentence(f"There is none: {plan}."))
+                    yield Heading(f"Critical path of {part.name}")
+                    yield Sentence(f"There is none: {analysis.why_no_schedule(part)}.")
             # In a chain, the path is the table over again.
             elif full or not plan.on_path.all():
                 folded = any(row.folded for row in analysis.table(part, PATH, self._view.for_people).rows)
-                if path := analysis.critical_path(part, Shape(self._view.depth, fold=folded)):
+                if path := analysis.critical_path(part, TableSize(self._view.depth, fold=folded)):
                     yield from grids.critical_blocks(path, self._view.top or (top and top + 3))
         if talk := analysis.communication(folded=not full if self._view.fold is None else self._view.fold):
             yield from grids.communication_blocks(talk, top)
@@ -337,7 +338,7 @@ class Report(Document):
             yield from grids.launch_blocks(self.launches)
 
 
-def _too_coarse(table: Table) -> bool:
+def _too_coarse(table: TimeTable) -> bool:
     """Scopes do not say where the time went if they cover little of it, or if one with many kernels holds it all."""
     whole, many = table.summed.sum_ns, 2 * _SHORT_LIST * table.samples
     lump = any(not row.rest and row.self_ns > 0.8 * whole and row.events > many for row in table.rows)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.launches import Launches
-from kernelmark.analyse.table import Row, Table
+from kernelmark.analyse.table import TimeRow, TimeTable
 from kernelmark.model import fields
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, printable
@@ -87,7 +87,7 @@ def _view(charts: Charts, groupings: list[Report], index: int) -> View:
     return View(printable(table.name), _caption(table), trees, _replay(charts, timeline, table) if timeline else None)
 
 
-def _caption(table: Table) -> str:
+def _caption(table: TimeTable) -> str:
     def mean(sum_ns: int) -> str:
         return time(sum_ns / table.samples)
 
@@ -100,7 +100,7 @@ def _caption(table: Table) -> str:
     )
 
 
-def _tree(charts: Charts, report: Report, table: Table, folded: bool) -> Tree:
+def _tree(charts: Charts, report: Report, table: TimeTable, folded: bool) -> Tree:
     rows = [*table.rows, *([table.unlabelled] if table.unlabelled.events else [])]
     samples = table.samples
     parents = {row.path[:-1] for row in rows} - {()}
@@ -132,7 +132,7 @@ def _tree(charts: Charts, report: Report, table: Table, folded: bool) -> Tree:
     return charts.tree(table.by, [row.path for row in rows], sizes, columns, folded=folded)
 
 
-def _critical_columns(report: Report, table: Table, rows: list[Row]) -> Iterator[Column]:
+def _critical_columns(report: Report, table: TimeTable, rows: list[TimeRow]) -> Iterator[Column]:
     if table.by != PATH or table.unit != "replay":
         return
     for path in report.critical_paths:
@@ -146,7 +146,7 @@ def _critical_columns(report: Report, table: Table, rows: list[Row]) -> Iterator
             yield Column("2× saves", "time", [scope.saving_2x_ns if scope else None for scope in scopes], hint)
 
 
-def _replay(charts: Charts, timeline: Timeline, table: Table) -> Replay:
+def _replay(charts: Charts, timeline: Timeline, table: TimeTable) -> Replay:
     events = timeline.events
     on_path = sum(event.critical for event in events)
     note = f"{on_path:,} of {counted(len(events), 'kernel')} are on the critical path."
