@@ -33,6 +33,7 @@ class Recorder:
         self.refuse_if_busy()
         self._most_events = most_events
         self._over_limit = 0
+        self._notes: list[str] = []
         self._failure: Exception | None = None
         self._pool = buffers.pool()
         self._ranges: list[tuple[int, int, str, threading.Thread]] = []
@@ -84,16 +85,19 @@ class Recorder:
             self._pool.end()
             self._worker.join()
 
-    def stop(self, *, wait: bool = True) -> Trace:
+    def stop(self, *, wait: bool = True) -> None:
         """`wait` lets queued work finish first. Waiting in the middle of a capture would break the capture."""
-        notes = []
         try:
             if wait:
                 self._driver.synchronize()
         except KernelmarkError as error:
-            notes.append(f"The GPU's work did not finish ({error}), so the last events may be missing.")
+            self._notes.append(f"The GPU's work did not finish ({error}), so the last events may be missing.")
         finally:
             self._release()
+
+    def finish(self) -> Trace:
+        """Decodes what was recorded. Call it after `stop`, on any thread."""
+        notes = self._notes
         if self._failure is not None:
             raise self._failure
         trace = self._decoder.finish()

@@ -57,7 +57,8 @@ class CuptiRecording:
 
     def stop(self) -> Labelled:
         self._held.close()
-        trace = self._recorder.stop(wait=not watcher.watching and not host.is_capturing())
+        self._recorder.stop(wait=not watcher.watching and not host.is_capturing())
+        trace = self._recorder.finish()
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
         return join(trace, self._launches, same_clock=True)
