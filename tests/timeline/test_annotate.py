@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from kernelmark.cli.annotate import default_output
+from kernelmark.api.exporting import default_output
 from kernelmark.timeline.layout import Layout
 from tests.support.environment import RECORDINGS
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.spread import Summary, summarise
-from kernelmark.api import loading as pipeline
+from kernelmark.api.loading import load
 from kernelmark.api.survey import RankFile, Survey, rank_in_header, survey
 from kernelmark.formats.output import StrPath
+from kernelmark.formats.timelines import Written, write_merged
 from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
 from kernelmark.render.report import View
@@ -96,16 +96,16 @@ def _name_apart(summaries: list[Summary]) -> None:
             rank.name += f" #{position - numbers.index(rank.rank) + 1}"
 
 
-def labelled_ranks(found: Survey, report: RanksReport, progress: Progress = silent) -> Iterator[tuple[str, Labelled]]:
-    """Read the report's ranks again, one at a time, for a merged timeline."""
+def merge_ranks(found: Survey, report: RanksReport, path: StrPath, progress: Progress = silent) -> Written:
+    """Put the report's ranks on one timeline. They are read again, one at a time."""
     labels = {file.trace: file.labels for file in found.files}
-    for rank in report.ranks:
-        yield rank.name, pipeline.load(rank.trace, labels[rank.trace], progress=progress)
+    ranks = ((rank.name, load(rank.trace, labels[rank.trace], progress=progress)) for rank in report.ranks)
+    return write_merged(ranks, path, progress=progress)
 
 
 def _read(file: RankFile, view: View) -> _Outcome:
     try:
-        labelled = pipeline.load(file.trace, file.labels)
+        labelled = load(file.trace, file.labels)
     except KernelmarkError as error:
         return _Failure(str(error)) if file.trace in str(error) else _Failure(f"{file.trace}: {error}")
     trace = labelled.trace

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from functools import cached_property
-from pathlib import Path
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.api.loading import load as load_labelled
 from kernelmark.formats.output import StrPath
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.progress import Progress
 from kernelmark.render.diff import Diff
 from kernelmark.render.report import Report, View
+from kernelmark.timeline.options import TimelineOptions
 
 
 class Result:
@@ -69,13 +70,9 @@ class Result:
 
         lanes: "logical" for the lanes that you wrote, or "none" for the hardware's streams.
         """
-        if Path(path).suffix.lower() in (".html", ".htm"):
-            self.report().save(path)
-            return
-        from kernelmark.formats.timelines import write_timeline
-        from kernelmark.timeline.options import TimelineOptions
+        from kernelmark.api.exporting import export
 
-        write_timeline(self._labelled, path, TimelineOptions(lanes=lanes))
+        export(self._labelled, path, TimelineOptions(lanes=lanes))
 
 
 def load(trace: StrPath, labels: StrPath | None = None) -> Result:
@@ -98,3 +95,17 @@ def diff(
     """
     one, other = (side if isinstance(side, Result) else load(side) for side in (before, after))
     return Diff(one._analysis, other._analysis, by, fail_above=fail_above, full=full)
+
+
+def report_file(trace: str, labels: str | None, view: View, progress: Progress) -> Report:
+    return Report(Analysis(load_labelled(trace, labels, progress=progress)), view)
+
+
+def load_pair(
+    traces: tuple[str, str], labels: tuple[str | None, str | None], progress: Progress
+) -> tuple[Result, Result]:
+    """The two sides of a `diff`. Labels that they share must fit one of them, so only one may be an eager run."""
+    shared = labels[0] == labels[1]
+    before = load_labelled(traces[0], labels[0], progress=progress, may_be_eager=shared)
+    after = load_labelled(traces[1], labels[1], progress=progress, may_be_eager=shared and len(before.replays) > 0)
+    return Result(before), Result(after)

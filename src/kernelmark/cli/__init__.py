@@ -5,15 +5,17 @@ Those modules import the heavy packages inside their functions, so that `--help`
 
 from __future__ import annotations
 
+import functools
 import importlib
-import os
+import signal
 import sys
+import threading
 
 import click
 
 from kernelmark._version import __version__
+from kernelmark.cli.terminal import say
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.text import printable
 
 COMMANDS = ("demo", "run", "annotate", "report", "diff", "doctor")
 REFUSED = 2
@@ -33,25 +35,33 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="kernelmark")
-def group() -> None:
+@click.pass_context
+def group(context: click.Context) -> None:
     """Give the kernels of CUDA graph replays their names back, and see where the time went."""
+    # Under `run`, signals are the program's.
+    if context.invoked_subcommand != "run" and threading.current_thread() is threading.main_thread():
+        _unwind_when_stopped(context)
+
+
+def _unwind_when_stopped(context: click.Context) -> None:
+    """Let `kill`, `timeout` or a closed terminal end a command as Ctrl-C does, with no draft or worker left behind."""
+    for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+            context.call_on_close(functools.partial(signal.signal, number, signal.SIG_DFL))
 
 
 def main(args: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 a regression found by `diff`, 2 refused."""
     try:
         status = group.main(args, prog_name="kernelmark", standalone_mode=False)
-        sys.stdout.flush()
     except KernelmarkError as error:
-        click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        for line in f"error: {error}".split("\n"):
+            say(line)
         status = REFUSED
     except click.ClickException as error:
         error.show()
         status = REFUSED
     except click.Abort:
         status = INTERRUPTED
-    except BrokenPipeError:
-        # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     sys.exit(status or 0)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import click
 
-from kernelmark.cli.outputs import tidy_when_stopped
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
-from kernelmark.formats.output import check_output
-from kernelmark.formats.suffixes import check_timeline_name, how_to_open, split_name
+from kernelmark.formats.suffixes import how_to_open
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.timeline.options import LANES, LARGEST_STREAM, TimelineOptions
@@ -58,39 +56,23 @@ def command(
     force: bool,
 ) -> None:
     """Write TRACE as a timeline in which the kernels of graph replays have their names."""
-    from kernelmark.analyse.coverage import coverage
-    from kernelmark.api.loading import load
-    from kernelmark.formats.timelines import Written, write_timeline
+    from kernelmark.api.exporting import annotate
 
     if lanes == "none" and default_stream is not None:
         raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")
     options = TimelineOptions(lanes, default_stream, replays, python_frames=not no_python_frames)
-    output = default_output(trace) if output is None else output
-    check_output(output, filter(None, [trace, labels]), overwrite=force)
-    check_timeline_name(output, or_page=True)
-    page = split_name(output).is_page
-    with tidy_when_stopped(), progress_bar() as progress:
-        labelled = load(trace, labels, progress=progress)
-        total = len(labelled.trace.gpu)
-        if page:
-            from kernelmark.api.result import Result
+    with progress_bar() as progress:
+        done = annotate(trace, labels, output, options, force, progress)
+    show_warnings(done.warnings)
 
-            Result(labelled).export(output)
-        written = Written(total, []) if page else write_timeline(labelled, output, options, progress=progress)
-    show_warnings(labelled.warnings + written.warnings)
-
-    covered = coverage(labelled)
-    if covered.unlabelled:
-        say(covered.sentence + " Give the capture's labels with -a." * ("no_labels" in covered.unlabelled))
-    events = ("" if written.events == total else f"{written.events:,} of ") + counted(total, "GPU event")
-    share = f", {_percent(covered.share)} of graph time labelled" if len(labelled.replays) else ""
-    say(f"Wrote {output}: {events}, {counted(len(labelled.replays), 'graph replay')}{share}. {how_to_open(output)}")
-
-
-def default_output(trace: str) -> str:
-    """As PyTorch's joiner named it. A compressed trace gives a gzipped timeline, which Perfetto opens as it is."""
-    name = split_name(trace)
-    return f"{name.stem}.annotated.json{'.gz' if name.compression else ''}"
+    if done.coverage.unlabelled:
+        fix = " Give the capture's labels with -a." if "no_labels" in done.coverage.unlabelled else ""
+        say(done.coverage.sentence + fix)
+    events = counted(done.events, "GPU event")
+    if done.written_events != done.events:
+        events = f"{done.written_events:,} of {events}"
+    share = f", {_percent(done.coverage.share)} of graph time labelled" if done.replays else ""
+    say(f"Wrote {done.output}: {events}, {counted(done.replays, 'graph replay')}{share}. {how_to_open(done.output)}")
 
 
 def _percent(share: float) -> str:

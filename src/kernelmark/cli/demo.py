@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from kernelmark.cli.terminal import say, show_warnings
+from kernelmark.cli.terminal import say, show, show_warnings
 
 _FOLDER = Path("kernelmark-demo")
 
@@ -25,7 +25,7 @@ def command() -> None:
     result = load(raw, labels)
     result.export(labelled)
     result.export(page := _FOLDER / "report.html")
-    click.echo(result.report())
+    show(str(result.report()))
     show_warnings(result.warnings)
     say(f"Wrote {page} for a browser.")
     say(f"Wrote {raw} and {labelled}. Open both in https://ui.perfetto.dev to compare.")

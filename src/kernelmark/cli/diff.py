@@ -47,19 +47,15 @@ def command(
     force: bool,
 ) -> int:
     """Compare two runs label by label, per replay."""
-    from kernelmark.analyse.analysis import Analysis
-    from kernelmark.api.loading import load
-    from kernelmark.render.diff import Diff
+    from kernelmark.api import result
 
     if len(labels) > 2:
         raise KernelmarkError(f"{labels[2]} is a third label file. Give one for both traces, or one for each.")
     outputs.check(output, form, filter(None, [before, after, *labels]), force)
     first, second = (labels[0] or None, labels[-1] or None) if labels else (None, None)
     with progress_bar() as progress:
-        one = load(before, first, progress=progress, may_be_eager=first == second)
-        # Shared labels must fit one side, so only one may be an eager run.
-        other = load(after, second, progress=progress, may_be_eager=first == second and len(one.replays) > 0)
-    diff = Diff(Analysis(one), Analysis(other), by, fail_above=fail_above, full=full)
+        sides = result.load_pair((before, after), (first, second), progress)
+    diff = result.diff(*sides, by, fail_above=fail_above, full=full)
     show_warnings(diff.warnings)
     outputs.deliver(diff, output, form)
     if output is not None or form not in (None, "table"):

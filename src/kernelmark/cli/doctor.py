@@ -6,6 +6,7 @@ import json
 
 import click
 
+from kernelmark.cli.terminal import show
 from kernelmark.model.text import printable
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
@@ -18,10 +19,10 @@ def command(form: str) -> None:
     from kernelmark.doctor.checks import run_checks
 
     if form == "json":
-        click.echo(json.dumps({"checks": [check._asdict() for check in run_checks()]}, indent=2))
+        show(json.dumps({"checks": [check._asdict() for check in run_checks()]}, indent=2))
         return
     for check in run_checks():
         status = click.style(f"{check.status:8}", fg=_COLOURS[check.status])
-        click.echo(f"{status}{check.name:16}{printable(check.detail)}")
+        show(f"{status}{check.name:16}{printable(check.detail)}")
         if check.fix:
-            click.echo(f"{'':24}{click.style(check.fix, bold=True)}")
+            show(f"{'':24}{click.style(check.fix, bold=True)}")

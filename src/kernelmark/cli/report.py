@@ -10,6 +10,7 @@ import click
 from kernelmark.cli import outputs
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
 from kernelmark.formats.output import check_output
+from kernelmark.formats.suffixes import check_timeline_name, how_to_open
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 
@@ -79,16 +80,13 @@ def command(
 
 
 def _one(trace: str, labels: str | None, view: View) -> Report:
-    from kernelmark.analyse.analysis import Analysis
-    from kernelmark.api.loading import load
-    from kernelmark.render.report import Report
+    from kernelmark.api.result import report_file
 
     with progress_bar() as progress:
-        return Report(Analysis(load(trace, labels, progress=progress)), view)
+        return report_file(trace, labels, view, progress)
 
 
 def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool) -> None:
-    from kernelmark.formats.suffixes import check_timeline_name
 
     check_output(merge, inputs, overwrite=force)
     check_timeline_name(merge)
@@ -97,18 +95,16 @@ def _check_merge(merge: str, output: str | None, inputs: list[str], force: bool)
 
 
 def _many(found: Survey, view: View, jobs: int | None, scheduler: str | None, merge: str | None) -> RanksReport:
-    from kernelmark.api.ranks import labelled_ranks, summarise_ranks
+    from kernelmark.api.ranks import merge_ranks, summarise_ranks
 
     if view.graph is not None:
         raise KernelmarkError(f"--graph is for one trace, and {found.where} gives several. Use --filter instead.")
     with progress_bar() as progress:
         report = summarise_ranks(found, view, jobs, scheduler, progress)
     if merge:
-        from kernelmark.formats.timelines import write_merged
-
-        with outputs.tidy_when_stopped(), progress_bar() as progress:
-            written = write_merged(labelled_ranks(found, report, progress), merge, progress=progress)
+        with progress_bar() as progress:
+            written = merge_ranks(found, report, merge, progress)
         show_warnings(written.warnings)
         held = f"{counted(len(report.ranks), 'rank')}, {counted(written.events, 'GPU event')}"
-        say(f"Wrote {merge}: {held}. Open it at https://ui.perfetto.dev")
+        say(f"Wrote {merge}: {held}. {how_to_open(merge)}")
     return report

@@ -1,30 +1,75 @@
-"""Progress, warnings and closing lines. All go to stderr, which leaves stdout to results."""
+"""The terminal: results on stdout; progress, warnings and closing lines on stderr.
+
+Either stream may be closed or full, or lead to a reader such as `head` that has left.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import io
+import os
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 import click
 
+from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.text import printable
 
 
-def say(message: str) -> None:
-    click.echo(printable(message), err=True)
+def show(text: str) -> None:
+    """A result for people, in the terminal's own encoding."""
+    with _stdout(encoding=None):
+        click.echo(text)
+
+
+def show_data(text: str) -> None:
+    """Data is UTF-8 in any locale, as it is in a file: a question mark there would be a wrong name."""
+    with _stdout(encoding="utf-8"):
+        sys.stdout.write(text)
+
+
+@contextlib.contextmanager
+def _stdout(encoding: str | None) -> Iterator[None]:
+    if sys.stdout is None:
+        raise KernelmarkError("The standard output is closed. Leave it open, or name a file with -o.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        # A reader that has left has what it wanted, and the exit status must still be the verdict.
+        if not isinstance(error, BrokenPipeError):
+            raise KernelmarkError(
+                f"The standard output could not be written: {error.strerror}. Send it to a place with room."
+            ) from error
+
+
+def say(message: str, prefix: str = "") -> None:
+    try:
+        click.echo(prefix + printable(message), err=True)
+    except OSError:
+        _discard(sys.stderr)
 
 
 def show_warnings(messages: Iterable[str]) -> None:
     for message in messages:
-        click.echo(click.style("warning: ", fg="yellow") + printable(message), err=True)
+        say(message, click.style("warning: ", fg="yellow"))
+
+
+def _discard(stream: TextIO) -> None:
+    """Python would try to write the rest again at exit, and change the status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Progress]:
     """A bar per stage on a terminal, erased at the end; nothing elsewhere."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield silent
         return
     from rich import progress as bars

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -16,37 +17,57 @@ from kernelmark.model.errors import KernelmarkError
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = (), *, overwrite: bool = True) -> None:
     """Refuse an output that cannot be written, before the work that would fill it."""
-    target = Path(path)
-    if target.is_dir():
-        raise KernelmarkError(f"{target} is a folder. Give the name of a file in it.")
-    if not target.exists():
-        return
-    if any(os.path.exists(source) and target.samefile(source) for source in inputs):
-        raise KernelmarkError(f"{target} is also an input, and inputs are never changed. Choose another output.")
-    if not overwrite and target.is_file():
-        raise KernelmarkError(f"{target} exists. Pass --force to replace it, or choose another name with -o.")
+    with _refusing(path):
+        target = _destination(path)
+        if target.is_dir():
+            raise KernelmarkError(f"{path} is a folder. Give the name of a file in it.")
+        if target.exists() and any(os.path.exists(source) and target.samefile(source) for source in inputs):
+            raise KernelmarkError(f"{path} is also an input, and inputs are never changed. Choose another output.")
+        if not overwrite and target.is_file():
+            raise KernelmarkError(f"{path} exists. Pass --force to replace it, or choose another name with -o.")
+        if not _is_stream(target):
+            tempfile.TemporaryFile(dir=next(folder for folder in target.parents if folder.exists())).close()
 
 
 @contextlib.contextmanager
 def atomic_output(path: StrPath) -> Iterator[IO[bytes]]:
     """A binary file that appears at `path` only once it is whole. `.gz` and `.zst` are compressed."""
     check_output(path)
+    compression = split_name(path).compression
+    with _refusing(path), _whole_or_absent(_destination(path)) as raw, _compressed(raw, compression) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _refusing(path: StrPath) -> Iterator[None]:
     try:
-        with _whole_or_absent(Path(path)) as raw, _compressed(raw, split_name(path).compression) as file:
-            yield file
+        yield
     except OSError as error:
         cause = error.strerror or str(error)
         raise KernelmarkError(f"{path} could not be written: {cause}. Choose a writable place with room.") from error
 
 
+def _destination(path: StrPath) -> Path:
+    """The file that a write lands in. The checks must look at this one: `new/../t.json` names no file until then."""
+    if _is_stream(path):
+        return Path(path)
+    target = Path(os.path.realpath(path))
+    with contextlib.suppress(FileNotFoundError):
+        target.stat()  # Fails for a loop of links, or a name that is too long.
+    return target
+
+
+def _is_stream(path: StrPath) -> bool:
+    """A pipe, or a device such as /dev/null. Renaming a file over one would replace it."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 @contextlib.contextmanager
 def _whole_or_absent(target: Path) -> Iterator[IO[bytes]]:
-    if target.exists() and not target.is_file():
-        # Renaming over a pipe or a device such as /dev/null would replace it.
+    if _is_stream(target):
         with open(target, "wb") as file:
             yield file
         return
-    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".kernelmark-{secrets.token_hex(6)}.part")
     try:
