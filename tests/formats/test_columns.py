@@ -36,7 +36,7 @@ def test_old_and_new_categories_give_the_same_columns(tmp_path, old):
     assert (trace.origin_ns, trace.gpu.start.tolist()) == (START * 1000, [5000, 7000, 9000])
     assert (trace.gpu.correlation.tolist(), trace.calls.correlation.tolist()) == ([8, -1, -1], [8])
     assert trace.tracks[trace.calls.track[0]] == trace.tracks[trace.ranges.track[0]] == Track(40, thread)
-    assert trace.field_sets[trace.ranges.fields[0]] == {"Input Dims": [[2, 3]], "Input type": ["float"]}
+    assert trace.field_sets[trace.ranges.fields[0]] == {"shapes": [[2, 3]], "dtypes": ["float"]}
     assert trace.ranges.sequence.tolist() == [4]
 
 
@@ -51,7 +51,12 @@ def test_ranges_are_ops_annotations_and_module_frames(tmp_path):
     ]
     trace = read_trace(saved(tmp_path, events))
     assert [trace.names[n] for n in trace.ranges.name] == [events[n]["name"] for n in (0, 2, 4, 5)]
-    assert trace.ranges.kind.tolist() == [RangeKind.MODULE, RangeKind.ANNOTATION, RangeKind.OP, RangeKind.OP]
+    assert trace.ranges.kind.tolist() == [
+        RangeKind.MODULE,
+        RangeKind.ANNOTATION,
+        RangeKind.FUNCTION,
+        RangeKind.FUNCTION,
+    ]
     assert trace.field_sets[trace.ranges.fields[2]] == {"Collective name": "allreduce", "dtype": "Float"}
     assert (trace.ranges.sequence.tolist(), trace.warnings) == ([-1, -1, -1, 2], [])
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kernelmark.formats.kineto import op_kind
+from kernelmark.model.kinds import CallKind, annotation_kind, call_kind
 from kernelmark.model.labelled import Match
 from kernelmark.model.labels import RECORDED_TYPES, Graph, Labels, Node, Scope
 from kernelmark.model.trace import Calls, GpuEvents, RangeKind, Ranges, Signature, Trace, Track
@@ -118,10 +120,14 @@ def trace_of(replays, *, unlaunched=(), markers=None, **more):
         )
         for number, r in records
     ]
-    calls = [(n * REPLAY_NS + 10, 10, 0, HOST, n + 1, -1) for n in range(len(replays)) if n not in unlaunched]
+    calls = [
+        (n * REPLAY_NS + 10, 10, 0, HOST, n + 1, -1, CallKind.GRAPH_LAUNCH)
+        for n in range(len(replays))
+        if n not in unlaunched
+    ]
     names = ["cudaGraphLaunch", *dict.fromkeys((markers or {}).values())]
     ranges = [
-        (n * REPLAY_NS, 100, names.index(name), HOST, RangeKind.ANNOTATION, -1, -1)
+        (n * REPLAY_NS, 100, names.index(name), HOST, RangeKind.REPLAY_MARKER, -1, -1)
         for n, name in (markers or {}).items()
     ]
     return Trace(
@@ -198,15 +204,16 @@ class Host:
         self.now += 5000
         return self.now
 
-    def op(self, name, sequence=-1, fields=None, kind=RangeKind.OP):
+    def op(self, name, sequence=-1, fields=None, kind=None):
+        kind = op_kind(name) if kind is None else kind
         self._open.append((self._later(), self._name(name), self.thread, kind, sequence, self._fields(fields)))
         return self
 
-    def mark(self, name):
-        return self.op(name, kind=RangeKind.ANNOTATION)
+    def mark(self, name, **fields):
+        return self.op(name, fields=fields, kind=annotation_kind(name))
 
     def module(self, name):
-        return self.op(f"nn.Module: {name}", kind=RangeKind.MODULE)
+        return self.op(name, kind=RangeKind.MODULE)
 
     def __enter__(self):
         return self
@@ -218,7 +225,9 @@ class Host:
     def call(self, name, names_kernel=None):
         self.signatures += [Signature("kernel", names_kernel)] if names_kernel else []
         signature = len(self.signatures) - 1 if names_kernel else -1
-        self.calls.append((self._later(), 2000, self._name(name), self.thread, len(self.calls) + 1, signature))
+        self.calls.append(
+            (self._later(), 2000, self._name(name), self.thread, len(self.calls) + 1, signature, call_kind(name))
+        )
 
     def launch(self, name="cudaLaunchKernel", fields=None):
         self.call(name)

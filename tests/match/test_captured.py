@@ -9,6 +9,7 @@ from kernelmark.api import loading as pipeline
 from kernelmark.match.captured import labels_from_capture
 from kernelmark.match.join import label_trace
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.kinds import CallKind
 from kernelmark.model.labels import Node
 from tests.match import simulate as sim
 from tests.support.environment import RECORDINGS, public_trace
@@ -62,8 +63,8 @@ def test_calls_that_ran_at_once_or_inside_another_call_are_not_nodes_and_the_bac
     host.call("cudaStreamBeginCapture")
     host.launch()
     host.call("cudaLaunchKernel")
-    start, _, _, thread, _, _ = host.calls[-1]
-    host.calls.append((start + 100, 500, host._name("cuLaunchKernel"), thread, 99, -1))
+    start, _, _, thread, *_ = host.calls[-1]
+    host.calls.append((start + 100, 500, host._name("cuLaunchKernel"), thread, 99, -1, CallKind.KERNEL_LAUNCH))
     host.thread = sim.BACKWARD_THREAD
     host.call("cudaMemsetAsync")
     host.thread = sim.HOST

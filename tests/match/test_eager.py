@@ -33,8 +33,8 @@ def test_ranges_and_modules_form_the_path_and_noise_is_left_out():
 
 def test_the_op_is_the_one_below_composites_with_its_own_shapes():
     host = sim.Host()
-    inputs = {"Input Dims": [[2, 3]], "Input type": ["float"]}
-    with host.op("aten::linear", fields={"Input Dims": [[9]]}), host.op("aten::addmm", fields=inputs):
+    inputs = {"shapes": [[2, 3]], "dtypes": ["float"]}
+    with host.op("aten::linear", fields={"shapes": [[9]]}), host.op("aten::addmm", fields=inputs):
         host.launch()
     with host.op("MyFunction"), host.op("aten::relu"), host.op("aten::clamp_min"):
         host.launch()
@@ -178,3 +178,15 @@ def test_an_eager_run_may_share_a_label_file_with_a_graphed_one(tmp_path):
     assert len(pipeline.load(*files, may_be_eager=True).trace.gpu) == 1
     with pytest.raises(KernelmarkError, match="has no graph replays"):
         pipeline.load(*files)
+
+
+def test_the_fields_of_ranges_reach_the_label_and_the_inner_one_wins():
+    host = sim.Host()
+    with host.mark("outer", batch=8, part="a", shapes=[]), host.mark("inner", part="b"):
+        with host.op("aten::mm", fields={"source": "model.py:4"}):
+            host.launch()
+        host.launch()
+    assert [label.fields for label in sim.labels_of(label_trace(host.trace(), None))] == [
+        {"batch": 8, "part": "b", "op": "aten.mm", "source": "model.py:4"},
+        {"batch": 8, "part": "b"},
+    ]

@@ -3,9 +3,10 @@
 import numpy as np
 
 from kernelmark.api.result import Result
+from kernelmark.model.kinds import annotation_kind, call_kind
 from kernelmark.model.labelled import Attribution, Label, Labelled, Match, Replays
 from kernelmark.model.labels import Graph, Labels, Node
-from kernelmark.model.trace import Calls, GpuEvents, RangeKind, Ranges, Signature, Trace, Track
+from kernelmark.model.trace import Calls, GpuEvents, Ranges, Signature, Trace, Track
 
 HOST = Track(100, 1)
 
@@ -45,13 +46,16 @@ class Made:
     def eager(self, path, start, duration, *, kernel="kernel", call=None, api="cudaLaunchKernel", fields=None, **where):
         self._event((start, duration), kernel, self._launch(call, api), self._label(path, fields or {}), **where)
 
-    def range(self, name, start, duration, kind=RangeKind.ANNOTATION, thread=HOST):
+    def range(self, name, start, duration, kind=None, thread=HOST):
+        kind = annotation_kind(name) if kind is None else kind
         self.ranges.append((start, duration, _number(self.names, name), _number(self.tracks, thread), kind, -1, -1))
 
     def _launch(self, call, api):
         correlation = len(self.events) + 1
         if call:
-            self.calls.append((*call, _number(self.names, api), _number(self.tracks, HOST), correlation, -1))
+            self.calls.append(
+                (*call, _number(self.names, api), _number(self.tracks, HOST), correlation, -1, call_kind(api))
+            )
         return correlation
 
     def _label(self, path, fields):
@@ -71,7 +75,7 @@ class Made:
     def labelled(self):
         *gpu, label, graph, node, match, replay = _columns(self.events, 13)
         tables = list(self.signatures), list(self.tracks), list(self.names)
-        calls, ranges = Calls(*_columns(self.calls, 6)), Ranges(*_columns(self.ranges, 7))
+        calls, ranges = Calls(*_columns(self.calls, 7)), Ranges(*_columns(self.ranges, 7))
         trace = Trace(self.name, GpuEvents(*gpu), calls, ranges, *tables)
         labels = Labels([], [each for each, _ in self.graphs])
         *launches, whole = _columns(self.launched, 5)

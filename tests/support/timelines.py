@@ -52,7 +52,7 @@ def labelled_from(kernels, graph=None, *, origin_ns=10**9, header=None):
         fields=each(lambda k: -1),
     )
     zeros = np.zeros(len(launches), np.int64)
-    calls = Calls(column(launches.values()) - 2, zeros + 1, zeros, zeros, column(launches), zeros - 1)
+    calls = Calls(column(launches.values()) - 2, zeros + 1, zeros, zeros, column(launches), zeros - 1, zeros)
     signatures = [Signature("kernel", name, (4, 1, 1), (128, 1, 1)) for name in names]
     trace = Trace("made", gpu, calls, signatures=signatures, tracks=tracks, names=["launch"], origin_ns=origin_ns)
     trace.header = header or {}

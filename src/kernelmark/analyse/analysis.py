@@ -14,6 +14,7 @@ from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import Amounts, TableSize, TimeTable, place, tabulate
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.launches import launch_calls
 from kernelmark.model.text import listed
 from kernelmark.model.trace import Bools
 
@@ -151,11 +152,11 @@ class Analysis:
 
     @cached_property
     def launches(self) -> launches.Launches:
-        return launches.launches(self.labelled.trace, parts.launch_calls(self.labelled.trace))
+        return launches.launches(self.labelled.trace, launch_calls(self.labelled.trace))
 
     @cached_property
     def idle(self) -> idle.Idle:
-        return idle.idle(self.labelled, self.grouping(), parts.launch_calls(self.labelled.trace))
+        return idle.idle(self.labelled, self.grouping(), launch_calls(self.labelled.trace))
 
     @cached_property
     def is_collective(self) -> Bools:

@@ -9,10 +9,10 @@ import numpy as np
 
 from kernelmark.analyse.columns import Cover, gaps, innermost, sums
 from kernelmark.analyse.grouping import Grouping
-from kernelmark.analyse.parts import devices, step_ranges
+from kernelmark.analyse.parts import devices
 from kernelmark.analyse.table import TableSize, place
+from kernelmark.model.kinds import RangeKind, among
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.labels import REPLAY_MARKER
 from kernelmark.model.trace import Calls, Ints, Ranges, Trace, no_ints
 
 OUTSIDE = "(no op or range)"
@@ -102,8 +102,7 @@ def _handed_over(trace: Trace, events: Ints, call: Ints) -> Ints:
 def _charge(trace: Trace, begin: Ints, wait: Ints, thread: Ints) -> Counter[str]:
     """Divide the waits among what their threads were doing."""
     charged: Counter[str] = Counter()
-    is_marker = np.array([name.startswith(REPLAY_MARKER) for name in trace.names], bool)
-    telling = ~step_ranges(trace) & ~is_marker[trace.ranges.name]
+    telling = ~among(trace.ranges.kind, (RangeKind.STEP, RangeKind.REPLAY_MARKER))
     for track in np.unique(thread).tolist():
         waiting = Cover(begin[thread == track], wait[thread == track])
         layers = [

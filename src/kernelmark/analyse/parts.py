@@ -10,14 +10,15 @@ from typing import Literal
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, compact, extent, firsts, median, narrow, positions, sums
-from kernelmark.model.arrays import BLOCK, blocks
+from kernelmark.model.arrays import BLOCK
+from kernelmark.model.kinds import RangeKind
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
 
 Unit = Literal["replay", "step", "repeat", "trace"]
 """A repeat is a period of the work that `diff` infers where a trace has neither replays nor steps."""
 
-STEP_PREFIX = "ProfilerStep#"
 ALL_WORK = "all GPU work"
 
 
@@ -118,29 +119,10 @@ def graph_parts(labelled: Labelled) -> list[Part]:
     return sorted(parts, key=lambda part: -int(part.timing.summed.sum()))
 
 
-def step_ranges(trace: Trace) -> Bools:
-    """Which host ranges are the profiler's own steps."""
-    return np.array([*(name.startswith(STEP_PREFIX) for name in trace.names), False])[trace.ranges.name]
-
-
-def launch_calls(trace: Trace) -> Ints:
-    """Per GPU event, the call that its correlation points to, or -1. Of nested calls that share one, the outer."""
-    calls, found = trace.calls, np.full(len(trace.gpu), -1, np.int32)
-    usable = np.flatnonzero((calls.correlation >= 0) & (calls.duration >= 0))
-    if not len(usable):
-        return found
-    order = usable[np.lexsort((calls.start[usable], calls.correlation[usable]))].astype(np.int32)
-    known = calls.correlation[order]
-    for block in blocks(len(found)):
-        place = np.searchsorted(known[:-1], trace.gpu.correlation[block])
-        found[block] = np.where(known[place] == trace.gpu.correlation[block], order[place], -1)
-    return found
-
-
 def step_part(labelled: Labelled) -> Part | None:
     """All GPU work by the step that launched it, if the trace has steps."""
     trace, ranges = labelled.trace, labelled.trace.ranges
-    steps = np.flatnonzero(step_ranges(trace) & (ranges.duration >= 0))
+    steps = np.flatnonzero((ranges.kind == RangeKind.STEP) & (ranges.duration >= 0))
     if not len(steps) or not len(trace.calls):
         return None
     steps = steps[np.argsort(ranges.start[steps], kind="stable")]

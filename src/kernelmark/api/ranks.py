@@ -15,7 +15,6 @@ from kernelmark.api.loading import load
 from kernelmark.api.survey import RankFile, Survey, rank_in_header, survey
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.timelines import Written, write_merged
-from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
@@ -109,7 +108,7 @@ def _read(file: RankFile, view: View) -> _Outcome:
     except KernelmarkError as error:
         return _Failure(str(error)) if file.trace in str(error) else _Failure(f"{file.trace}: {error}")
     trace = labelled.trace
-    if shows_only_a_capture(labelled):
+    if labelled.shows_only_a_capture:
         return _Failure(f"{file.trace} is the trace of a capture.", harmless=True)
     if not len(trace.gpu):
         return _Failure(" ".join(labelled.warnings) or f"{file.trace} has no GPU events.", not labelled.warnings)

@@ -16,6 +16,7 @@ from kernelmark.formats.chrome.events import SourceEvent, iter_batches
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import Role, role_of
+from kernelmark.formats.kineto import spell_range
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
@@ -24,13 +25,11 @@ from kernelmark.model.text import counted
 from kernelmark.model.trace import Bools, Calls, Ints, RangeKind, Ranges
 from kernelmark.timeline.args import ORIGINAL_STREAM, gained_args
 from kernelmark.timeline.layout import Bystander, Layout
-from kernelmark.timeline.slim import PYTHON_FRAME
 from kernelmark.timeline.spans import SpanKind
 
 _LAUNCH_FLOWS = frozenset({"ac2g", "async", "async_cpu_to_gpu"})
 _SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 _GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
-_RANGE_CATEGORIES = {RangeKind.OP: "cpu_op", RangeKind.ANNOTATION: "user_annotation", RangeKind.MODULE: PYTHON_FRAME}
 
 
 class Event(msgspec.Struct, gc=False):
@@ -243,7 +242,7 @@ class Drawing:
         columns = ranges.kind[shown], ranges.name[shown], ranges.fields[shown]
         first, kind = distinct(*columns)
         kinds = [
-            SpanKind(_RANGE_CATEGORIES[category], trace.names[name], trace.field_sets[fields] if fields >= 0 else {})
+            SpanKind(*spell_range(category, trace.names[name], trace.field_sets[fields] if fields >= 0 else {}))
             for category, name, fields in zip(*(column[first].tolist() for column in columns), strict=True)
         ]
         nothing = np.full(len(shown), -1)

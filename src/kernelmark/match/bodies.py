@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelmark.match.arrays import filled, gather
 from kernelmark.match.dag import CONDITIONAL, Dag
 from kernelmark.match.graphs import Verdicts
 from kernelmark.match.launches import Launches
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import split_by
+from kernelmark.model.arrays import filled, gather, split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Graph
 from kernelmark.model.trace import Ints

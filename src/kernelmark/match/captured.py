@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernelmark.match.arrays import find
 from kernelmark.match.host import HostView
+from kernelmark.model.arrays import find
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Labelled
+from kernelmark.model.kinds import CallKind, among, path_step
 from kernelmark.model.labels import Graph, Labels, Node, Scope
 from kernelmark.model.trace import Ints, RangeKind, Trace
 
-_ROLES = {
-    "begin": "StreamBeginCapture",
-    "end": "StreamEndCapture",
-    "record": "EventRecord",
-    "wait": "StreamWaitEvent",
-    "host": "LaunchHostFunc",
-    "conditional": "GraphLaunch|GraphAdd|GraphConditional",
-    "kernel": "Launch",
-    "memcpy": "Memcpy",
-    "memset": "Memset",
+_NODE_TYPES: dict[int, str] = {
+    CallKind.HOST_LAUNCH: "host",
+    CallKind.GRAPH_LAUNCH: "conditional",
+    CallKind.GRAPH_EDIT: "conditional",
+    CallKind.KERNEL_LAUNCH: "kernel",
+    CallKind.MEMCPY: "memcpy",
+    CallKind.MEMSET: "memset",
 }
-_NODE_TYPES = ("host", "conditional", "kernel", "memcpy", "memset")
+_ORDERING = CallKind.BEGIN_CAPTURE, CallKind.END_CAPTURE, CallKind.EVENT_RECORD, CallKind.EVENT_WAIT
 _NAMELESS = (
     "the capture trace does not name its kernels, so replays are matched by the number and order of their kernels, "
     "copies and memsets alone. Labels from kernelmark.save_labels() are checked by name."
@@ -46,10 +42,6 @@ class _Capture:
     """How many nodes there were at the first event record, and at the last wait for an event."""
     shared: bool = False
     """Another capture was going on at the same time, so a third thread's calls could be for either."""
-
-
-def shows_only_a_capture(labelled: Labelled) -> bool:
-    return not len(labelled.replays) and any(_ROLES["begin"] in name for name in labelled.trace.names)
 
 
 def labels_from_capture(trace: Trace) -> Labels:
@@ -80,8 +72,7 @@ def labels_from_capture(trace: Trace) -> Labels:
 
 def _find_captures(trace: Trace) -> list[_Capture]:
     calls = trace.calls
-    roles = [next((role for role, words in _ROLES.items() if re.search(words, name)), None) for name in trace.names]
-    relevant = np.array([role is not None for role in roles], bool)[calls.name] | (calls.signature >= 0)
+    relevant = among(calls.kind, (*_NODE_TYPES, *_ORDERING)) | (calls.signature >= 0)
     # A call that has GPU work of its own ran at once, on a stream outside the capture.
     relevant &= (find(np.unique(trace.gpu.correlation), calls.correlation) < 0) & (calls.duration >= 0)
     chosen = np.flatnonzero(relevant)
@@ -89,30 +80,31 @@ def _find_captures(trace: Trace) -> list[_Capture]:
     running: dict[int, _Capture] = {}
     busy_until: dict[int, int] = {}
     for call in chosen[np.lexsort((-calls.duration[chosen], calls.start[chosen]))].tolist():
-        thread, start, role = int(calls.track[call]), int(calls.start[call]), roles[calls.name[call]]
+        thread, start, kind = int(calls.track[call]), int(calls.start[call]), int(calls.kind[call])
         middle = start + int(calls.duration[call]) // 2
         if middle < busy_until.get(thread, middle):
             continue  # The driver's side of a runtime call.
         busy_until[thread] = start + int(calls.duration[call])
-        if role == "begin":
+        if kind == CallKind.BEGIN_CAPTURE:
             running[thread] = _Capture(call)
-        elif role == "end":
+        elif kind == CallKind.END_CAPTURE:
             finished += [running.pop(thread)] if thread in running else []
         elif thread in running or len(running) == 1:
             # Autograd launches the backward pass from a thread of its own.
             capture = running.get(thread) or next(iter(running.values()))
-            _note(capture, call, role or trace.signatures[calls.signature[call]].type)
-        elif role in _NODE_TYPES:
+            _note(capture, call, kind)
+        elif kind in _NODE_TYPES:
             for capture in running.values():
                 capture.shared = True
     return [capture for capture in finished if not capture.shared]
 
 
-def _note(capture: _Capture, call: int, role: str) -> None:
-    if role in _NODE_TYPES:
+def _note(capture: _Capture, call: int, kind: int) -> None:
+    if kind not in _ORDERING:
         capture.calls.append(call)
-        capture.types.append(role)
-    elif role == "wait":
+        # A call of another kind is here because it names a kernel.
+        capture.types.append(_NODE_TYPES.get(kind, "kernel"))
+    elif kind == CallKind.EVENT_WAIT:
         capture.last_wait = len(capture.calls)
         capture.first_record = capture.first_record or 0
     elif capture.first_record is None:
@@ -144,7 +136,7 @@ def _add_scopes(host: HostView, innermost: Ints, labels: Labels) -> dict[int, in
     for level in host.outside_in(innermost):
         for index in level.tolist():
             scope[index] = scope[int(host.parent[index])]
-            name = host.step(int(ranges.kind[index]), host.trace.names[ranges.name[index]])
+            name = path_step(int(ranges.kind[index]), host.trace.names[ranges.name[index]])
             if name is not None:
                 labels.scopes.append(Scope(name, scope[index]))
                 scope[index] = len(labels.scopes) - 1
@@ -157,8 +149,8 @@ def _names(host: HostView, captures: list[_Capture]) -> list[str]:
     for index in host.around(np.array([capture.begin for capture in captures])).tolist():
         title = None
         while index >= 0 and title is None:
-            if ranges.kind[index] == RangeKind.ANNOTATION:
-                title = host.step(RangeKind.ANNOTATION, host.trace.names[ranges.name[index]])
+            if ranges.kind[index] != RangeKind.MODULE:
+                title = path_step(int(ranges.kind[index]), host.trace.names[ranges.name[index]])
             index = host.parent[index]
         titles.append(title or "capture")
     return [f"{t} #{titles[: at + 1].count(t)}" if titles.count(t) > 1 else t for at, t in enumerate(titles)]

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_values, find
 from kernelmark.match.host import HostView
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import blocks
+from kernelmark.model.arrays import blocks, distinct_values
 from kernelmark.model.labelled import Attribution, Label, Match
 from kernelmark.model.trace import Ints, Trace
 
 
-def label_eager(trace: Trace, replay: Ints, table: LabelTable, into: Attribution) -> None:
-    """Label the eager events that have no label yet."""
+def label_eager(trace: Trace, replay: Ints, call: Ints, table: LabelTable, into: Attribution) -> None:
+    """Label the eager events that have no label yet. `call` is each GPU event's launch."""
     events = np.flatnonzero((replay < 0) & (into.label < 0) & (trace.gpu.graph_id <= 0)).astype(np.int32)
     if not len(events):
         return
-    correlation = trace.gpu.correlation[events]
-    calls = find(trace.calls.correlation, np.where(correlation > 0, correlation, -1))
+    calls = np.where(trace.gpu.correlation[events] > 0, call[events], -1)
     host = HostView(trace, calls)
     contexts, context = host.contexts(host.around(calls))
     numbers: dict[tuple[int, ...], int] = {}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from kernelmark.match import unverified
-from kernelmark.match.arrays import filled, gather
 from kernelmark.match.graphs import GraphMatcher, Verdicts
 from kernelmark.match.launches import Census, Launches
 from kernelmark.match.table import LabelTable
+from kernelmark.model.arrays import filled, gather
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import RECORDED_TYPES
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_rows, filled
 from kernelmark.match.evidence import LOSSY_SHAPES, MAX_SLACK, Evidence, convincing, most_strangers
 from kernelmark.match.fit import Fit, Records, compare
 from kernelmark.match.launches import Census, Launches
@@ -16,6 +15,7 @@ from kernelmark.match.outcome import Labeller, Option, Outcome
 from kernelmark.match.pattern import Patterns
 from kernelmark.match.structure import NO_FIT
 from kernelmark.match.table import LabelTable
+from kernelmark.model.arrays import distinct_rows, filled
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Graph
 from kernelmark.model.trace import Bools, Ints

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_values, filled, gather
 from kernelmark.match.graphs import Verdicts
 from kernelmark.match.launches import Census, Launches
+from kernelmark.model.arrays import distinct_values, filled, gather
 from kernelmark.model.labelled import Replays
 from kernelmark.model.labels import Labels
 from kernelmark.model.text import counted

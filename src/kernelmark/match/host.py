@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from importlib import resources
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_values, filled, gather
 from kernelmark.model import fields
-from kernelmark.model.arrays import blocks, split_by
-from kernelmark.model.labels import REPLAY_MARKER, Fields
-from kernelmark.model.text import scope_name
+from kernelmark.model.arrays import blocks, distinct_values, filled, gather, split_by
+from kernelmark.model.kinds import OP_KINDS, SCOPE_KINDS, among, path_step
+from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints, RangeKind, Trace
 
-_MODULE_PREFIX = "nn.Module: "
-_NOISE = re.compile(
-    rf"ProfilerStep[#*]|{re.escape(REPLAY_MARKER)}|## Call CompiledFxGraph |PyTorch Profiler \(|\[param\|"
-)
-_ENGINE = "autograd::engine::evaluate_function"
-_BACKWARD_NODE = re.compile(r"Backward\d*$")
-_OPERATOR = re.compile(r"\w+::\w+(\.\w+)?")
+_INPUTS = fields.SHAPES, fields.DTYPES
 _ROUNDING_NS = 1000
 """Times rounded to microseconds let a range end this long after the one around it."""
 
@@ -30,10 +21,10 @@ _ROUNDING_NS = 1000
 class Nesting:
     """Which range each range and call lies in, on its own thread."""
 
-    def __init__(self, trace: Trace, among: Bools | None = None) -> None:
+    def __init__(self, trace: Trace, only: Bools | None = None) -> None:
         ranges = self._ranges = trace.ranges
         self._calls = trace.calls
-        usable = np.flatnonzero((ranges.duration >= 0) & (True if among is None else among)).astype(np.int32)
+        usable = np.flatnonzero((ranges.duration >= 0) & (True if only is None else only)).astype(np.int32)
         self.parent = filled(len(ranges))
         self._threads: dict[int, tuple[Ints, Ints]] = {}
         for own in split_by(usable, ranges.track[usable]):
@@ -73,7 +64,7 @@ def _relevant_ranges(trace: Trace, calls: Ints) -> Bools:
     """All but the ops that autograd has no part in, and during which none of the calls was made."""
     ranges, calls = trace.ranges, calls[calls >= 0]
     moments = np.sort(trace.calls.start[calls] + trace.calls.duration[calls] // 2)
-    relevant: Bools = (ranges.kind != RangeKind.OP) | (ranges.sequence >= 0)
+    relevant: Bools = ~among(ranges.kind, OP_KINDS) | (ranges.sequence >= 0)
     for block in blocks(len(ranges)):
         start = ranges.start[block].astype(np.int64)
         relevant[block] |= np.searchsorted(moments, start) < np.searchsorted(moments, start + ranges.duration[block])
@@ -85,10 +76,12 @@ class Context(NamedTuple):
 
     path: tuple[str, ...] = ()
     module_class: str | None = None
+    scope_fields: tuple[int, ...] = ()
+    """From the outside in."""
     op: str | None = None
     op_is_final: bool = False
     """The dispatcher would report this op, and not the ones that it calls."""
-    inputs: int = -1
+    op_fields: int = -1
     collective: int = -1
     backward: bool = False
 
@@ -105,12 +98,6 @@ class HostView:
 
     def around(self, calls: Ints) -> Ints:
         return self._nesting.around(calls)
-
-    def step(self, kind: int, name: str) -> str | None:
-        """What a range adds to the path, if anything."""
-        if kind == RangeKind.MODULE:
-            return scope_name(name.removeprefix(_MODULE_PREFIX))
-        return scope_name(name) if kind == RangeKind.ANNOTATION and name and not _NOISE.match(name) else None
 
     def outside_in(self, innermost: Ints) -> list[Ints]:
         """The given ranges and all that enclose them, level by level."""
@@ -151,12 +138,13 @@ class HostView:
         found: Fields = {}
         if context.module_class is not None:
             found[fields.CLASS] = context.module_class
+        for index in context.scope_fields:
+            # The profiler gives an annotation inputs too, which are not those of the ops inside it.
+            found |= {key: value for key, value in self.trace.field_sets[index].items() if key not in _INPUTS}
         if context.op is not None:
             found[fields.OP] = context.op
-        if context.inputs >= 0:
-            inputs = self.trace.field_sets[context.inputs]
-            spellings = (fields.SHAPES, "Input Dims"), (fields.DTYPES, "Input type")
-            found |= {ours: inputs[theirs] for ours, theirs in spellings if theirs in inputs}
+        if context.op_fields >= 0:
+            found |= self.trace.field_sets[context.op_fields]
         if context.backward:
             found[fields.PHASE] = fields.BACKWARD
         return found | self.collective_fields(context.collective)
@@ -167,27 +155,26 @@ class HostView:
 
     def _enter(self, outer: Context, kind: int, name: str, details: int, backward: bool) -> Context:
         if backward:
-            return Context(outer.path, outer.module_class, backward=True)
+            return Context(outer.path, outer.module_class, outer.scope_fields, backward=True)
         if details >= 0 and fields.COLLECTIVE in self.trace.field_sets[details]:
             outer = outer._replace(collective=details)
-        if (step := self.step(kind, name)) is not None:
+        if (step := path_step(kind, name)) is not None:
             outer = outer._replace(path=(*outer.path, step))
-            return outer._replace(module_class=re.sub(r"_\d+$", "", step)) if kind == RangeKind.MODULE else outer
-        if kind != RangeKind.OP or outer.op_is_final or _NOISE.match(name):
+            if kind == RangeKind.MODULE:
+                outer = outer._replace(module_class=re.sub(r"_\d+$", "", step))
+        if kind in SCOPE_KINDS and details >= 0:
+            return outer._replace(scope_fields=(*outer.scope_fields, details))
+        if kind not in OP_KINDS or outer.op_is_final:
             return outer
-        if _OPERATOR.fullmatch(name):
-            op = fields.op_name(name)
-            return outer._replace(op=op, op_is_final=op not in _composite_ops(), inputs=details)
-        # A compiled kernel or an autograd function stands in until a real op turns up inside it.
-        return outer._replace(op=name, inputs=details)
+        op = fields.op_name(name) if kind in (RangeKind.OP, RangeKind.COMPOSITE_OP) else name
+        return outer._replace(op=op, op_is_final=kind == RangeKind.OP, op_fields=details)
 
     def _backward_ranges(self) -> Bools:
         """The outermost range of each autograd node's run. Old traces have only the node's own."""
-        ranges, names = self.trace.ranges, self.trace.names
-        engine = np.array([name.startswith(_ENGINE) for name in names], bool)[ranges.name]
-        node = np.array([_BACKWARD_NODE.search(name) is not None for name in names], bool)[ranges.name]
-        node &= (ranges.sequence >= 0) & ~np.append(engine, False)[self._nesting.parent]
-        backward: Bools = (engine | node) & (ranges.kind == RangeKind.OP)
+        ranges = self.trace.ranges
+        engine = ranges.kind == RangeKind.BACKWARD
+        node = (ranges.kind == RangeKind.BACKWARD_NODE) & (ranges.sequence >= 0)
+        backward: Bools = engine | (node & ~np.append(engine, False)[self._nesting.parent])
         return backward
 
     def _move_backward_ops(self) -> None:
@@ -209,10 +196,3 @@ class HostView:
         found = (numbers[at] == ranges.sequence[backward]) & one_thread[at]
         found &= ranges.start[last[at]] < ranges.start[backward]
         self.parent[backward[found]] = parent[last[at[found]]]
-
-
-@functools.cache
-def _composite_ops() -> frozenset[str]:
-    """The ops that PyTorch breaks into others before autograd sees them."""
-    lines = resources.files(__package__).joinpath("composite_ops.txt").read_text("utf-8").splitlines()
-    return frozenset(f"aten.{name}" for line in lines if not line.startswith("#") for name in line.split())

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from kernelmark.match import embedded, messages, unverified
-from kernelmark.match.arrays import filled, gather
 from kernelmark.match.bodies import attach_bodies
 from kernelmark.match.eager import label_eager
 from kernelmark.match.graphs import FOREIGN, GraphMatcher, Verdicts
@@ -16,10 +15,12 @@ from kernelmark.match.groups import group_replays
 from kernelmark.match.host import Nesting
 from kernelmark.match.launches import Launches, find_launches, take_census
 from kernelmark.match.table import LabelTable, used_only
+from kernelmark.model.arrays import filled, gather
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER, Labels
-from kernelmark.model.trace import Ints, Trace
+from kernelmark.model.launches import launch_calls
+from kernelmark.model.trace import Ints, RangeKind, Trace
 
 
 def label_trace(
@@ -58,7 +59,7 @@ def label_trace(
             raise
         warnings.append(str(refusal))
     attach_bodies(launches, verdicts, table, attribution)
-    label_eager(trace, launches.replay, table, attribution)
+    label_eager(trace, launches.replay, launch_calls(trace), table, attribution)
     attribution.table, attribution.label = used_only(table.rows, attribution.label)
     replays = group_replays(launches, censuses, verdicts, attribution.labels)
     earlier = trace.verdict if labels is None else None
@@ -76,10 +77,10 @@ def _named_graphs(launches: Launches, labels: Labels, launched: Mapping[int, int
     """Per replay, `Census.named`; and whether the labels can be from the process that was profiled."""
     trace = launches.trace
     named, same_process = filled(len(launches)), True
-    is_marker = np.array([name.startswith(REPLAY_MARKER) for name in trace.names], bool)
+    is_marker = trace.ranges.kind == RangeKind.REPLAY_MARKER
     if labels.graphs and is_marker.any():
         ours = {REPLAY_MARKER + graph.marker: index for index, graph in enumerate(labels.graphs) if graph.marker}
-        name = gather(trace.ranges.name, Nesting(trace, is_marker[trace.ranges.name]).around(launches.call))
+        name = gather(trace.ranges.name, Nesting(trace, is_marker).around(launches.call))
         marked = gather(np.array([ours.get(text, FOREIGN) for text in trace.names], np.int32), name)
         unwatched = np.array([text == REPLAY_MARKER + UNLABELLED_MARKER for text in trace.names] + [False])[name]
         # Markers differ from run to run. If none is ours, these labels can still fit by signatures.

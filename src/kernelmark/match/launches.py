@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_rows, filled, find, gather
-from kernelmark.model.arrays import split_by
+from kernelmark.model.arrays import distinct_rows, filled, split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Labels
-from kernelmark.model.trace import Bools, Ints, Trace
+from kernelmark.model.launches import correlation_keys, launch_calls
+from kernelmark.model.trace import Bools, CallKind, Ints, Trace
 
 CHUNK_EVENTS = 1 << 16
 """Replays are worked on as matrices of about this many events, which bounds every temporary."""
@@ -74,14 +74,14 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     gpu, correlation = trace.gpu, _correlations(trace)
     if not len(gpu):
         return Launches(trace, *[filled(0)] * 10)
-    launches_graph = np.array(["GraphLaunch" in text for text in trace.names] + [False])
-    # Old profilers call every API that they do not know "INVALID".
-    unexplained = np.array([text == "INVALID" for text in trace.names] + [True])
+    # The last entries are for no call at all.
+    launches_graph = np.append(trace.calls.kind == CallKind.GRAPH_LAUNCH, False)
+    unexplained = np.append(trace.calls.kind == CallKind.UNKNOWN, True)
 
     # The work is done on runs of one correlation, less those that an ordinary call accounts for.
     runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1])).astype(np.int32)
-    run_call = find(trace.calls.correlation, correlation[runs])
-    suspect = (launches_graph | unexplained)[gather(trace.calls.name, run_call)] | (gpu.graph_id[runs] > 0)
+    run_call = launch_calls(trace, untimed=True)[runs]
+    suspect = (launches_graph | unexplained)[run_call] | (gpu.graph_id[runs] > 0)
     suspect |= np.isin(correlation[runs], np.array(list(known), np.int64))
     values, first, owner = np.unique(correlation[runs[suspect]], return_index=True, return_inverse=True)
     call, lengths = run_call[suspect][first], np.diff(runs, append=np.int32(len(gpu)))
@@ -95,10 +95,9 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     highest_id = per_launch(np.maximum, gpu.graph_id, -1)
     is_kernel = np.array([signature.type == "kernel" for signature in trace.signatures], np.int8)
     has_kernel = per_launch(np.maximum, is_kernel[gpu.signature], 0) > 0
-    name = gather(trace.calls.name, call)
-    is_replay = launches_graph[name] | np.isin(values, list(known)) | (highest_id > 0)
-    is_replay |= unexplained[name] & (size > 1) & has_kernel & (highest_id < 0)
-    is_replay &= (values != -1) & ((values != 0) | launches_graph[name])
+    is_replay = launches_graph[call] | np.isin(values, list(known)) | (highest_id > 0)
+    is_replay |= unexplained[call] & (size > 1) & has_kernel & (highest_id < 0)
+    is_replay &= (values != -1) & ((values != 0) | launches_graph[call])
 
     start = per_launch(np.minimum, np.where(gpu.timed, gpu.start, np.int64(_NEVER)), _NEVER)
     last_start = per_launch(np.maximum, np.where(gpu.timed, gpu.start, np.int64(-_NEVER)), -_NEVER)
@@ -112,7 +111,7 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     replay, size = np.repeat(run_row, lengths), size[chosen]
     return Launches(
         trace,
-        correlation=np.maximum(values[chosen], -1),
+        correlation=np.where(values >= 0, gpu.correlation[runs[suspect][first]], -1)[chosen].astype(np.int64),
         call=call[chosen],
         exec_id=np.where(lowest_id == highest_id, highest_id, -1)[chosen],
         start=start[chosen],
@@ -127,15 +126,15 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
 
 def _correlations(trace: Trace) -> Ints:
     """The column. Where no graph event has one, numbers below -1 stand in: a node's nth record is of replay n."""
-    gpu = trace.gpu
+    gpu, keys = trace.gpu, correlation_keys(trace, trace.gpu)
     orphans = np.flatnonzero((gpu.correlation <= 0) & (gpu.graph_id > 0))
     if not len(orphans) or (gpu.graph_id > 0).sum() > len(orphans):
-        return gpu.correlation
+        return keys
     orphans = orphans[np.lexsort((gpu.start[orphans], gpu.node_id[orphans], gpu.graph_id[orphans]))]
     graph = np.unique(gpu.graph_id[orphans], return_inverse=True)[1]
     node = graph.astype(np.int64) << 33 | (gpu.node_id[orphans].astype(np.int64) + 1)
     turn = np.arange(len(orphans)) - np.searchsorted(node, node)
-    correlation = gpu.correlation.astype(np.int64)
+    correlation = keys.astype(np.int64)
     correlation[orphans] = -2 - (graph * len(orphans) + turn)
     return correlation
 

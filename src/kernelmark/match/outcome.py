@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.match.arrays import distinct_rows, filled, gather
 from kernelmark.match.fit import Fit
 from kernelmark.match.launches import Launches
 from kernelmark.match.order import follows_record_order, in_arrival_order
 from kernelmark.match.structure import Solver
 from kernelmark.match.table import LabelTable
+from kernelmark.model.arrays import distinct_rows, filled, gather
 from kernelmark.model.labelled import Match
 from kernelmark.model.trace import Ints
 

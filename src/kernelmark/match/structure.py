@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernelmark.match.arrays import filled
 from kernelmark.match.fit import Fit
 from kernelmark.match.pattern import Pattern
 from kernelmark.match.search import NO_NODE, Budget, Found, Search, TooManyWays, along_chain
 from kernelmark.match.windows import narrow
+from kernelmark.model.arrays import filled
 from kernelmark.model.trace import Bools, Ints
 
 NO_FIT = -1

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
-from kernelmark.match.arrays import distinct_values, filled
+from kernelmark.model.arrays import distinct_values, filled
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Graph, Labels
 from kernelmark.model.trace import Ints

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.arrays import find, gather
 from kernelmark.match.launches import Launches
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import split_by
+from kernelmark.model.arrays import find, gather, split_by
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import UNDESCRIBED, Labels

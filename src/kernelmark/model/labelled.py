@@ -2,101 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass, field
 
-import msgspec
+from kernelmark.model.arrays import Ints
+from kernelmark.model.attribution import Attribution, Label, Match, Replays, Verdict
+from kernelmark.model.kinds import CallKind
+from kernelmark.model.trace import Trace
 
-from kernelmark.model.labels import Fields, Labels, Lane
-from kernelmark.model.trace import Bools, Ints, Trace
-
-
-class Label(msgspec.Struct, omit_defaults=True):
-    """What is known of an event. Where several nodes are possible, only what they all share."""
-
-    path: tuple[str, ...]
-    """Scope names from the outside in. Empty where there are only fields, a lane or a stream."""
-    fields: Fields = {}
-    """The scopes' fields and the node's, the inner one winning."""
-    lane: Lane | None = None
-    """The innermost scope's lane."""
-    stream: int | None = None
-    """The capture stream."""
-    scopes: tuple[int, ...] = ()
-    """For each step of `path`, a number that tells two entries into one name apart; -1 where that is not known.
-
-    For graph events it is the index into `Labels.scopes`."""
-
-    @property
-    def text(self) -> str:
-        return "/".join(self.path)
-
-
-class Match(enum.IntEnum):
-    """How an event was matched, or why it was not. Outputs spell it in lower case."""
-
-    NONE = 0
-    """Eager work with nothing around its launch."""
-    NODE_ID = 1
-    UNVERIFIED_ID = 2
-    """Joined by id to labels that hold no signature to check."""
-    RECORD_ORDER = 3
-    STRUCTURE = 4
-    AMBIGUOUS = 5
-    """Several nodes are possible. The label, if there is one, is what they share."""
-    HOST_RANGE = 6
-    """Eager work, labelled from the ranges around its launch."""
-    EMBEDDED = 7
-    """Labelled by another tool, in the trace itself."""
-    UNKNOWN_GRAPH = 8
-    """No graph in the labels fits this replay."""
-    EXTRA_RECORD = 9
-    """The replay fits a graph, but none of its nodes accounts for this event."""
-
-
-@dataclass
-class Attribution:
-    """One value per GPU event in each column, and -1 for none."""
-
-    labels: Labels
-    table: list[Label]
-    label: Ints
-    """Indexes `table`."""
-    graph: Ints
-    """Indexes `labels.graphs`, where the graph is certain."""
-    node: Ints
-    """The position in that graph's nodes, where the node is certain."""
-    match: Ints
-    """A `Match`."""
-
-
-@dataclass
-class Replays:
-    """One row per graph launch that left GPU events, whether or not labels fit it, by start time."""
-
-    correlation: Ints
-    call: Ints
-    """Indexes `Trace.calls`; -1 where the trace lacks the launch."""
-    graph: Ints
-    """Indexes `Labels.graphs`; -1 where no graph fits or several do."""
-    group: Ints
-    """Replays of one graph, or of graphs that cannot be told apart, share a group. Indexes `group_names`."""
-    whole: Bools
-    """No record is missing or untimed."""
-    group_names: list[str]
-    """Distinct, and fit to show."""
-
-    def __len__(self) -> int:
-        return len(self.correlation)
-
-
-@dataclass
-class Verdict:
-    """What the match that labelled a file decided beyond its `Attribution`."""
-
-    replays: Replays
-    """`call` is empty, since the file may have been saved again in another order."""
-    warnings: list[str]
+__all__ = ["Attribution", "Label", "Labelled", "Match", "Replays", "Verdict"]
 
 
 @dataclass
@@ -108,3 +21,7 @@ class Labelled:
     replays: Replays
     warnings: list[str] = field(default_factory=list)
     """The trace's warnings, then the matcher's."""
+
+    @property
+    def shows_only_a_capture(self) -> bool:
+        return not len(self.replays) and bool((self.trace.calls.kind == CallKind.BEGIN_CAPTURE).any())

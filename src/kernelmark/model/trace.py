@@ -6,20 +6,17 @@ Integer columns may be of any width that fits their values, and may be read-only
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kernelmark.model.arrays import Bools as Bools
+from kernelmark.model.arrays import Ints as Ints
+from kernelmark.model.attribution import Attribution, Verdict
+from kernelmark.model.kinds import CallKind as CallKind
+from kernelmark.model.kinds import RangeKind as RangeKind
 from kernelmark.model.labels import Dim3, Fields
-
-if TYPE_CHECKING:
-    from kernelmark.model.labelled import Attribution, Verdict
-
-Ints = NDArray[np.signedinteger[Any]]
-Bools = NDArray[np.bool_]
 
 UNTIMED = -1
 """The duration of an event that has no valid time. Its start means nothing."""
@@ -47,6 +44,8 @@ class Track(NamedTuple):
     tid: int | str
     device: int | None = None
     stream: int | None = None
+    process: int = 0
+    """Numbers the processes of one trace from 0. Correlation ids and graph ids hold only within one."""
 
 
 @dataclass
@@ -84,17 +83,11 @@ class Calls:
     correlation: Ints = field(default_factory=no_ints)
     signature: Ints = field(default_factory=no_ints)
     """The kernel that the call names in its own args, as ROCm's launches do."""
+    kind: Ints = field(default_factory=no_ints)
+    """A `CallKind`."""
 
     def __len__(self) -> int:
         return len(self.start)
-
-
-class RangeKind(enum.IntEnum):
-    OP = 0
-    ANNOTATION = 1
-    """`record_function`, and so an eager `mark`."""
-    MODULE = 2
-    """A Python frame named "nn.Module: Class_N". Other Python frames are not kept."""
 
 
 @dataclass
@@ -106,13 +99,21 @@ class Ranges:
     name: Ints = field(default_factory=no_ints)
     track: Ints = field(default_factory=no_ints)
     kind: Ints = field(default_factory=no_ints)
+    """A `RangeKind`."""
     sequence: Ints = field(default_factory=no_ints)
     """Autograd's sequence number, which ties a backward op to its forward op."""
     fields: Ints = field(default_factory=no_ints)
-    """Indexes `Trace.field_sets`: "Input Dims", "Input type" and collective fields, under Kineto's names."""
+    """Indexes `Trace.field_sets`: the user's own fields, and those that `fields` names."""
 
     def __len__(self) -> int:
         return len(self.start)
+
+
+@dataclass
+class SourceFile:
+    """The file that a trace was read from. A reader may extend this with what its writer needs."""
+
+    path: str
 
 
 @dataclass

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.cuda.demangle import demangle
+from kernelmark.model.kinds import call_kinds
 from kernelmark.model.trace import UNTIMED, Calls, GpuEvents, Ints, Signature, Trace, Track
 from kernelmark.record import layouts
 from kernelmark.record.buffers import UnsupportedError
@@ -146,6 +147,7 @@ class Decoder:
             track=self.threads.numbers(records["threadId"]),
             correlation=records["correlationId"].astype(np.int64),
             signature=np.full(len(records), -1, np.int8),
+            kind=call_kinds(text or "" for text in known)[which][name >= 0],
         )
 
     def finish(self) -> Trace:

@@ -10,8 +10,9 @@ import numpy as np
 
 from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.kinds import annotation_kind
 from kernelmark.model.text import counted
-from kernelmark.model.trace import RangeKind, Ranges, Trace
+from kernelmark.model.trace import Ranges, Trace
 from kernelmark.record import buffers, cupti, other_profilers
 from kernelmark.record.decode import Decoder
 
@@ -125,13 +126,14 @@ class Recorder:
             return Ranges()
         starts, durations, names, threads = zip(*self._ranges, strict=True)
         tracks = {thread: self._decoder.threads[self.cupti.thread_id(thread)] for thread in set(threads)}
+        kinds = {name: annotation_kind(name) for name in set(names)}
         absent = np.full(len(starts), -1, np.int8)
         return Ranges(
             np.array(starts, np.int64),
             np.array(durations, np.int64),
             name=np.array([self._decoder.names[name] for name in names], np.int32),
             track=np.array([tracks[thread] for thread in threads], np.int32),
-            kind=np.full(len(starts), RangeKind.ANNOTATION, np.int8),
+            kind=np.array([kinds[name] for name in names], np.int8),
             sequence=absent,
             fields=absent,
         )

@@ -20,7 +20,6 @@ from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
-from kernelmark.match.captured import shows_only_a_capture
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import OP
 from kernelmark.model.text import counted
@@ -281,7 +280,7 @@ class Report(Document):
         launches = f", {counted(self.graphs.launches, 'replay')}" if self.graphs.launches else ""
         name = os.path.basename(self.name) if os.path.exists(self.name) else self.name
         blocks: list[Block] = [Heading(f"{name}: {counted(gpu.events, 'GPU event')}{launches}")]
-        if shows_only_a_capture(self._analysis.labelled):
+        if self._analysis.labelled.shows_only_a_capture:
             blocks.append(
                 Sentence("This trace shows a capture and no replay. It can label a trace of replays: give it after -a.")
             )

@@ -12,6 +12,7 @@ from kernelmark.capture.registry import Captured
 from kernelmark.match.join import label_trace
 from kernelmark.match.launches import find_launches
 from kernelmark.match.order import record_orders
+from kernelmark.model.kinds import CallKind
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Ints, Trace
@@ -42,8 +43,7 @@ def join(
 
 def _identify(trace: Trace, launches: list[Launch], same_clock: bool) -> list[tuple[int, Captured | None]]:
     """Pairs each launch call's correlation with the graph that we saw being launched then."""
-    names = [at for at, name in enumerate(trace.names) if "GraphLaunch" in name]
-    rows = np.flatnonzero(np.isin(trace.calls.name, names) & (trace.calls.duration >= 0))
+    rows = np.flatnonzero((trace.calls.kind == CallKind.GRAPH_LAUNCH) & (trace.calls.duration >= 0))
     base_ns = trace.header.get("baseTimeNanoseconds", 0)
     if not len(rows) or not launches or not isinstance(base_ns, int):
         return []

@@ -17,7 +17,6 @@ from kernelmark.formats.chrome import foreign, limits, pieces
 from kernelmark.formats.chrome.numbers import ids, nanoseconds
 from kernelmark.formats.chrome.repair import Repairs, is_utf8
 from kernelmark.formats.chrome.schema import (
-    MODULE_FRAME,
     Event,
     Role,
     decode_events,
@@ -28,6 +27,7 @@ from kernelmark.formats.chrome.schema import (
 )
 from kernelmark.model.collector import collector_paused
 from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
+from kernelmark.model.kinds import MODULE_PREFIX
 from kernelmark.model.trace import Ints
 
 _KINETO_LAYOUT = b'\n  {\n    "ph": "X", "cat": "'
@@ -228,7 +228,7 @@ class _Events:
         )
 
     def _ranges(self) -> RangePart:
-        modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_FRAME)]
+        modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_PREFIX)]
         rows = sorted(self._rows(Role.RANGE) + modules)
         events = self._pick(rows)
         args = [e.args for e in events]

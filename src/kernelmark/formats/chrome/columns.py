@@ -12,7 +12,10 @@ import numpy as np
 from kernelmark.formats.chrome.batch import Batch, Keyed
 from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
 from kernelmark.formats.chrome.repair import loads
-from kernelmark.formats.chrome.schema import GPU_TYPES, RANGE_KINDS, Dims, Scalar
+from kernelmark.formats.chrome.schema import GPU_TYPES, Dims, Scalar
+from kernelmark.formats.kineto import range_kind
+from kernelmark.model.fields import DTYPES, SHAPES
+from kernelmark.model.kinds import CallKind, call_kind
 from kernelmark.model.labels import Dim3, Fields
 from kernelmark.model.trace import UNTIMED, Ints, Signature, Track
 
@@ -151,13 +154,13 @@ class Columns:
         signature = None
         if isinstance(kernel, str) and kernel:
             signature = Signature("kernel", kernel, _dims(grid), _dims(block))
-        elif size is not None and ("Memcpy" in name or "Memset" in name):
-            signature = Signature("memcpy" if "Memcpy" in name else "memset", name, bytes=size)
+        elif size is not None and (kind := call_kind(name)) in (CallKind.MEMCPY, CallKind.MEMSET):
+            signature = Signature(kind.name.lower(), name, bytes=size)
         return self.names[name], self.tracks[track_of(pid, tid)], self.signatures[signature]
 
     def _new_range_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, category = key
-        return self.names[name], self.tracks[track_of(pid, tid)], RANGE_KINDS[category.lower()]
+        return self.names[name], self.tracks[track_of(pid, tid)], range_kind(category.lower(), name)
 
     def _slice_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, first_tid = key
@@ -173,7 +176,7 @@ class Columns:
 
     def _new_fields(self, key: tuple[bytes, bytes, bytes, bytes]) -> tuple[int]:
         dims, old_dims, types, collective = key
-        inputs = {"Input Dims": loads(old_dims if dims == b"null" else dims), "Input type": loads(types)}
+        inputs = {SHAPES: loads(old_dims if dims == b"null" else dims), DTYPES: loads(types)}
         fields = {name: value for name, value in inputs.items() if value is not None} | loads(collective or b"{}")
         if not fields:
             return (-1,)

@@ -70,8 +70,8 @@ class Header(msgspec.Struct):
     """The number of `entries[0]`. It differs from trace to trace, so events pasted in from another are noticed."""
     entries: list[Entry]
     table: list[Label]
-    tracks: list[Track]
-    """Where the hardware ran the events."""
+    tracks: list[tuple[int | str, int | str, int | None, int | None]]
+    """Where the hardware ran the events: the first four parts of a `Track`."""
     fields: list[Fields]
     """The collective fields that the profiler itself gave them."""
     added: list[list[str]]
@@ -151,7 +151,7 @@ def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
         trace.field_sets += header.fields
     if header.threads:
         _rejoin_threads(trace, header.threads)
-    _move(trace, header.tracks, column([item.track for item in entries]))
+    _move(trace, [Track(*track) for track in header.tracks], column([item.track for item in entries]))
     trace.source.first_entry = header.first_entry
     trace.source.added = [header.added[item.added] for item in entries]
 

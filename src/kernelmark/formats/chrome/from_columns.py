@@ -11,16 +11,12 @@ from kernelmark.formats.chrome.marks import Marks
 from kernelmark.formats.chrome.schema import Role
 from kernelmark.formats.chrome.text import SEPARATOR, TIME, UNDRAWN, Time, fill, literal, metadata
 from kernelmark.formats.chrome.threads import SideThreads
+from kernelmark.formats.kineto import spell_range
 from kernelmark.model.progress import Progress
 from kernelmark.model.trace import Bools, Calls, Ints, RangeKind, Ranges, Trace, Track
 from kernelmark.timeline.layout import Layout
 
 _GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
-_RANGE_CATEGORIES = {
-    RangeKind.OP: "cpu_op",
-    RangeKind.ANNOTATION: "user_annotation",
-    RangeKind.MODULE: "python_function",
-}
 _GPU_SORT_INDEX = 5_000_000
 """The profiler's, which puts GPUs below processes."""
 _STEP_EVENTS = 1 << 18
@@ -88,8 +84,8 @@ _NO_ARROW = b"%.0a" * 3
 def _ranges(trace: Trace, layout: Layout, threads: SideThreads, offset: int) -> Iterator[bytes]:
     def form(kind: int, name: int, track: int, fields: int, sequenced: int, side: int) -> bytes:
         place = threads.found[side] if side >= 0 else trace.tracks[track]
-        opening = _opening(_RANGE_CATEGORIES[RangeKind(kind)], trace.names[name], place.pid, place.tid)
-        return opening + _args(trace.field_sets[fields] if fields >= 0 else {}, "Sequence number", sequenced)
+        category, title, args = spell_range(kind, trace.names[name], trace.field_sets[fields] if fields >= 0 else {})
+        return _opening(category, title, place.pid, place.tid) + _args(args, "Sequence number", sequenced)
 
     ranges = trace.ranges
     rows = np.flatnonzero(_kept(layout, ranges) & (layout.options.python_frames | (ranges.kind != RangeKind.MODULE)))

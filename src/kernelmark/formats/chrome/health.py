@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from kernelmark.formats.chrome.repair import Repair, Repairs
+from kernelmark.model.kinds import CallKind, among
 from kernelmark.model.text import counted
-from kernelmark.model.trace import Bools, Trace
-
-_LAUNCH = re.compile(r"Launch(?!HostFunc)")
+from kernelmark.model.trace import Trace
 
 
 def repairs_warning(name: str, repairs: Repairs) -> list[str]:
@@ -31,9 +28,11 @@ def failed_profile_warning(trace: Trace) -> list[str]:
     if np.array([signature.type == "kernel" for signature in trace.signatures], np.bool_)[trace.gpu.signature].any():
         return []
     calls = trace.calls
-    launches = _calls_named(trace, _LAUNCH) & ~np.isin(calls.correlation, trace.gpu.correlation)
-    begun = np.sort(calls.start[_calls_named(trace, re.compile("BeginCapture"))])
-    ended = np.sort(calls.start[_calls_named(trace, re.compile("EndCapture"))])
+    launches = among(calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH)) & ~np.isin(
+        calls.correlation, trace.gpu.correlation
+    )
+    begun = np.sort(calls.start[calls.kind == CallKind.BEGIN_CAPTURE])
+    ended = np.sort(calls.start[calls.kind == CallKind.END_CAPTURE])
     start = calls.start[launches]
     begun_before, ended_before = np.searchsorted(begun, start, "right"), np.searchsorted(ended, start)
     under_way = int(len(ended) > 0 and (len(begun) == 0 or ended[0] < begun[0]))
@@ -47,7 +46,3 @@ def failed_profile_warning(trace: Trace) -> list[str]:
         "or an earlier profile in the process tore CUPTI down after the graph was made (set TEARDOWN_CUPTI=0). "
         "Run `kernelmark doctor` on that machine."
     ]
-
-
-def _calls_named(trace: Trace, pattern: re.Pattern[str]) -> Bools:
-    return np.array([bool(pattern.search(name)) for name in trace.names], np.bool_)[trace.calls.name]

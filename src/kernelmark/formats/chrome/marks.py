@@ -59,7 +59,7 @@ class Marks:
             self.first_entry,
             list(self._entries),
             labelled.attribution.table,
-            labelled.trace.tracks,
+            [track[:4] for track in labelled.trace.tracks],
             [labelled.trace.field_sets[index] for index in self._fields if index is not None],
             [list(keys) for keys in self._added],
             msgspec.Raw(msgspec.json.encode(labelled.attribution.labels.document())),
@@ -101,7 +101,11 @@ class Marks:
         return gained | {OWN_ARG: self.first_entry + mark.entry}
 
     def _tables(self) -> object:
-        return list(self._entries), self._labelled.attribution.table, self._labelled.trace.tracks
+        return (
+            list(self._entries),
+            self._labelled.attribution.table,
+            [track[:4] for track in self._labelled.trace.tracks],
+        )
 
     def _find(self) -> None:
         found, gpu, row = self._labelled.attribution, self._labelled.trace.gpu, self._layout.row

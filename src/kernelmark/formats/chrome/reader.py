@@ -17,6 +17,7 @@ from kernelmark.formats.chrome.source import Extent, Frames, Slices, Source, sta
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import BLOCK_BYTES, Stream, open_stream
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.kinds import call_kinds
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
@@ -143,6 +144,7 @@ class _Reading:
             arrival_order=self.kineto_layout or None,
             source=source,
         )
+        trace.calls.kind = call_kinds(trace.names)[trace.calls.name]
         trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
         embedded.restore(trace, self.envelope.own, own, annotation, [text for text in columns.annotations if text])
         trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)

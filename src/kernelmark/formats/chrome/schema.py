@@ -8,7 +8,6 @@ from typing import TypeVar
 import msgspec
 
 from kernelmark.model.fields import COLLECTIVE
-from kernelmark.model.trace import RangeKind
 
 OWN_ARG = "kernelmark"
 """In the args of each event that kernelmark changed or added."""
@@ -16,7 +15,6 @@ ADDED_ARG = "kernelmark_args"
 """The keys that kernelmark added to an event, where the event's own made them differ from its entry's."""
 OWN_CATEGORY = "kernelmark"
 """The categories of the spans that kernelmark draws begin with this."""
-MODULE_FRAME = "nn.Module: "
 
 GPU_TYPES = {
     "kernel": "kernel",
@@ -26,12 +24,7 @@ GPU_TYPES = {
     "memset": "memset",
 }
 """By category, in lower case."""
-RANGE_KINDS = {
-    "cpu_op": RangeKind.OP,
-    "operator": RangeKind.OP,
-    "user_annotation": RangeKind.ANNOTATION,
-    "python_function": RangeKind.MODULE,
-}
+RANGE_CATEGORIES = {"cpu_op", "operator", "user_annotation", "python_function"}
 
 
 class Role(enum.IntEnum):
@@ -66,7 +59,7 @@ def role_of(phase: str, category: str) -> Role:
         return Role.GPU
     if category.endswith(("runtime", "driver")):
         return Role.CALL
-    if category in RANGE_KINDS:
+    if category in RANGE_CATEGORIES:
         return Role.FRAME if category == "python_function" else Role.RANGE
     return Role.OWN if category.startswith(OWN_CATEGORY) else Role.SLICE
 

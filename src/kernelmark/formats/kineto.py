@@ -1,0 +1,50 @@
+"""How torch.profiler spells host ranges, to and from the model's kinds and field names."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib import resources
+
+from kernelmark.model import fields
+from kernelmark.model.kinds import MODULE_PREFIX, OP_KINDS, SCOPE_KINDS, RangeKind, annotation_kind
+from kernelmark.model.labels import Fields
+
+_ARGS = {fields.SHAPES: "Input Dims", fields.DTYPES: "Input type"}
+_OPERATOR = re.compile(r"\w+::\w+(\.\w+)?")
+
+
+def range_kind(category: str, name: str) -> RangeKind:
+    """`category` is in lower case. The only Python frames that are ranges are those of modules."""
+    if category == "python_function":
+        return RangeKind.MODULE
+    return annotation_kind(name) if category == "user_annotation" else op_kind(name)
+
+
+def op_kind(name: str) -> RangeKind:
+    """For a range that PyTorch's RecordFunction opened. Old releases do not tell annotations from these."""
+    if (kind := annotation_kind(name)) not in SCOPE_KINDS:
+        return kind
+    if name.startswith("autograd::engine::evaluate_function"):
+        return RangeKind.BACKWARD
+    if re.search(r"Backward\d*$", name):
+        return RangeKind.BACKWARD_NODE
+    if _OPERATOR.fullmatch(name):
+        return RangeKind.COMPOSITE_OP if fields.op_name(name) in _composite_ops() else RangeKind.OP
+    return RangeKind.FUNCTION
+
+
+def spell_range(kind: int, name: str, own: Fields) -> tuple[str, str, Fields]:
+    """A range's category, name and args."""
+    args = {_ARGS.get(key, key): value for key, value in own.items()}
+    if kind == RangeKind.MODULE:
+        return "python_function", MODULE_PREFIX + name.removeprefix(MODULE_PREFIX), args
+    is_op = kind in OP_KINDS or kind in (RangeKind.BACKWARD, RangeKind.REPLAY_MARKER)
+    return "cpu_op" if is_op else "user_annotation", name, args
+
+
+@functools.cache
+def _composite_ops() -> frozenset[str]:
+    """The ops that PyTorch breaks into others before autograd sees them."""
+    lines = resources.files(__package__).joinpath("composite_ops.txt").read_text("utf-8").splitlines()
+    return frozenset(f"aten.{name}" for line in lines if not line.startswith("#") for name in line.split())

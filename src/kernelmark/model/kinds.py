@@ -1,0 +1,126 @@
+"""What a host call or a host range is. Readers and the recorder say so, and no analysis looks at a producer's names."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.labels import REPLAY_MARKER
+from kernelmark.model.text import scope_name
+
+STEP_PREFIX = "ProfilerStep#"
+"""torch.profiler's name for a step, which kernelmark's own steps share."""
+MODULE_PREFIX = "nn.Module: "
+"""A module's range may have this before its name, which timelines show and paths leave out."""
+
+
+class CallKind(enum.IntEnum):
+    OTHER = 0
+    UNKNOWN = 1
+    """The profiler did not know the call's name. Graph launches were among those, in old profilers."""
+    KERNEL_LAUNCH = 2
+    GRAPH_LAUNCH = 3
+    HOST_LAUNCH = 4
+    """Puts a host function in a stream."""
+    MEMCPY = 5
+    MEMSET = 6
+    SYNCHRONIZE = 7
+    BEGIN_CAPTURE = 8
+    END_CAPTURE = 9
+    EVENT_RECORD = 10
+    EVENT_WAIT = 11
+    """Makes a stream wait for an event. The host goes on."""
+    GRAPH_EDIT = 12
+    """Adds a node, an edge or a condition to a graph by hand."""
+
+
+class RangeKind(enum.IntEnum):
+    OP = 0
+    """An operator that the dispatcher reports. The ops that it calls are part of it."""
+    ANNOTATION = 1
+    """The user's own: a mark, a `record_function` or an NVTX range."""
+    MODULE = 2
+    COMPOSITE_OP = 3
+    """An operator that only calls others, which say more."""
+    FUNCTION = 4
+    """A compiled kernel or an autograd function. It stands in for an op until one turns up inside it."""
+    BACKWARD = 5
+    """All that autograd does for one node."""
+    BACKWARD_NODE = 6
+    """The node's own function. Old traces have no `BACKWARD` around it."""
+    OPTIMIZER = 7
+    """The optimizer's step."""
+    DATA_LOADER = 8
+    STEP = 9
+    REPLAY_MARKER = 10
+    """See `labels.REPLAY_MARKER`."""
+    INTERNAL = 11
+    """The producer's own bookkeeping."""
+    PYTHON = 12
+    """A function that samples found on the stack."""
+    GC = 13
+    """Garbage collection."""
+
+
+SCOPE_KINDS = frozenset({RangeKind.ANNOTATION, RangeKind.MODULE, RangeKind.OPTIMIZER, RangeKind.DATA_LOADER})
+"""These add their name to the path, and their fields, for all that is launched inside them."""
+OP_KINDS = frozenset({RangeKind.OP, RangeKind.COMPOSITE_OP, RangeKind.FUNCTION, RangeKind.BACKWARD_NODE})
+"""One of these gives its name as the op, and its fields, to what is launched inside it."""
+
+# The first that fits wins. CUDA's runtime, its driver and HIP differ only in prefixes and suffixes.
+_CALL_WORDS = {
+    CallKind.UNKNOWN: "^INVALID$",
+    CallKind.BEGIN_CAPTURE: "BeginCapture",
+    CallKind.END_CAPTURE: "EndCapture",
+    CallKind.GRAPH_LAUNCH: "GraphLaunch",
+    CallKind.GRAPH_EDIT: "GraphAdd|GraphConditional",
+    CallKind.OTHER: "Graph",
+    CallKind.EVENT_RECORD: "EventRecord",
+    CallKind.EVENT_WAIT: "StreamWaitEvent",
+    CallKind.HOST_LAUNCH: "LaunchHostFunc",
+    CallKind.KERNEL_LAUNCH: "Launch",
+    CallKind.MEMCPY: "Memcpy",
+    CallKind.MEMSET: "Memset",
+    CallKind.SYNCHRONIZE: "Synchronize",
+}
+_ANNOTATION_STARTS = {
+    RangeKind.STEP: re.escape(STEP_PREFIX),
+    RangeKind.REPLAY_MARKER: re.escape(REPLAY_MARKER),
+    RangeKind.INTERNAL: r"ProfilerStep\*|## Call CompiledFxGraph |PyTorch Profiler \(|\[param\|",
+    RangeKind.OPTIMIZER: r"Optimizer\.step#",
+    RangeKind.DATA_LOADER: r"enumerate\(DataLoader\)#",
+}
+
+
+@functools.lru_cache(4096)
+def call_kind(name: str) -> CallKind:
+    return next((kind for kind, words in _CALL_WORDS.items() if re.search(words, name)), CallKind.OTHER)
+
+
+def call_kinds(names: Iterable[str]) -> Ints:
+    """Indexed with `Calls.name`, this gives `Calls.kind`."""
+    return np.array([call_kind(name) for name in names], np.int8)
+
+
+def annotation_kind(name: str) -> RangeKind:
+    """For a range that a program opened by name. Frameworks open such ranges too, whoever records them."""
+    return next((kind for kind, start in _ANNOTATION_STARTS.items() if re.match(start, name)), RangeKind.ANNOTATION)
+
+
+def path_step(kind: int, name: str) -> str | None:
+    """What a range adds to the path, if anything."""
+    if kind == RangeKind.MODULE:
+        name = name.removeprefix(MODULE_PREFIX)
+    return scope_name(name) if kind in SCOPE_KINDS and name else None
+
+
+def among(column: Ints, kinds: Iterable[int]) -> Bools:
+    """Which rows of a column of kinds are one of `kinds`."""
+    wanted = np.zeros(max(len(CallKind), len(RangeKind)), np.bool_)
+    wanted[list(kinds)] = True
+    return wanted[column]

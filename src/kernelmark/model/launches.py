@@ -1,0 +1,37 @@
+"""Which host call launched each GPU event."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelmark.model.arrays import Ints, blocks, changes, filled
+from kernelmark.model.trace import Calls, GpuEvents, Trace
+
+_PROCESS_SHIFT = 48
+
+
+def correlation_keys(trace: Trace, events: GpuEvents | Calls) -> Ints:
+    """The correlation ids, made distinct across processes. Those of process 0 stay as they are."""
+    process = np.array([track.process for track in trace.tracks], np.int64)
+    if not process.any():
+        return events.correlation
+    return np.where(events.correlation > 0, events.correlation + (process << _PROCESS_SHIFT)[events.track], -1)
+
+
+def launch_calls(trace: Trace, *, untimed: bool = False) -> Ints:
+    """Per GPU event, the row of its launch in `trace.calls`, or -1. Of nested calls that share an id, the outer.
+
+    Calls that have no valid time count only if `untimed` is set."""
+    calls, keys, wanted = trace.calls, correlation_keys(trace, trace.calls), correlation_keys(trace, trace.gpu)
+    usable = np.flatnonzero((keys >= 0) & (untimed or calls.duration >= 0))
+    found = filled(len(wanted))
+    if not len(usable):
+        return found
+    order = usable[np.lexsort((calls.start[usable], keys[usable]))].astype(np.int32)
+    known = keys[order]
+    for block in blocks(len(found)):
+        runs = np.flatnonzero(changes(wanted[block]))
+        place = np.searchsorted(known[:-1], wanted[block][runs])
+        call = np.where(known[place] == wanted[block][runs], order[place], -1)
+        found[block] = np.repeat(call, np.diff(runs, append=len(found[block])))
+    return found
