@@ -1,7 +1,7 @@
 from benchmarks.offline import traces
 from benchmarks.offline.__main__ import main
 from kernelmark.api.loading import load
-from kernelmark.formats.chrome.events import iter_events
+from tests.support.timelines import iter_events
 
 
 def test_the_benchmarks_trace_is_what_it_says(tmp_path):

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from kernelmark.formats.chrome.events import iter_events
 from kernelmark.formats.chrome.reader import read_trace
 from tests.formats.traces import annotated, document, event, gpu_events, kernel_names, saved, totals
+from tests.support.timelines import iter_events
 
 NAMES = {
     rb"pkg\core\__main__.py(9): f": r"pkg\core\__main__.py(9): f",

@@ -6,7 +6,6 @@ import pytest
 
 from kernelmark.api.loading import load
 from kernelmark.api.result import Result
-from kernelmark.formats.chrome.events import iter_events
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.model.errors import KernelmarkError
 from tests.formats.traces import (
@@ -24,6 +23,7 @@ from tests.formats.traces import (
     saved,
 )
 from tests.support.environment import RECORDINGS, public_trace
+from tests.support.timelines import iter_events
 
 NAMES = sorted(path.name.split(".")[0] for path in RECORDINGS.glob("*.trace.json.gz"))
 

@@ -8,10 +8,10 @@ import random
 import pytest
 
 from kernelmark.api.result import load
-from kernelmark.formats.chrome.events import iter_events
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.model.errors import KernelmarkError
 from tests.formats.traces import annotated, chain_labels, complete, document, event, launch, saved, totals
+from tests.support.timelines import iter_events
 
 ROUNDS = int(os.environ.get("KERNELMARK_FUZZ_ROUNDS", 50))
 TOKENS = [

@@ -1,9 +1,11 @@
 """Labelled traces made by hand, with no file behind them."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
+from kernelmark.formats.chrome.reread import source_events
 from kernelmark.model.labelled import Attribution, Label, Labelled, Match, Replays
 from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Calls, GpuEvents, Signature, Trace, Track
@@ -67,3 +69,7 @@ def labelled_from(kernels, graph=None, *, origin_ns=10**9, header=None):
     rows = np.arange(count)
     replays = Replays(rows + 1, rows, rows * 0 - (graph is None), rows * 0, rows >= 0, ["step"])
     return Labelled(trace, attribution, each(lambda k: k.replay), replays)
+
+
+def iter_events(trace):
+    return itertools.chain.from_iterable(source_events(trace, lambda done, total: None))

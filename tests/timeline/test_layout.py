@@ -3,19 +3,19 @@ import random
 import numpy as np
 import pytest
 
+from kernelmark.analyse.branches import branches
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Label, Match
 from kernelmark.model.labels import Graph, Node
 from kernelmark.timeline import layout as layout_module
 from kernelmark.timeline.args import gained_args
-from kernelmark.timeline.branches import branches
-from kernelmark.timeline.layout import Bystander, lay_out
+from kernelmark.timeline.layout import GpuRange, Layout
 from kernelmark.timeline.options import TimelineOptions
 from tests.support.timelines import Kernel, labelled_from
 
 
 def laid_out(kernels, graph=None, **options):
-    return lay_out(labelled_from(kernels, graph), TimelineOptions(**options))
+    return Layout(labelled_from(kernels, graph), TimelineOptions(**options))
 
 
 def rows_of(layout):
@@ -58,7 +58,7 @@ def test_lane_is_the_scopes_else_the_capture_streams_else_a_branch():
 @pytest.mark.parametrize("options", [TimelineOptions(), TimelineOptions.like_pytorch("all", 3)])
 def test_a_lane_with_a_real_streams_number_stays_apart_from_it(options):
     kernels = [Kernel(0, 5, Label(("a",), lane=7)), Kernel(9, 5, Label(("b",), lane=61)), Kernel(20, 5, replay=-1)]
-    seven, other, real = rows_of(lay_out(labelled_from(kernels), options))
+    seven, other, real = rows_of(Layout(labelled_from(kernels), options))
     assert (seven.title, other.title, real.title) == ("lane 7", "lane 61", "stream 7")
     assert (real.tid, real.stream, other.stream) == (7, 7, 61)
     assert 7 not in (seven.tid, seven.stream)
@@ -85,17 +85,16 @@ def test_each_device_has_its_own_lanes_and_replays():
 
 def test_pytorchs_lanes_keep_their_numbers_and_the_rest_joins_the_default_stream():
     kernels = [Kernel(0, 5, Label(("a",), lane=62), stream=20), Kernel(9, 5, "b", stream=21), Kernel(20, 5, replay=-1)]
-    layout = lay_out(labelled_from(kernels), TimelineOptions.like_pytorch("all"))
+    layout = Layout(labelled_from(kernels), TimelineOptions.like_pytorch("all"))
     assert [(row.tid, row.stream) for row in rows_of(layout)] == [(62, 62), (7, 7), (7, 7)]
-    assert layout.header == {"cudaGraphInlineAnnotated": True}
-    layout = lay_out(labelled_from(kernels), TimelineOptions.like_pytorch("none"))
+    layout = Layout(labelled_from(kernels), TimelineOptions.like_pytorch("none"))
     assert [row.tid for row in rows_of(layout)] == [20, 21, 7]
 
 
 def test_tids_rise_down_the_page_because_perfetto_sorts_by_them():
     kernels = [Kernel(0, 9, "a"), Kernel(8, 5, "b"), Kernel(20, 5, Label(("c",), lane=3))]
     layout = laid_out(kernels)
-    layout.place_bystanders([Bystander(0, 7, 0, 30, ("step", 1))])
+    layout.place_ranges([GpuRange(0, 7, 0, 30, ("step", 1))])
     expected = ["ranges", "replays", "graph: scopes", "graph", "graph (2)", "lane 3: scopes", "lane 3"]
     assert [row.title for row in sorted(layout.rows, key=lambda row: row.tid)] == expected
     assert [row.title for row in sorted(layout.rows, key=lambda row: row.sort_index)] == expected
@@ -195,7 +194,7 @@ def test_a_ranges_copies_on_deserted_streams_become_one_and_an_eager_streams_sta
     layout = laid_out([Kernel(0, 9, stream=20), Kernel(5, 9, stream=21), Kernel(30, 5, replay=-1)])
     step, wait = ("step", 1), ("wait", -1)
     ranges = [(20, 0, 9, step), (21, 5, 9, step), (21, 12, 9, wait), (20, 50, 1, wait), (7, 30, 5, step)]
-    placed = layout.place_bystanders([Bystander(0, *values) for values in ranges])
+    placed = layout.place_ranges([GpuRange(0, *values) for values in ranges])
     found = {(layout.rows[row].title, start, duration) for _, row, start, duration in placed}
     assert found == {("ranges", 0, 14), ("ranges (2)", 12, 9), ("ranges", 50, 1), ("stream 7: ranges", 30, 5)}
 

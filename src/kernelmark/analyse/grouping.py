@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.analyse.columns import narrow
+from kernelmark.analyse.lanes import lane_titles
 from kernelmark.analyse.tree import Path, wildcard
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
-from kernelmark.timeline.lanes import lane_titles
 
 PATH = "path"
 KERNEL = "kernel"

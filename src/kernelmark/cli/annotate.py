@@ -7,8 +7,9 @@ import click
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
 from kernelmark.formats.suffixes import how_to_open
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import LARGEST_STREAM
 from kernelmark.model.text import counted
-from kernelmark.timeline.options import LANES, LARGEST_STREAM, TimelineOptions
+from kernelmark.timeline.options import LANES, TimelineOptions
 
 
 @click.command("annotate", short_help="Write TRACE as a timeline with labels.")

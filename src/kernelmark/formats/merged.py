@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import IO
 
 import msgspec
+import numpy as np
 
-from kernelmark.formats.chrome.numbers import whole_number
-from kernelmark.formats.drawing import Block, Drawing, Event
+from kernelmark.formats.chrome.emit import (
+    BASE_TIME,
+    SEPARATOR,
+    ThreadId,
+    arrow_template,
+    base_time_ns,
+    metadata,
+    microseconds,
+    slices_text,
+)
+from kernelmark.formats.drawing import Drawing, DrawnEvent
 from kernelmark.model.trace import Trace
+from kernelmark.timeline.slices import SliceBlock
 
 HEADER_KEY = "kernelmarkMerged"
 _LARGEST_LEAD_NS = 3600 * 10**9
-_LAUNCH_FLOW = b'"cat":"ac2g","name":"ac2g"'
 
 
 def first_start(trace: Trace) -> int:
@@ -20,7 +31,7 @@ def first_start(trace: Trace) -> int:
     return min((int(start.min()) for start in starts if len(start)), default=0)
 
 
-class Clock:
+class WallClock:
     """Wall time, counted from an hour before the first trace, so that later ones may begin earlier."""
 
     def __init__(self) -> None:
@@ -29,7 +40,7 @@ class Clock:
 
     def offset(self, trace: Trace, title: str) -> int:
         """What to add to the trace's times."""
-        origin = trace.origin_ns + (whole_number(trace.header.get("baseTimeNanoseconds")) or 0)
+        origin = trace.origin_ns + base_time_ns(trace)
         first = first_start(trace)
         if self.zero is None:
             self.zero = origin + first - _LARGEST_LEAD_NS
@@ -50,30 +61,30 @@ class MergedJson:
         self._titles: list[str] = []
         self._next_pid = 1
         self._next_id = 1
-        self._separator = b'{"traceEvents":[\n'
+        self._started = False
+        file.write(b'{"traceEvents":[')
 
     def add(self, drawing: Drawing, offset: int, title: str) -> None:
         self._titles.append(title)
         self._offset, self._drawing = offset, drawing
         self._pids: dict[int | str, int] = {}
         self._ids: dict[object, int] = {}
-        self._threads: dict[tuple[int | str, int | str], bytes] = {}
+        self._threads: dict[ThreadId, ThreadId] = {}
         for pid in drawing.gpu_titles:
             self._pid(pid)
         for part in drawing.parts():
-            self._write(self._block(part) if isinstance(part, Block) else self._events(part))
+            self._write(self._block(part) if isinstance(part, SliceBlock) else self._events(part))
         self._write(self._names(title))
         del self._drawing
 
     def finish(self, zero: int) -> None:
-        header = {"displayTimeUnit": "ms", "baseTimeNanoseconds": zero, HEADER_KEY: {"version": 1, "of": self._titles}}
-        opening = b"" if self._separator == b",\n" else self._separator
-        self._file.write(opening + b"\n]," + msgspec.json.encode(header)[1:] + b"\n")
+        header = {"displayTimeUnit": "ms", BASE_TIME: zero, HEADER_KEY: {"version": 1, "of": self._titles}}
+        self._file.write(b"\n]," + msgspec.json.encode(header)[1:] + b"\n")
 
-    def _write(self, events: list[bytes]) -> None:
-        if events:
-            self._file.write(self._separator + b",\n".join(events))
-            self._separator = b",\n"
+    def _write(self, texts: Iterator[bytes]) -> None:
+        for text in filter(None, texts):
+            self._file.write(text if self._started else text.removeprefix(b","))
+            self._started = True
 
     def _pid(self, pid: int | str) -> int:
         if pid not in self._pids:
@@ -87,71 +98,44 @@ class MergedJson:
             self._next_id += 1
         return self._ids[key]
 
-    def _where(self, pid: int | str, tid: int | str) -> bytes:
-        if (pid, tid) not in self._threads:
-            self._threads[pid, tid] = b'"pid":%d,"tid":%b' % (self._pid(pid), msgspec.json.encode(tid))
-        return self._threads[pid, tid]
+    def _thread(self, pid: int | str, tid: int | str) -> ThreadId:
+        return self._threads.setdefault((pid, tid), (self._pid(pid), tid))
 
-    def _time(self, start: int) -> bytes:
-        return b'"ts":%d.%03d' % divmod(max(start + self._offset, 0), 1000)
-
-    def _arrow(self, link: int, where: bytes, start: int, *, on_gpu: bool) -> bytes:
-        phase = b'"f","bp":"e"' if on_gpu else b'"s"'
-        flow_id = self._id(int(self._drawing.correlation[link]) if on_gpu else link)
-        return b'{"ph":%b,"id":%d,%b,%b,%b}' % (phase, flow_id, where, self._time(start), _LAUNCH_FLOW)
-
-    def _events(self, events: list[Event]) -> list[bytes]:
-        found = []
+    def _events(self, events: list[DrawnEvent]) -> Iterator[bytes]:
+        found: list[bytes] = []
         for event in events:
+            thread, start = self._thread(event.pid, event.tid), max(event.start + self._offset, 0)
             members: dict[str, object] = {"ph": event.phase, "cat": event.category, "name": event.name, **event.others}
             if event.id is not None:
                 members["id"] = self._id((event.category, event.id))
             if event.args:
                 members["args"] = event.args
-            where = self._where(event.pid, event.tid)
-            duration = _duration(event.duration) if event.phase == "X" else b""
-            found.append(b"%b,%b,%b%b}" % (msgspec.json.encode(members)[:-1], where, self._time(event.start), duration))
+            members["pid"], members["tid"], members["ts"] = *thread, msgspec.Raw(microseconds(start))
+            if event.phase == "X":
+                members["dur"] = msgspec.Raw(microseconds(event.duration))
+            found += SEPARATOR, msgspec.json.encode(members)
             if event.link >= 0:
-                found.append(self._arrow(event.link, where, event.start, on_gpu=event.row >= 0))
-        return found
+                flow_id = self._id(self._drawing.correlation.item(event.link) if event.row >= 0 else event.link)
+                found.append(arrow_template(thread, on_gpu=event.row >= 0) % (*divmod(start, 1000), flow_id))
+        yield b"".join(found)
 
-    def _block(self, block: Block) -> list[bytes]:
-        threads = self._drawing.layout.rows if block.on_gpu else self._drawing.tracks
-        wheres = {thread: self._where(*threads[thread][:2]) for thread in set(block.thread.tolist())}
-        heads: dict[int, tuple[bytes, bytes]] = {}
-        for index in set(block.kind.tolist()):
-            category, name, args = block.kinds[index]
-            head = msgspec.json.encode({"ph": "X", "cat": category, "name": name, "args": args})[:-2]
-            heads[index] = head, b"," if args else b""
-        found = []
-        columns = block.thread, block.start, block.duration, block.kind, block.correlation, block.link
-        for thread, start, duration, kind, correlation, link in zip(*(c.tolist() for c in columns), strict=True):
-            head, comma = heads[kind]
-            if correlation >= 0:
-                head += comma + b'"correlation":%d' % correlation
-            found.append(b"%b},%b,%b%b}" % (head, wheres[thread], self._time(start), _duration(duration)))
-            if link >= 0:
-                found.append(self._arrow(link, wheres[thread], start, on_gpu=block.on_gpu))
-        return found
+    def _block(self, block: SliceBlock) -> Iterator[bytes]:
+        places = self._drawing.layout.rows if block.on_gpu else self._drawing.tracks
+        used, thread = np.unique(block.thread, return_inverse=True)
+        threads = [self._thread(*places[number][:2]) for number in used.tolist()]
+        correlations, correlation = np.unique(np.where(block.link >= 0, block.number, -1), return_inverse=True)
+        flow_ids = np.array([self._id(each) if each >= 0 else 0 for each in correlations.tolist()], np.int64)
+        return slices_text(block._replace(thread=thread), threads, self._offset, flow_ids[correlation])
 
-    def _names(self, title: str) -> list[bytes]:
+    def _names(self, title: str) -> Iterator[bytes]:
         drawing = self._drawing
-        facts: list[tuple[str, int | str, object, dict[str, object]]] = []
         for pid, number in self._pids.items():
-            facts.append(("process_name", pid, 0, {"name": f"{title}: {drawing.process_title(pid)}"}))
-            facts.append(("process_sort_index", pid, 0, {"sort_index": number}))
+            yield metadata("process_name", number, 0, {"name": f"{title}: {drawing.process_title(pid)}"})
+            yield metadata("process_sort_index", number, 0, {"sort_index": number})
         rows = {row[:2] for row in drawing.layout.rows}
-        for pid, tid in [thread for thread in self._threads if thread not in rows]:
-            if name := drawing.thread_titles.get((pid, str(tid))):
-                facts.append(("thread_name", pid, tid, {"name": name}))
+        for (pid, tid), thread in self._threads.items():
+            if (pid, tid) not in rows and (name := drawing.thread_titles.get((pid, str(tid)))):
+                yield metadata("thread_name", *thread, {"name": name})
         for row in drawing.layout.rows:
-            facts.append(("thread_name", row.pid, row.tid, {"name": row.title}))
-            facts.append(("thread_sort_index", row.pid, row.tid, {"sort_index": row.sort_index}))
-        return [
-            msgspec.json.encode({"ph": "M", "name": name, "pid": self._pid(pid), "tid": tid, "args": args})
-            for name, pid, tid, args in facts
-        ]
-
-
-def _duration(ns: int) -> bytes:
-    return b',"dur":%d.%03d' % divmod(ns, 1000)
+            yield metadata("thread_name", self._pid(row.pid), row.tid, {"name": row.title})
+            yield metadata("thread_sort_index", self._pid(row.pid), row.tid, {"sort_index": row.sort_index})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from kernelmark.formats.chrome.writer import write_chrome
 from kernelmark.formats.drawing import Drawing
-from kernelmark.formats.merged import Clock, MergedJson, first_start
+from kernelmark.formats.merged import MergedJson, WallClock, first_start
 from kernelmark.formats.output import StrPath, atomic_output, check_output
 from kernelmark.formats.perfetto.writer import Pftrace
 from kernelmark.formats.suffixes import check_timeline_name, split_name
@@ -18,7 +19,7 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.trace import Trace
-from kernelmark.timeline.layout import Layout, lay_out
+from kernelmark.timeline.layout import Layout
 from kernelmark.timeline.options import TimelineOptions
 
 _DEFAULTS = TimelineOptions()
@@ -36,15 +37,15 @@ def write_timeline(
 ) -> Written:
     check_timeline_name(path)
     _protect(labelled.trace, path)
-    layout = lay_out(labelled, options)
-    if _is_native(path):
-        with atomic_output(path) as file:
-            drawing = Drawing(labelled, layout, progress, _stage(path))
-            # The source's own times, unless some are negative, which Perfetto would drop.
-            Pftrace(file).add(drawing, max(labelled.trace.origin_ns, -first_start(labelled.trace)))
-        return Written(_kept(layout), layout.warnings + drawing.warnings())
-    write_chrome(labelled, layout, path, progress=progress)
-    return Written(_kept(layout), layout.warnings)
+    layout, writing = Layout(labelled, options), functools.partial(progress, _stage(path))
+    with atomic_output(path) as file:
+        if not _is_native(path):
+            write_chrome(labelled, layout, file, writing)
+            return Written(_kept(layout), layout.warnings)
+        drawing = Drawing(labelled, layout, writing)
+        # The source's own times, unless some are negative, which Perfetto would drop.
+        Pftrace(file).add(drawing, max(labelled.trace.origin_ns, -first_start(labelled.trace)))
+    return Written(_kept(layout), layout.warnings + drawing.warnings())
 
 
 def write_merged(
@@ -56,13 +57,13 @@ def write_merged(
 ) -> Written:
     """Put titled traces on one timeline, by their wall clocks. Given a generator, it holds one trace at a time."""
     check_timeline_name(path)
-    events, warnings, clock = 0, [], Clock()
+    events, warnings, clock = 0, [], WallClock()
     with atomic_output(path) as file:
         writer = Pftrace(file) if _is_native(path) else MergedJson(file)
         for title, labelled in ranks:
             _protect(labelled.trace, path)
-            layout = lay_out(labelled, options)
-            drawing = Drawing(labelled, layout, progress, f"{_stage(path)}: {title}")
+            layout = Layout(labelled, options)
+            drawing = Drawing(labelled, layout, functools.partial(progress, f"{_stage(path)}: {title}"))
             writer.add(drawing, clock.offset(labelled.trace, title), title)
             events += _kept(layout)
             warnings += layout.warnings + drawing.warnings()

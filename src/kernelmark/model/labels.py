@@ -14,6 +14,9 @@ Fields = dict[str, Any]
 Lane = str | int
 Dim3 = tuple[int, int, int]
 
+LARGEST_STREAM = 2**31 - 1
+"""Viewers hold a thread id in 32 bits."""
+
 RECORDED_TYPES = frozenset({"kernel", "memcpy", "memset"})
 """Node types that leave a GPU event. A "conditional" node leaves any number, from a body that is not described."""
 
@@ -95,3 +98,7 @@ class Labels(msgspec.Struct):
     def document(self) -> dict[str, Any]:
         """The label file's content, ready for msgspec to encode."""
         return {"kernelmark": FORMAT_VERSION, "scopes": self.scopes, "graphs": self.graphs}
+
+
+def is_stream_number(value: object) -> bool:
+    return type(value) is int and 0 <= value <= LARGEST_STREAM

@@ -111,7 +111,7 @@ class Ranges:
 
 @dataclass
 class SourceFile:
-    """The file that a trace was read from. A reader may extend this with what its writer needs."""
+    """The file that a trace was read from. A reader may extend this with what its format's writer needs."""
 
     path: str
 
@@ -140,6 +140,5 @@ class Trace:
     """Labels that the file already carries, from kernelmark or from PyTorch."""
     verdict: Verdict | None = None
     """Goes with `embedded`, where kernelmark wrote the file and it still has all its GPU events."""
-    source: Any = None
-    """The reader's record of where each event lies in the file, for the rewrite. None if there is no file."""
+    source: SourceFile | None = None
     warnings: list[str] = field(default_factory=list)

@@ -6,19 +6,19 @@ Each GPU gets a row of replays, and then, for each lane, a row of scopes above t
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.analyse.lanes import GpuLane, LaneKind, Lanes
 from kernelmark.model.arrays import changes, distinct, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Ints, Track
 from kernelmark.timeline.intervals import levels, nesting_levels
-from kernelmark.timeline.lanes import Kind, Lane, Lanes
 from kernelmark.timeline.options import TimelineOptions
-from kernelmark.timeline.rows import Part, Place, Row, Rows
-from kernelmark.timeline.slim import PYTHON_FRAME, Window, few_replays
-from kernelmark.timeline.spans import REPLAY_CATEGORY, ScopeTree, SpanKind, Spans
+from kernelmark.timeline.rows import RowMaker, RowPart, RowPlace, TimelineRow
+from kernelmark.timeline.slim import PYTHON_FRAME, SlimWindow, few_replays
+from kernelmark.timeline.spans import REPLAY_CATEGORY, ScopeTree, SliceKind, Spans
 
 BATCH_EVENTS = 1 << 16
 """Events are laid out about this many at a time, which bounds the working memory."""
@@ -26,7 +26,7 @@ TAIL_NS = 2000
 """Dependent kernels overlap a little. Only an overlap beyond a kernel's tail shows that two run side by side."""
 
 
-class Bystander(NamedTuple):
+class GpuRange(NamedTuple):
     """A slice that the profiler drew on a stream's track, other than a GPU event: say, a `record_function` range."""
 
     pid: int | str
@@ -37,8 +37,8 @@ class Bystander(NamedTuple):
     """Its name in any form, and its "External id" or -1. With an id, equal for a range's copies on several streams."""
 
 
-class Placed(NamedTuple):
-    bystander: int
+class PlacedRange(NamedTuple):
+    position: int
     """Its position in the list that was given."""
     row: int
     start: int
@@ -50,16 +50,14 @@ class Layout:
 
     def __init__(self, labelled: Labelled, options: TimelineOptions) -> None:
         self.options = options
-        self.header: dict[str, Any] = {"cudaGraphInlineAnnotated": True} if options.pytorch_marks else {}
-        """Top-level keys to add."""
         self.warnings: list[str] = []
-        self.window: Window | None = None
-        self.span_kinds: list[SpanKind] = []
+        self.window: SlimWindow | None = None
+        self.span_kinds: list[SliceKind] = []
         self.row: Ints = np.full(len(labelled.trace.gpu), -1, np.int32)
         """Per GPU event, an index into `rows`; -1 where slimming leaves it out."""
         self._labelled = labelled
-        self._places: dict[Place, int] = {}
-        self._lanes = Lanes(labelled, options)
+        self._places: dict[RowPlace, int] = {}
+        self._lanes = Lanes(labelled, logical=options.lanes == "logical", default_stream=options.default_stream)
         self._scopes = ScopeTree(labelled.attribution.table, self.span_kinds)
         self._emptied: set[int] = set()
         self._replay_start, self._replay_end, replay_track = _replay_extents(labelled)
@@ -67,9 +65,9 @@ class Layout:
         """The timed GPU events that are kept, by start time."""
         self._replay_spans = self._place_replays(replay_track)
         fixed_numbers = options.lanes == "none" or options.default_stream is not None
-        self._row_maker = Rows(labelled.trace, self._lanes.found, fixed_numbers=fixed_numbers)
-        self.rows: list[Row] = self._row_maker.make(list(self._places))
-        """Every row holds something. `place_bystanders` adds to these."""
+        self._row_maker = RowMaker(labelled.trace, self._lanes.found, fixed_numbers=fixed_numbers)
+        self.rows: list[TimelineRow] = self._row_maker.make(list(self._places))
+        """Every row holds something. `place_ranges` adds to these."""
         self.streams = {(track.pid, track.tid) for track in labelled.trace.tracks if _on_gpu(track)}
         """The hardware's tracks, as (pid, tid). The source's titles for them give way to those of `rows`."""
 
@@ -77,7 +75,7 @@ class Layout:
         """Whether slimming keeps an event that is no GPU event. Metadata and what has no time pass `start` as None."""
         if category == PYTHON_FRAME and not self.options.python_frames:
             return False
-        return self.window is None or start is None or self.window.holds(start, duration)
+        return self.window is None or start is None or bool(self.window.holds(start, duration))
 
     def spans(self) -> Iterator[Spans]:
         """The replays' spans and then the scopes', made a batch at a time."""
@@ -93,8 +91,8 @@ class Layout:
                 row, replay = above[self.row[events]], self._labelled.replay[events]
                 yield self._scopes.spans(row, replay, label[events], start, start + gpu.duration[events])
 
-    def place_bystanders(self, bystanders: Sequence[Bystander]) -> list[Placed]:
-        """Rows for all the bystanders, to be called once. On any row they come by start time, outer ones first.
+    def place_ranges(self, ranges: Sequence[GpuRange]) -> list[PlacedRange]:
+        """Rows for all the ranges, to be called once. On any row they come by start time, outer ones first.
 
         Left among the kernels they would be dropped for overlapping, or keep a deserted stream on screen. Where graph
         work left its streams, the copies of one range become one slice.
@@ -102,14 +100,14 @@ class Layout:
         tracks = self._labelled.trace.tracks
         emptied = {(tracks[track].pid, tracks[track].tid) for track in self._emptied}
         shown = set(self._lanes.found)
-        homes: dict[Place, list[Placed]] = {}
-        latest: dict[tuple[Place, object], int] = {}
+        homes: dict[RowPlace, list[PlacedRange]] = {}
+        latest: dict[tuple[RowPlace, object], int] = {}
         seen = set()
-        for index in sorted(range(len(bystanders)), key=lambda index: bystanders[index].start):
-            pid, tid, start, duration, identity = bystanders[index]
-            lane = Lane(pid, Kind.HARDWARE, tid)
+        for index in sorted(range(len(ranges)), key=lambda index: ranges[index].start):
+            pid, tid, start, duration, identity = ranges[index]
+            lane = GpuLane(pid, LaneKind.HARDWARE, tid)
             stays = lane in shown and (pid, tid) not in emptied
-            home = Place(pid, lane if stays else None, Part.RANGES)
+            home = RowPlace(pid, lane if stays else None, RowPart.RANGES)
             slices = homes.setdefault(home, [])
             twin = latest.get((home, identity)) if identity[1] > 0 and (pid, tid) in emptied else None
             if twin is not None and (identity, pid, tid) not in seen:
@@ -117,7 +115,7 @@ class Layout:
                 slices[twin] = slices[twin]._replace(duration=longest)
             else:
                 latest[home, identity] = len(slices)
-                slices.append(Placed(index, -1, start, max(duration, 0)))
+                slices.append(PlacedRange(index, -1, start, max(duration, 0)))
             seen.add((identity, pid, tid))
         placed = []
         for home, slices in homes.items():
@@ -128,7 +126,7 @@ class Layout:
         self.rows += self._row_maker.make(list(self._places)[len(self.rows) :])
         return placed
 
-    def _number(self, place: Place) -> int:
+    def _number(self, place: RowPlace) -> int:
         return self._places.setdefault(place, len(self._places))
 
     def _place_events(self) -> list[Ints]:
@@ -146,7 +144,7 @@ class Layout:
             self._place_batch(batch)
         if len(untimed := np.flatnonzero(kept & ~gpu.timed)):
             lanes = [self._lanes.found[lane] for lane in self._lanes.assign(untimed)[0].tolist()]
-            self.row[untimed] = [self._number(Place(lane.pid, lane, Part.KERNELS)) for lane in lanes]
+            self.row[untimed] = [self._number(RowPlace(lane.pid, lane, RowPart.KERNELS)) for lane in lanes]
         return batches
 
     def _cut(self, order: Ints) -> Iterator[Ints]:
@@ -168,7 +166,7 @@ class Layout:
 
     def _place_batch(self, events: Ints) -> None:
         labelled = self._labelled
-        lanes, strand = self._lanes.assign(events)
+        lanes, queue = self._lanes.assign(events)
         start = labelled.trace.gpu.start[events].astype(np.int64)
         end = start + labelled.trace.gpu.duration[events]
         replay = labelled.replay[events]
@@ -178,16 +176,16 @@ class Layout:
         for on_lane in split_by(np.arange(len(lanes)), lanes):
             lane = self._lanes.found[lanes[on_lane[0]]]
             tiers = np.zeros(len(on_lane), np.int64)
-            if lane.kind is not Kind.HARDWARE and not self.options.pytorch_marks:
-                tiers = _tiers(start[on_lane], end[on_lane], replay[on_lane], strand[on_lane])
+            if lane.kind is not LaneKind.HARDWARE and not self.options.pytorch_marks:
+                tiers = _tiers(start[on_lane], end[on_lane], replay[on_lane], queue[on_lane])
             for on_tier in split_by(np.arange(len(tiers)), tiers):
-                place = Place(lane.pid, lane, Part.KERNELS, int(tiers[on_tier[0]]))
+                place = RowPlace(lane.pid, lane, RowPart.KERNELS, int(tiers[on_tier[0]]))
                 chosen = on_lane[on_tier]
                 self.row[events[chosen]] = self._rows_by_level(place, start[chosen], end[chosen])
                 if scoped[chosen].any():
                     self._number(_scopes_above(place))
 
-    def _rows_by_level(self, place: Place, start: Ints, end: Ints) -> Ints:
+    def _rows_by_level(self, place: RowPlace, start: Ints, end: Ints) -> Ints:
         level = levels(start, end)
         rows = [self._number(place._replace(level=number)) for number in range(int(level.max()) + 1)]
         return np.array(rows, np.int32)[level]
@@ -204,24 +202,22 @@ class Layout:
         device = np.array([pids.index(found.pid) for found in labelled.trace.tracks], np.int64)[track[chosen]]
         row = np.zeros(len(chosen), np.int32)
         for same in split_by(np.arange(len(device)), device):
-            row[same] = self._rows_by_level(Place(pids[device[same[0]]], None, Part.REPLAYS), start[same], end[same])
+            row[same] = self._rows_by_level(
+                RowPlace(pids[device[same[0]]], None, RowPart.REPLAYS), start[same], end[same]
+            )
         kind = len(self.span_kinds) + 2 * labelled.replays.group[chosen].astype(np.int64)
         for name in labelled.replays.group_names:
-            self.span_kinds.append(SpanKind(REPLAY_CATEGORY, f"{name} (partial)", {"graph": name, "whole": False}))
-            self.span_kinds.append(SpanKind(REPLAY_CATEGORY, name, {"graph": name, "whole": True}))
+            self.span_kinds.append(SliceKind(REPLAY_CATEGORY, f"{name} (partial)", {"graph": name, "whole": False}))
+            self.span_kinds.append(SliceKind(REPLAY_CATEGORY, name, {"graph": name, "whole": True}))
         return Spans(row, start, end - start, kind + labelled.replays.whole[chosen])
-
-
-def lay_out(labelled: Labelled, options: TimelineOptions) -> Layout:
-    return Layout(labelled, options)
 
 
 def _on_gpu(track: Track) -> bool:
     return track.device is not None or track.stream is not None
 
 
-def _scopes_above(place: Place) -> Place:
-    return place._replace(part=Part.SCOPES, level=0)
+def _scopes_above(place: RowPlace) -> RowPlace:
+    return place._replace(part=RowPart.SCOPES, level=0)
 
 
 def _replay_extents(labelled: Labelled) -> tuple[Ints, Ints, Ints]:
@@ -241,13 +237,13 @@ def _replay_extents(labelled: Labelled) -> tuple[Ints, Ints, Ints]:
     return start, end, track
 
 
-def _tiers(start: Ints, end: Ints, replay: Ints, strand: Ints) -> Ints:
-    """Deal one lane's strands to tiers, so that parallel branches and parallel replays do not mix their scopes."""
+def _tiers(start: Ints, end: Ints, replay: Ints, queue: Ints) -> Ints:
+    """Deal one lane's queues to tiers, so that parallel branches and parallel replays do not mix their scopes."""
     body_end = end - np.minimum((end - start) // 2, TAIL_NS)
-    side_by_side = np.append(False, start[1:] < np.maximum.accumulate(body_end)[:-1]) & changes(replay, strand)
+    side_by_side = np.append(False, start[1:] < np.maximum.accumulate(body_end)[:-1]) & changes(replay, queue)
     if not side_by_side.any():
         return np.zeros(len(start), np.int64)
-    first, unit = distinct(replay, np.where(np.isin(replay, replay[side_by_side]), strand, 0))
+    first, unit = distinct(replay, np.where(np.isin(replay, replay[side_by_side]), queue, 0))
     unit_end = body_end[first]
     np.maximum.at(unit_end, unit, body_end)
     by_start = np.argsort(first)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import LARGEST_STREAM, is_stream_number
 
 LANES = ("logical", "none")
-LARGEST_STREAM = 2**31 - 1
-"""Viewers hold a thread id in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,3 @@ class TimelineOptions:
             raise KernelmarkError(f'graph_lanes is {graph_lanes!r}. Use "none" or "all".')
         lanes = "logical" if graph_lanes == "all" else "none"
         return cls(lanes=lanes, default_stream=default_stream, pytorch_marks=True)
-
-
-def is_stream_number(value: object) -> bool:
-    return type(value) is int and 0 <= value <= LARGEST_STREAM

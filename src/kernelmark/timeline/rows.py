@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kernelmark.analyse.lanes import GpuLane, LaneKind
 from kernelmark.model.trace import Trace
-from kernelmark.timeline.lanes import Kind, Lane
 
 TID_BLOCK = 1000
 FIRST_MADE_UP_ID = 5_000_000
 """Above every pid and tid that Linux gives out."""
 
 
-class Part(enum.IntEnum):
+class RowPart(enum.IntEnum):
     """What a row holds, from the top down."""
 
     RANGES = 0
@@ -26,34 +26,34 @@ class Part(enum.IntEnum):
     KERNELS = 3
 
 
-class Place(NamedTuple):
+class RowPlace(NamedTuple):
     pid: int | str
-    lane: Lane | None
+    lane: GpuLane | None
     """None for the rows at the top of a device."""
-    part: Part
+    part: RowPart
     tier: int = 0
     """Work that runs side by side on one lane is dealt to tiers, each with its own scopes."""
     level: int = 0
     """Above 0 for what would overlap on level 0."""
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
     pid: int | str
     tid: int | str
     title: str
     sort_index: int
     stream: int | None
     """What the `stream` arg of its GPU events becomes. None leaves the hardware's."""
-    place: Place
+    place: RowPlace
 
 
-class Rows:
+class RowMaker:
     """Gives each place a row, whose tid no other row and no real stream has.
 
     Perfetto orders a JSON trace's rows by tid and ignores their sort index, so tids are chosen to rise down the page.
     """
 
-    def __init__(self, trace: Trace, lanes: list[Lane], *, fixed_numbers: bool) -> None:
+    def __init__(self, trace: Trace, lanes: list[GpuLane], *, fixed_numbers: bool) -> None:
         """With `fixed_numbers`, a lane's number is also its tid, as in PyTorch's export."""
         self._fixed_numbers = fixed_numbers
         self._streams = {(track.pid, track.tid): track.stream for track in trace.tracks}
@@ -64,49 +64,49 @@ class Rows:
         highest = max((tid for tid in self._anchors.values() if isinstance(tid, int) and tid < 10**6), default=0)
         self._first_fresh = (highest // TID_BLOCK + 1) * TID_BLOCK
         self._fresh = {lane.pid: itertools.count(self._first_fresh) for lane in lanes}
-        self._first_tids: dict[Lane, int | str] = {}
+        self._first_tids: dict[GpuLane, int | str] = {}
         self._titles: Counter[tuple[int | str, str]] = Counter()
 
-    def make(self, places: list[Place]) -> list[Row]:
+    def make(self, places: list[RowPlace]) -> list[TimelineRow]:
         """A row per place, in the order given."""
         ordered = sorted(places, key=self._sort_index)
-        tids = {place: self._tid_above(place) for place in reversed(ordered) if place.part is not Part.KERNELS}
+        tids = {place: self._tid_above(place) for place in reversed(ordered) if place.part is not RowPart.KERNELS}
         made = {place: self._row(place, tids.get(place)) for place in ordered}
         return [made[place] for place in places]
 
-    def _row(self, place: Place, tid: int | str | None) -> Row:
+    def _row(self, place: RowPlace, tid: int | str | None) -> TimelineRow:
         lane, stream = place.lane, None
-        if lane is not None and place.part is Part.KERNELS:
+        if lane is not None and place.part is RowPart.KERNELS:
             tid = self._tid_below(lane)
             stream = self._stream(lane, self._first_tids.setdefault(lane, tid))
         elif tid is None:
             tid = self._fresh_tid(place.pid)
-        return Row(place.pid, tid, self._title(place), self._sort_index(place), stream, place)
+        return TimelineRow(place.pid, tid, self._title(place), self._sort_index(place), stream, place)
 
-    def _lane_order(self, lane: Lane) -> tuple[Kind, int]:
-        if lane.kind is Kind.HARDWARE:
+    def _lane_order(self, lane: GpuLane) -> tuple[LaneKind, int]:
+        if lane.kind is LaneKind.HARDWARE:
             return lane.kind, self._hardware_stream(lane) or 0
         return lane.kind, lane.key if isinstance(lane.key, int) else 0
 
-    def _sort_index(self, place: Place) -> int:
+    def _sort_index(self, place: RowPlace) -> int:
         rank = 0 if place.lane is None else self._ranks[place.lane]
-        return ((rank * 100 + min(place.tier, 99)) * len(Part) + place.part) * 100 + min(place.level, 99)
+        return ((rank * 100 + min(place.tier, 99)) * len(RowPart) + place.part) * 100 + min(place.level, 99)
 
-    def _keeps_tid(self, lane: Lane) -> bool:
-        return lane.kind is Kind.HARDWARE or (self._fixed_numbers and self._keeps_number(lane))
+    def _keeps_tid(self, lane: GpuLane) -> bool:
+        return lane.kind is LaneKind.HARDWARE or (self._fixed_numbers and self._keeps_number(lane))
 
-    def _keeps_number(self, lane: Lane) -> bool:
-        return lane.kind is Kind.NUMBERED and (lane.pid, str(lane.key)) not in self._real
+    def _keeps_number(self, lane: GpuLane) -> bool:
+        return lane.kind is LaneKind.NUMBERED and (lane.pid, str(lane.key)) not in self._real
 
-    def _hardware_stream(self, lane: Lane) -> int | None:
+    def _hardware_stream(self, lane: GpuLane) -> int | None:
         return self._streams.get((lane.pid, lane.key), lane.key if isinstance(lane.key, int) else None)
 
-    def _stream(self, lane: Lane, first_tid: int | str) -> int | None:
-        if lane.kind is Kind.HARDWARE:
+    def _stream(self, lane: GpuLane, first_tid: int | str) -> int | None:
+        if lane.kind is LaneKind.HARDWARE:
             return self._hardware_stream(lane)
         return int(lane.key if self._keeps_number(lane) else first_tid)
 
-    def _tid_above(self, place: Place) -> int | None:
+    def _tid_above(self, place: RowPlace) -> int | None:
         """The nearest free tid before those of the rows that this one heads. None where any fresh one does as well."""
         if place.lane is not None:
             anchor = self._anchors.get(place.lane)
@@ -114,10 +114,10 @@ class Rows:
             own = (tid for lane, tid in self._anchors.items() if lane.pid == place.pid and isinstance(tid, int))
             anchor = min(own, default=None)
         else:
-            anchor = self._first_fresh if place.part is Part.RANGES else None
+            anchor = self._first_fresh if place.part is RowPart.RANGES else None
         return self._claim(place.pid, range(anchor - 1, 0, -1)) if isinstance(anchor, int) else None
 
-    def _tid_below(self, lane: Lane) -> int | str:
+    def _tid_below(self, lane: GpuLane) -> int | str:
         anchor = self._anchors.get(lane)
         if anchor is not None and lane not in self._first_tids:
             return anchor
@@ -134,10 +134,10 @@ class Rows:
                 return tid
         return None
 
-    def _title(self, place: Place) -> str:
+    def _title(self, place: RowPlace) -> str:
         if place.lane is None:
             title = place.part.name.lower()
-        elif place.part is Part.KERNELS:
+        elif place.part is RowPart.KERNELS:
             title = place.lane.title(self._hardware_stream(place.lane))
         else:
             title = f"{place.lane.title(self._hardware_stream(place.lane))}: {place.part.name.lower()}"

@@ -12,23 +12,21 @@ from kernelmark.model.trace import Bools, Ints
 PYTHON_FRAME = "python_function"
 
 
-class Window(NamedTuple):
+class SlimWindow(NamedTuple):
     """From the launch of the first replay that is kept to the end of the last."""
 
     start: int
     end: int
 
-    def holds(self, start: int, duration: int) -> bool:
-        """Whether an event belongs with the window. One that reaches far outside would open the viewer zoomed out."""
-        end, reach = start + duration, (self.end - self.start) // 2
-        return self.start - reach <= start <= self.end and self.start <= end <= self.end + reach
-
-    def holds_each(self, start: Ints, duration: Ints) -> Bools:
-        end, reach = start.astype(np.int64) + duration, (self.end - self.start) // 2
-        return (self.start - reach <= start) & (start <= self.end) & (self.start <= end) & (end <= self.end + reach)
+    def holds(self, start: int | Ints, duration: int | Ints) -> bool | Bools:
+        """Whether events belong with the window. One that reaches far outside would open the viewer zoomed out."""
+        if not isinstance(start, int):
+            start = start.astype(np.int64)
+        reach, until_start, until_end = (self.end - self.start) // 2, self.start - start, self.end - start
+        return (until_start <= reach) & (until_end >= 0) & (until_start <= duration) & (duration <= until_end + reach)
 
 
-def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple[Window, Bools] | None:
+def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple[SlimWindow, Bools] | None:
     """The window and the GPU events to keep, given each replay's extent. None if there is nothing to choose from."""
     timed = np.flatnonzero(start <= end)
     if not len(timed):
@@ -36,10 +34,10 @@ def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple
     first = max(len(timed) - count + 1, 0) // 2
     chosen = timed[first : first + count]
     gpu, calls = labelled.trace.gpu, labelled.trace.calls
-    on_gpu = Window(int(start[chosen].min()), int(end[chosen].max()))
+    on_gpu = SlimWindow(int(start[chosen].min()), int(end[chosen].max()))
     launches = labelled.replays.call[chosen]
     launches = launches[launches >= 0]
     launched = calls.start[launches[calls.duration[launches] >= 0]].astype(np.int64)
-    window = Window(int(launched.min(initial=on_gpu.start)), on_gpu.end)
+    window = SlimWindow(int(launched.min(initial=on_gpu.start)), on_gpu.end)
     eager = (labelled.replay < 0) & gpu.timed & (gpu.start >= window.start) & (gpu.start <= window.end)
     return window, eager | np.isin(labelled.replay, chosen)

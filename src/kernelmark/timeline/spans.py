@@ -16,7 +16,7 @@ REPLAY_CATEGORY = "kernelmark_replay"
 SCOPE_CATEGORY = "kernelmark_scope"
 
 
-class SpanKind(NamedTuple):
+class SliceKind(NamedTuple):
     category: str
     name: str
     args: Fields
@@ -35,7 +35,7 @@ class Spans(NamedTuple):
 class ScopeTree:
     """The labels' paths as a tree, in which two entries into one name are two nodes."""
 
-    def __init__(self, table: list[Label], kinds: list[SpanKind]) -> None:
+    def __init__(self, table: list[Label], kinds: list[SliceKind]) -> None:
         nodes: dict[tuple[int, str, int], int] = {}
         kind_of_path: dict[tuple[str, ...], int] = {}
         parents, depths, node_kinds, leaves = [], [], [], []
@@ -48,7 +48,7 @@ class ScopeTree:
                     path = label.path[: depth + 1]
                     if path not in kind_of_path:
                         kind_of_path[path] = len(kinds)
-                        kinds.append(SpanKind(SCOPE_CATEGORY, name, {"scope": "/".join(path)}))
+                        kinds.append(SliceKind(SCOPE_CATEGORY, name, {"scope": "/".join(path)}))
                     parents.append(node)
                     depths.append(depth)
                     node_kinds.append(kind_of_path[path])

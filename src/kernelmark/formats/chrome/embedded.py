@@ -1,7 +1,7 @@
 """Labels that a trace carries in itself.
 
-A trace that kernelmark labelled has a `Header` under the top-level key "kernelmark". Each GPU event that it changed has
-the number of an `Entry` in its arg "kernelmark", so the events may be saved again in any order.
+A trace that kernelmark labelled has `SavedLabels` under the top-level key "kernelmark". Each GPU event that it changed
+has the number of a `SavedEntry` in its arg "kernelmark", so the events may be saved again in any order.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _Index = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
-class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class SavedEntry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What some GPU events share. All but `match` index a list, and are -1 for none."""
 
     label: _Index
@@ -63,12 +63,12 @@ class SideThread(NamedTuple):
     home: int | str
 
 
-class Header(msgspec.Struct):
+class SavedLabels(msgspec.Struct):
     trace: int
     """The version of this format."""
     first_entry: _Number
     """The number of `entries[0]`. It differs from trace to trace, so events pasted in from another are noticed."""
-    entries: list[Entry]
+    entries: list[SavedEntry]
     table: list[Label]
     tracks: list[tuple[int | str, int | str, int | None, int | None]]
     """Where the hardware ran the events: the first four parts of a `Track`."""
@@ -102,7 +102,12 @@ def restore(trace: Trace, text: bytes | None, own: Ints, annotation: Ints, annot
         _restore_found(trace, [foreign.interpret(text, inline=inline) for text in annotations], annotation)
 
 
-def _decode(text: bytes, name: str) -> Header:
+def _source(trace: Trace) -> Source:
+    assert isinstance(trace.source, Source)
+    return trace.source
+
+
+def _decode(text: bytes, name: str) -> SavedLabels:
     try:
         version = msgspec.json.decode(text, type=_Version, strict=False).trace
         if version > TRACE_VERSION:
@@ -110,7 +115,7 @@ def _decode(text: bytes, name: str) -> Header:
                 f"{name} was labelled by a newer kernelmark (trace format {version}; this one reads "
                 f"{TRACE_VERSION}). Upgrade kernelmark."
             )
-        return msgspec.json.decode(text, type=Header, strict=False)
+        return msgspec.json.decode(text, type=SavedLabels, strict=False)
     except msgspec.DecodeError as error:
         raise _damaged(name, str(error)) from None
 
@@ -119,14 +124,14 @@ def _damaged(name: str, cause: str) -> KernelmarkError:
     return KernelmarkError(f'{name} has damaged labels under "kernelmark": {cause}. Annotate the original trace again.')
 
 
-def _covers(header: Header, own: Ints) -> bool:
+def _covers(header: SavedLabels, own: Ints) -> bool:
     marked = own[own >= 0]
     return not len(marked) or header.first_entry <= marked.min() <= marked.max() < header.first_entry + len(
         header.entries
     )
 
 
-def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
+def _restore_own(trace: Trace, header: SavedLabels, own: Ints) -> None:
     labels = parse_labels(bytes(header.labels), trace.name)
     _check(header, labels, trace.name)
     entry = np.where(own >= 0, own - np.int64(header.first_entry), -1).astype(np.int32)
@@ -152,13 +157,13 @@ def _restore_own(trace: Trace, header: Header, own: Ints) -> None:
     if header.threads:
         _rejoin_threads(trace, header.threads)
     _move(trace, [Track(*track) for track in header.tracks], column([item.track for item in entries]))
-    trace.source.first_entry = header.first_entry
-    trace.source.added = [header.added[item.added] for item in entries]
+    _source(trace).first_entry = header.first_entry
+    _source(trace).added = [header.added[item.added] for item in entries]
 
 
 def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
-    """Leaves a track twice in `trace.tracks`, which `_move` mends."""
-    source: Source = trace.source
+    """Leaves a track twice in `trace.tracks`, which `_move` merges."""
+    source = _source(trace)
     source.threads = {(pid, tid): home for pid, tid, home in threads}
 
     def rejoined(track: Track) -> Track:
@@ -186,7 +191,7 @@ def _verdict(saved: SavedVerdict, labels: Labels, name: str) -> Verdict:
     return Verdict(Replays(correlation, no_ints(), graph, group, whole, saved.group_names), saved.warnings)
 
 
-def _check(header: Header, labels: Labels, name: str) -> None:
+def _check(header: SavedLabels, labels: Labels, name: str) -> None:
     for number, entry in enumerate(header.entries):
         nodes = labels.graphs[entry.graph].nodes if 0 <= entry.graph < len(labels.graphs) else []
         if not (
@@ -205,10 +210,10 @@ def _check(header: Header, labels: Labels, name: str) -> None:
 
 def _restore_from_args(trace: Trace, own: Ints) -> None:
     """Some programs keep the events and drop the header. The paths are still there."""
-    source: Source = trace.source
+    source = _source(trace)
     found: Table[tuple[object, int | None] | None] = Table()
     rows: list[int] = []
-    for extent, piece in source.pieces("Reading labels"):
+    for extent, piece in source.pieces(lambda done, total: None):
         for role, event in zip(extent.roles, split_list(extent.events(piece)), strict=True):
             if role == Role.GPU:
                 rows.append(found[_path_and_stream(event) if own[len(rows)] >= 0 else None])
@@ -265,4 +270,4 @@ def _move(trace: Trace, homes: list[Track], home: Ints) -> None:
     renumbered = np.array([kept[t] if u else -1 for t, u in zip(candidates, used, strict=True)], np.int32)
     trace.gpu.track, trace.tracks = renumbered[gpu], list(kept)
     trace.calls.track, trace.ranges.track = renumbered[trace.calls.track], renumbered[trace.ranges.track]
-    trace.source.moved = True
+    _source(trace).moved = True

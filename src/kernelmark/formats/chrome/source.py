@@ -14,8 +14,8 @@ import numpy as np
 from kernelmark.formats.chrome import pieces
 from kernelmark.formats.stream import open_stream
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.progress import Progress, silent
-from kernelmark.model.trace import Bools, Ints, Track, no_ints
+from kernelmark.model.progress import StageProgress
+from kernelmark.model.trace import Bools, Ints, SourceFile, Trace, Track, no_ints
 
 _STEP_EVENTS = 1 << 16
 
@@ -63,8 +63,7 @@ class Frames:
 
 
 @dataclass
-class Source:
-    path: str
+class Source(SourceFile):
     stamp: tuple[int, int] | None
     """The size and the time of the last change. None for a pipe."""
     events_offset: int
@@ -88,7 +87,7 @@ class Source:
     threads: dict[tuple[object, object], int | str] = field(default_factory=dict)
     """By pid and tid, the thread whose overlapping slices an earlier labelling put there. The columns have that one."""
 
-    def pieces(self, stage: str, progress: Progress = silent) -> Iterator[tuple[Extent, bytes]]:
+    def pieces(self, progress: StageProgress) -> Iterator[tuple[Extent, bytes]]:
         if self.stamp is None:
             raise KernelmarkError(f"{self.path} is a pipe, and a timeline needs to read it twice. Save it as a file.")
         changed = KernelmarkError(f"{self.path} has changed or gone since it was read. Load it again.")
@@ -103,8 +102,8 @@ class Source:
                     raise changed
                 yield extent, piece
                 unused = piece[extent.used :]
-                progress(stage, stream.position, stream.size)
-            progress(stage, stream.size, stream.size)
+                progress(stream.position, stream.size)
+            progress(stream.size, stream.size)
 
     def arrow_targets(self, start: Ints, drawn: Ints, tracks: list[Track]) -> Ints:
         """For each loose arrow, the event among those given that starts at its time on its track, or -1."""
@@ -123,6 +122,11 @@ class Source:
         turn = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
         targets[asking] = np.where(last >= first, rows[order[np.minimum(first + turn, last)]], -1)
         return targets
+
+
+def chrome_source(trace: Trace) -> Source | None:
+    """None where the trace was recorded, or read from another format."""
+    return trace.source if isinstance(trace.source, Source) else None
 
 
 class _Cursor:

@@ -1,78 +1,122 @@
-"""Writing a labelled trace as Chrome JSON, which Perfetto, chrome://tracing and other tools open."""
+"""Writing a labelled trace as Chrome JSON, which Perfetto, chrome://tracing and other tools open.
+
+A trace that was read from Chrome JSON keeps its own bytes, with the labels spliced in. Any other is written from its
+columns.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Generator, Iterator
+from typing import IO, Any
 
 import msgspec
+import numpy as np
 
+from kernelmark.formats.chrome.emit import BASE_TIME, base_time_ns, metadata, slices_text
 from kernelmark.formats.chrome.foreign import INLINE_FLAG
-from kernelmark.formats.chrome.from_columns import recorded_events
+from kernelmark.formats.chrome.gpu_edits import GpuEdits
 from kernelmark.formats.chrome.header import OWN_KEY
-from kernelmark.formats.chrome.marks import Marks
-from kernelmark.formats.chrome.numbers import whole_number
-from kernelmark.formats.chrome.rewrite import Rewrite
-from kernelmark.formats.chrome.schema import OWN_ARG
-from kernelmark.formats.chrome.text import SEPARATOR, TIME, Time, fill, literal, metadata, time_shift
-from kernelmark.formats.chrome.threads import SideThreads
-from kernelmark.formats.output import StrPath, atomic_output
+from kernelmark.formats.chrome.schema import OWN_ARG, Role
+from kernelmark.formats.chrome.side_threads import SideThreads
+from kernelmark.formats.chrome.source import Source, chrome_source
+from kernelmark.formats.chrome.splice import Splicer
+from kernelmark.formats.kineto import spell_range
+from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.progress import Progress, silent
+from kernelmark.model.progress import StageProgress
+from kernelmark.model.trace import Trace
 from kernelmark.timeline.layout import Layout
+from kernelmark.timeline.slices import TraceSlices, span_blocks
 
-_BASE_TIME = "baseTimeNanoseconds"
+_EXACT_NS = 2**43 * 1000
+"""Past this, a viewer that holds microseconds in a double loses nanoseconds."""
+_DAY_NS = 86_400 * 10**9
+_GPU_SORT_INDEX = 5_000_000
+"""The profiler's, which puts GPUs below processes."""
+_STEP_EVENTS = 1 << 18
 
 
-def write_chrome(labelled: Labelled, layout: Layout, path: StrPath, *, progress: Progress = silent) -> None:
-    """Plain, or compressed if `path` ends in .gz or .zst."""
-    trace = labelled.trace
-    marks = Marks(labelled, layout)
-    shift = time_shift(trace)
-    stage = f"Writing {os.path.basename(path)}"
-    threads = SideThreads(trace, layout)
-    if trace.source is None:
-        events = recorded_events(trace, layout, marks, threads, trace.origin_ns - shift, stage, progress)
+def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: StageProgress) -> None:
+    trace, source = labelled.trace, chrome_source(labelled.trace)
+    edits, threads, shift = GpuEdits(labelled, layout), SideThreads(trace, layout), _time_shift(trace)
+    offset = trace.origin_ns - shift
+    if source is None:
+        events = _from_columns(labelled, layout, edits, threads, offset, progress)
     else:
-        events = Rewrite(trace, layout, marks, threads, shift).events(stage, progress)
-    with atomic_output(path) as file, contextlib.closing(events):
+        events = Splicer(trace, source, layout, edits, threads, shift).events(progress)
+    with contextlib.closing(events):
         file.write(b"{\n")
-        for key, value in {**_header(labelled, layout, shift), OWN_KEY: marks.header(threads.found)}.items():
+        for key, value in {**_header(trace, source, layout, shift), OWN_KEY: edits.header(threads.found)}.items():
             file.write(b"  %s: %s,\n" % (msgspec.json.encode(key), msgspec.json.encode(value)))
         file.write(b'  "traceEvents": [')
-        started = False
-        for part in events, _spans(layout, trace.origin_ns - shift), _titles(layout, threads):
-            for text in filter(None, part):
-                file.write(text if started else text.lstrip()[1:])
-                started = True
+        texts = filter(None, itertools.chain(events, _spans_and_titles(layout, threads, offset)))
+        file.write(next(texts, b"").lstrip()[1:])
+        for text in texts:
+            file.write(text)
         file.write(b"\n  ]\n}\n")
 
 
-def _header(labelled: Labelled, layout: Layout, shift: int) -> dict[str, Any]:
-    header = {**labelled.trace.header, **layout.header}
-    if shift:
-        header[_BASE_TIME] = (whole_number(header.get(_BASE_TIME)) or 0) + shift
-    if labelled.trace.source is not None and labelled.trace.source.added and INLINE_FLAG not in layout.header:
+def _time_shift(trace: Trace) -> int:
+    """What to move from the events' times into the header. Viewers round huge times and drop negative ones.
+
+    A day is left for events before the first that the columns hold."""
+    tables = trace.gpu, trace.calls, trace.ranges
+    earliest = trace.origin_ns + min(int(table.start.min(initial=0, where=table.duration >= 0)) for table in tables)
+    return 0 if 0 <= earliest < _EXACT_NS - _DAY_NS else (earliest // _DAY_NS - 1) * _DAY_NS
+
+
+def _header(trace: Trace, source: Source | None, layout: Layout, shift: int) -> dict[str, Any]:
+    header = dict(trace.header)
+    if layout.options.pytorch_marks:
+        header[INLINE_FLAG] = True
+    elif source is not None and source.added:
         header.pop(INLINE_FLAG, None)
+    if shift:
+        header[BASE_TIME] = base_time_ns(trace) + shift
     return header
 
 
-def _spans(layout: Layout, offset: int) -> Iterator[bytes]:
-    def form(kind: int, row: int) -> bytes:
-        (category, name, args), place = layout.span_kinds[kind], layout.rows[row]
-        members = literal({"ph": "X", "cat": category, "name": name, "pid": place.pid, "tid": place.tid})[:-1]
-        return b'%s%s,"ts":%s,"dur":%s,"args":%s}' % (SEPARATOR, members, TIME, TIME, literal(args))
+def _from_columns(
+    labelled: Labelled,
+    layout: Layout,
+    edits: GpuEdits,
+    threads: SideThreads,
+    offset: int,
+    progress: StageProgress,
+) -> Generator[bytes, None, None]:
+    trace = labelled.trace
+    for pid, device in {track.pid: track.device for track in trace.tracks}.items():
+        yield metadata("process_name", pid, 0, {"name": "python"})
+        yield metadata("process_labels", pid, 0, {"labels": "CPU" if device is None else f"GPU {device}"})
+        yield metadata("process_sort_index", pid, 0, {"sort_index": 0 if device is None else _GPU_SORT_INDEX + device})
+    for track in trace.tracks:
+        if track.device is None and track.stream is None:
+            yield metadata("thread_name", track.pid, track.tid, {"name": f"thread {track.tid}"})
 
-    for spans in layout.spans():
-        yield from fill(form, [spans.kind, spans.row], [Time(spans.start, offset), Time(spans.duration)])
+    slices = TraceSlices(labelled, layout)
+    hosts = [(each.pid, each.tid) for each in trace.tracks] + [(each.pid, each.tid) for each in threads.found]
+    for block, side in (
+        (slices.ranges(spell_range), threads.column(Role.RANGE, len(trace.ranges))[slices.shown_ranges]),
+        (slices.calls(), threads.column(Role.CALL, len(trace.calls))[slices.shown_calls]),
+    ):
+        thread = np.where(side >= 0, len(trace.tracks) + side, block.thread)
+        yield from slices_text(block._replace(thread=thread), hosts, offset)
+    # In the order of the columns, which the matcher reads as the order of arrival.
+    for part in blocks(len(trace.gpu), _STEP_EVENTS):
+        if len(events := part.start + np.flatnonzero(layout.row[part] >= 0)):
+            block = slices.gpu(events, lambda event, own: edits.args(edits.found[edits.index[event]], own))
+            yield from slices_text(block, [(row.pid, row.tid) for row in layout.rows], offset)
+        progress(min(part.stop, len(trace.gpu)), len(trace.gpu))
 
 
-def _titles(layout: Layout, threads: SideThreads) -> Iterable[bytes]:
+def _spans_and_titles(layout: Layout, threads: SideThreads, offset: int) -> Iterator[bytes]:
+    """To be run last, because writing the events adds rows."""
+    for block in span_blocks(layout):
+        yield from slices_text(block, [(row.pid, row.tid) for row in layout.rows], offset)
     for thread, title in zip(threads.found, threads.titles, strict=True):
         yield metadata("thread_name", thread.pid, thread.tid, {"name": title, OWN_ARG: 1})
-    # A generator, because writing the events adds rows.
     for row in layout.rows:
         yield metadata("thread_name", row.pid, row.tid, {"name": row.title, OWN_ARG: 1})
         yield metadata("thread_sort_index", row.pid, row.tid, {"sort_index": row.sort_index, OWN_ARG: 1})

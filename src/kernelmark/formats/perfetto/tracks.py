@@ -16,7 +16,7 @@ _LAST = 2**31 - 1
 _PROFILERS_OWN = frozenset({"Spans", "Traces", "", -1})
 """The pids under which Kineto notes its own window and overhead. They share one heading."""
 
-Thread = int | tuple[int | str, str, bool]
+SliceThread = int | tuple[int | str, str, bool]
 """Anything with a sequence of slices: a row's index, (pid, tid, False), or (pid, title, True) for asynchronous ones."""
 
 
@@ -37,7 +37,7 @@ class Identities:
         return number
 
 
-class Tracks:
+class TrackTree:
     """A track is described when it is first used, so none is empty. A thread has one per level of overlap."""
 
     def __init__(self, drawing: Drawing, identities: Identities, title: str | None) -> None:
@@ -47,14 +47,14 @@ class Tracks:
         self._uuids: dict[object, int] = {}
         self._pids: dict[int | str, int] = {}
         self._unwritten: list[bytes] = []
-        self._numbers: dict[Thread, int] = {}
-        self._threads: list[Thread] = []
+        self._numbers: dict[SliceThread, int] = {}
+        self._threads: list[SliceThread] = []
 
     def new_descriptors(self) -> bytes:
         descriptors, self._unwritten = self._unwritten, []
         return b"".join(descriptors)
 
-    def thread(self, key: Thread) -> int:
+    def thread(self, key: SliceThread) -> int:
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self._threads)
             self._threads.append(key)
@@ -81,7 +81,7 @@ class Tracks:
         parent = self._process(pid)
         return self._track(("counter", pid, name), lambda uuid: wire.counter_track(uuid, parent, name))
 
-    def _level(self, thread: Thread, level: int) -> int:
+    def _level(self, thread: SliceThread, level: int) -> int:
         if isinstance(thread, int):
             return self.row(thread, level)
         pid, name, asynchronous = thread

@@ -9,11 +9,12 @@ from typing import IO
 
 import numpy as np
 
-from kernelmark.formats.drawing import Block, Drawing, Event
+from kernelmark.formats.drawing import Drawing, DrawnEvent
 from kernelmark.formats.perfetto import wire
-from kernelmark.formats.perfetto.pile import Pile
-from kernelmark.formats.perfetto.tracks import Identities, Tracks
+from kernelmark.formats.perfetto.sorter import SliceSorter
+from kernelmark.formats.perfetto.tracks import Identities, TrackTree
 from kernelmark.model.trace import Ints
+from kernelmark.timeline.slices import SliceBlock
 
 _SPOOL_IN_MEMORY = 16 << 20
 _INSTANTS = frozenset("iIRn")
@@ -32,32 +33,38 @@ class Pftrace:
     def add(self, drawing: Drawing, offset: int, title: str | None = None) -> None:
         self._count += 1
         with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
-            tracks = Tracks(drawing, self._identities, title)
-            rank = _Rank(drawing, tracks, self._bodies, Pile(spool), offset, self._count << 48)
-            for packets in rank.packets():
+            tracks = TrackTree(drawing, self._identities, title)
+            encoded = _Packets(drawing, tracks, self._bodies, SliceSorter(spool), offset, self._count << 48)
+            for packets in encoded.packets():
                 self._file.write(tracks.new_descriptors() + self._bodies.new_strings())
                 self._file.write(packets)
 
 
-class _Rank:
+class _Packets:
     def __init__(
-        self, drawing: Drawing, tracks: Tracks, bodies: wire.Bodies, pile: Pile, offset: int, first_flow: int
+        self,
+        drawing: Drawing,
+        tracks: TrackTree,
+        bodies: wire.Bodies,
+        sorter: SliceSorter,
+        offset: int,
+        first_flow: int,
     ) -> None:
         self._drawing = drawing
         self._tracks = tracks
         self._bodies = bodies
-        self._pile = pile
+        self._sorter = sorter
         self._offset = offset
         self._first_flow = first_flow
         self._kinds: object = None
         self._heads: list[bytes] = []
-        self._open: dict[object, list[Event]] = {}
+        self._open: dict[object, list[DrawnEvent]] = {}
         self._arrows: dict[object, list[tuple[int, int]]] = {}
         self._samples: list[tuple[int | str, str, int, float]] = []
 
     def packets(self) -> Iterator[bytes]:
         for part in self._drawing.parts():
-            if isinstance(part, Block):
+            if isinstance(part, SliceBlock):
                 yield self._block(part)
             else:
                 for event in part:
@@ -66,7 +73,7 @@ class _Rank:
             self._keep(event)  # It never ended, so it shows as an instant.
         flow_ids = itertools.count(self._first_flow + 2**47)
         arrows = [(next(flow_ids), ends) for ends in self._arrows.values() if len(ends) > 1]
-        for thread, level, start, duration, bodies in self._pile.nested(arrows):
+        for thread, level, start, duration, bodies in self._sorter.nested(arrows):
             yield wire.slices(self._tracks.uuids(thread, level), self._times(start), duration, bodies)
         yield b"".join(
             wire.counter(self._tracks.counter(pid, name), max(start + self._offset, 0), value)
@@ -83,7 +90,7 @@ class _Rank:
         """A flow joins two slices, so a launch has one for each of its GPU events, numbered as the event is."""
         return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(correlation).astype(np.int64)))
 
-    def _block(self, block: Block) -> bytes:
+    def _block(self, block: SliceBlock) -> bytes:
         encode = self._bodies
         if block.kinds is not self._kinds:
             self._kinds, self._heads = block.kinds, []
@@ -91,11 +98,9 @@ class _Rank:
         heads += (
             encode.title(category, name) + encode.args(args) for category, name, args in block.kinds[len(heads) :]
         )
-        correlations, correlation = np.unique(block.correlation, return_inverse=True)
-        tails = [encode.args({"correlation": value}) if value >= 0 else b"" for value in correlations.tolist()]
-        bodies = [
-            heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), correlation.tolist(), strict=True)
-        ]
+        numbers, number = np.unique(block.number, return_inverse=True)
+        tails = [encode.args({block.number_name: value}) if value >= 0 else b"" for value in numbers.tolist()]
+        bodies = [heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), number.tolist(), strict=True)]
         linked = np.flatnonzero(block.link >= 0)
         links = block.link[linked].astype(np.int64)
         flows = wire.flows(self._first_flow + links) if block.on_gpu else map(self._launch_flows, links.tolist())
@@ -106,10 +111,10 @@ class _Rank:
             uuids = np.array([self._tracks.row(row) for row in used.tolist()], np.int64)
             return wire.slices(uuids[thread], self._times(block.start), block.duration, bodies)
         threads = [self._thread(*self._drawing.tracks[track][:2]) for track in used.tolist()]
-        self._pile.extend(np.array(threads, np.int64)[thread], block.start, block.duration, bodies)
+        self._sorter.extend(np.array(threads, np.int64)[thread], block.start, block.duration, bodies)
         return b""
 
-    def _event(self, event: Event) -> None:
+    def _event(self, event: DrawnEvent) -> None:
         phase = event.phase
         if phase == "X" or phase in _INSTANTS:
             self._keep(event)
@@ -127,7 +132,7 @@ class _Rank:
         else:
             self._drawing.left_out += 1
 
-    def _keep(self, event: Event) -> None:
+    def _keep(self, event: DrawnEvent) -> None:
         body = self._bodies.title(event.category, event.name) + self._bodies.args(event.args)
         if event.link >= 0:
             body += wire.flow(self._first_flow + event.link) if event.row >= 0 else self._launch_flows(event.link)
@@ -137,13 +142,13 @@ class _Rank:
             thread = self._tracks.thread((event.pid, event.category or event.name, True))
         else:
             thread = self._thread(event.pid, event.tid)
-        self._pile.append(thread, event.start, event.duration, body)
+        self._sorter.append(thread, event.start, event.duration, body)
 
-    def _sample(self, event: Event) -> None:
+    def _sample(self, event: DrawnEvent) -> None:
         for series, value in event.args.items():
             if isinstance(value, int | float) and abs(value) < 1e308:
                 self._samples.append((event.pid, f"{event.name} {series}".strip(), event.start, float(value)))
 
 
-def _pair(event: Event) -> object:
+def _pair(event: DrawnEvent) -> object:
     return (event.pid, event.tid) if event.phase in ("B", "E") else (event.pid, event.category, event.id)

@@ -15,11 +15,11 @@ from kernelmark.timeline.intervals import nesting_levels
 _BATCH = 1 << 14
 _FARTHEST_SEARCH = 1000
 
-Arrow = tuple[int, list[tuple[int, int]]]
+FlowArrow = tuple[int, list[tuple[int, int]]]
 """A flow id, and the thread and the time of each of its ends."""
 
 
-class Pile:
+class SliceSorter:
     """Only the times stay in memory. The encoded names and args wait in `spool`."""
 
     def __init__(self, spool: IO[bytes]) -> None:
@@ -38,7 +38,7 @@ class Pile:
         self._size.extend(map(len, bodies))
         self._spool.write(b"".join(bodies))
 
-    def nested(self, arrows: list[Arrow]) -> Iterator[tuple[int, Ints, Ints, Ints, list[bytes]]]:
+    def nested(self, arrows: list[FlowArrow]) -> Iterator[tuple[int, Ints, Ints, Ints, list[bytes]]]:
         """Batches of one thread's slices: the thread, then each slice's level, start, duration and body."""
         thread, start, duration, size = (
             np.frombuffer(column, np.int64) for column in (self._thread, self._start, self._duration, self._size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Generator
 
 import msgspec
@@ -10,42 +11,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.formats.chrome.columns import track_of
-from kernelmark.formats.chrome.events import Members, Piece, args_of, iter_pieces, times_of, unlabel
+from kernelmark.formats.chrome.emit import SEPARATOR, TIME, UNDRAWN, microseconds
+from kernelmark.formats.chrome.gpu_edits import GpuEdits
 from kernelmark.formats.chrome.helper import work_ahead
-from kernelmark.formats.chrome.marks import Marks
 from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, one_time
-from kernelmark.formats.chrome.offsets import Locator, Offsets
 from kernelmark.formats.chrome.repair import without_duplicates
+from kernelmark.formats.chrome.reread import Members, Piece, args_of, iter_pieces, times_of, unlabel
 from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
+from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.formats.chrome.source import Source
-from kernelmark.formats.chrome.text import SEPARATOR, TIME, UNDRAWN, microseconds
-from kernelmark.formats.chrome.threads import Picks, SideThreads, gpu_rows, host_tables
-from kernelmark.model.progress import Progress
+from kernelmark.formats.chrome.splice_points import SplicePoints, hashes_of, splice_points
+from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
-from kernelmark.timeline.layout import Bystander, Layout, Placed
+from kernelmark.timeline.layout import GpuRange, Layout, PlacedRange
 
 _ROW_METADATA = ("thread_name", "thread_sort_index")
 _encode = msgspec.json.encode
 
 
-class Rewrite:
-    def __init__(self, trace: Trace, layout: Layout, marks: Marks, threads: SideThreads, shift: int) -> None:
+class Splicer:
+    def __init__(
+        self, trace: Trace, source: Source, layout: Layout, edits: GpuEdits, threads: SideThreads, shift: int
+    ) -> None:
         self._trace = trace
-        self._source: Source = trace.source
+        self._source = source
         self._layout = layout
-        self._marks = marks
+        self._edits = edits
         self._threads = threads
         self._shift = shift
-        self._untimed = _untimed_events(trace)
+        self._untimed = _untimed_events(trace, source)
         self._side_tids = _objects([_encode(thread.tid) for thread in threads.found])
         self._former_tids = {_encode(tid) for _, tid in self._source.threads}
         # The last of each serves the index -1.
-        self._tids = _objects([*(_encode(mark.tid) for mark in marks.found), b""])
-        self._streams = _objects([*map(marks.stream_text, marks.found), b""])
-        self._changes = np.array([*(mark.entry >= 0 or self._source.moved for mark in marks.found), False])
+        self._tids = _objects([*(_encode(edit.tid) for edit in edits.found), b""])
+        self._streams = _objects([*map(edits.stream_text, edits.found), b""])
+        self._changes = np.array([*(edit.entry >= 0 or self._source.moved for edit in edits.found), False])
         self._gpu_rows = gpu_rows(trace, layout)
-        self._bystanders = np.zeros(len(self._source.slices.start) + 1, np.bool_)
-        self._placed = self._place_bystanders()
+        self._is_gpu_range = np.zeros(len(self._source.slices.start) + 1, np.bool_)
+        self._placed = self._place_ranges()
         # In 2020 the profiler wrote a thread's id as text on its calls and as a number on their arrows.
         known = {track[:2] for track in trace.tracks}
         misspelt = (t[:2] not in known and (t.pid, str(t.tid)) in known for t in self._source.tracks)
@@ -53,22 +56,22 @@ class Rewrite:
         self._held: dict[int, bytes] = {}
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
-    def events(self, stage: str, progress: Progress) -> Generator[bytes, None, None]:
-        work = Locator(self._marks.keys(), with_ts=self._shift != 0)
-        jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, stage, progress))
+    def events(self, progress: StageProgress) -> Generator[bytes, None, None]:
+        work = functools.partial(splice_points, added=hashes_of(self._edits.keys()), with_ts=self._shift != 0)
+        jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, self._source, progress))
         size = sum(extent.used for extent in self._source.extents)
         with contextlib.closing(work_ahead(work, jobs, lambda: size)) as done:
-            for text, piece, offsets in done:
-                yield self._rewritten(text, piece, offsets or work(text))
+            for text, piece, points in done:
+                yield self._spliced(text, piece, points or work(text))
         for number in self._placed:
             yield SEPARATOR + self._held[number]
 
-    def _place_bystanders(self) -> dict[int, Placed]:
+    def _place_ranges(self) -> dict[int, PlacedRange]:
         """By index into `Source.slices`, in the order in which they are to be written."""
         slices, tracks, layout = self._source.slices, self._source.tracks, self._layout
         among_kernels = np.array([(track.pid, track.tid) in self._gpu_rows for track in tracks], np.bool_)
         rows = np.flatnonzero((among_kernels[slices.track] | (slices.track != slices.drawn)) & (slices.duration >= 0))
-        self._bystanders[rows] = True
+        self._is_gpu_range[rows] = True
         numbers, found = [], []
         columns = slices.track, slices.start, slices.duration, slices.name, slices.external_id
         for row, track, start, duration, *identity in zip(
@@ -76,21 +79,21 @@ class Rewrite:
         ):
             if layout.keeps(None, start, duration):
                 numbers.append(row)
-                found.append(Bystander(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
-        return {numbers[placed.bystander]: placed for placed in layout.place_bystanders(found)}
+                found.append(GpuRange(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
+        return {numbers[placed.position]: placed for placed in layout.place_ranges(found)}
 
-    def _rewritten(self, text: bytes, piece: Piece, offsets: Offsets) -> bytes:
-        (starts, ends), tid, stream, ts, odd, clashes = offsets
+    def _spliced(self, text: bytes, piece: Piece, points: SplicePoints) -> bytes:
+        (starts, ends), tid, stream, ts, odd, clashes = points
         is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
-        mark = np.full(len(tied), -1, np.int32)
-        mark[tied] = self._marks.index[piece.gpu[tied]]
-        aside = self._bystanders[piece.slice]
-        dropped = (piece.roles == Role.OWN) | (tied & (mark < 0)) | (self._slimmed(piece) & ~tied & ~aside)
+        edit = np.full(len(tied), -1, np.int32)
+        edit[tied] = self._edits.index[piece.gpu[tied]]
+        aside = self._is_gpu_range[piece.slice]
+        dropped = (piece.roles == Role.OWN) | (tied & (edit < 0)) | (self._slimmed(piece) & ~tied & ~aside)
         for row in np.flatnonzero(piece.roles == Role.METADATA).tolist():
             event = decode_odd_event(text[starts[row] : ends[row]])
             dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
 
-        changed = self._changes[mark]
+        changed = self._changes[edit]
         parsed = odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
         parsed |= changed & is_gpu & ((stream[0] < 0) | clashes | self._source.moved)
         thread, untimed = _picked(self._threads.moves, piece), _picked(self._untimed, piece) >= 0
@@ -100,28 +103,28 @@ class Rewrite:
         parsed &= ~dropped
         spliced = ~(parsed | dropped)
 
-        edits = _Edits()
+        cuts = _Replacements()
         rows = np.flatnonzero(spliced & changed)
-        edits.add(tid[0][rows], tid[1][rows], self._tids[mark[rows]])
+        cuts.add(tid[0][rows], tid[1][rows], self._tids[edit[rows]])
         rows = rows[is_gpu[rows]]
-        edits.add(stream[0][rows], stream[1][rows], self._streams[mark[rows]])
+        cuts.add(stream[0][rows], stream[1][rows], self._streams[edit[rows]])
         rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
-        edits.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
+        cuts.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
         shifts = self._shifts(piece)
-        if self._shift:
-            self._rebase(text, *ts, spliced & shifts, edits)
+        if ts is not None:
+            self._rebase(text, *ts, spliced & shifts, cuts)
         # An event's separator goes with it, and lies between the end of the one before and its start.
         before = np.append(0, ends[:-1])
-        edits.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
+        cuts.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
         rows = np.flatnonzero(parsed)
         events = []
         for row, start, end in zip(rows.tolist(), starts[rows].tolist(), ends[rows].tolist(), strict=True):
             members: Members = split_object(without_duplicates(text[start:end]) if odd[row] else text[start:end])
             self._set_time(members, shifts[row], untimed[row])
             self._set_thread(members, int(piece.arrow_track[row]), int(thread[row]))
-            events.append(self._reparsed(members, piece, row, int(mark[row])))
-        edits.add(before[rows], ends[rows], _objects(events))
-        return edits.apply(text)
+            events.append(self._reparsed(members, piece, row, int(edit[row])))
+        cuts.add(before[rows], ends[rows], _objects(events))
+        return cuts.apply(text)
 
     def _slimmed(self, piece: Piece) -> Bools:
         window, roles = self._layout.window, piece.roles
@@ -129,11 +132,9 @@ class Rewrite:
         if window is not None:
             start, duration = times_of(piece.text())
             timed = np.flatnonzero((start != NO_TIME) & (roles != Role.METADATA))
-            begin, length = start[timed] - self._trace.origin_ns, np.maximum(duration[timed], 0)
-            near = (begin <= window.end) & (begin + length >= window.start)
-            left_out[timed[~near]] = True
-            times = zip(begin[near].tolist(), length[near].tolist(), strict=True)
-            left_out[timed[near]] |= np.array([not window.holds(*time) for time in times], np.bool_)
+            left_out[timed] |= np.logical_not(
+                window.holds(start[timed] - self._trace.origin_ns, duration[timed].clip(0))
+            )
             attached = np.flatnonzero(roles == Role.ARROW)
             left_out[attached] = left_out[attached - 1]
         return left_out
@@ -145,13 +146,13 @@ class Rewrite:
             found[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
         return found
 
-    def _rebase(self, text: bytes, start: Ints, end: Ints, chosen: Bools, edits: _Edits) -> None:
+    def _rebase(self, text: bytes, start: Ints, end: Ints, chosen: Bools, cuts: _Replacements) -> None:
         start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
         times = nanoseconds([text[a:b] for a, b in zip(start.tolist(), end.tolist(), strict=True)])
         late = times >= self._shift
         halves = np.stack(np.divmod(times[late] - self._shift, 1000), axis=1)
         rebased = ((TIME + b" ") * len(halves)) % tuple(halves.ravel().tolist())
-        edits.add(start[late], end[late], _objects(rebased.split()))
+        cuts.add(start[late], end[late], _objects(rebased.split()))
 
     def _set_time(self, event: Members, shifts: bool, untimed: bool) -> None:
         time = one_time(event.get("ts", NULL))
@@ -173,13 +174,13 @@ class Rewrite:
     def _reparsed(self, event: Members, piece: Piece, row: int, number: int) -> bytes:
         """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
         if self._changes[number]:
-            mark = self._marks.found[number]
-            event["tid"] = mark.tid
+            edit = self._edits.found[number]
+            event["tid"] = edit.tid
             if piece.roles[row] == Role.GPU:
                 args = args_of(event)
-                unlabel(args, self._source, mark.home)
-                event["args"] = args | self._marks.args(mark, args)
-        elif self._bystanders[index := int(piece.slice[row])]:
+                unlabel(args, self._source, edit.home)
+                event["args"] = args | self._edits.args(edit, args)
+        elif self._is_gpu_range[index := int(piece.slice[row])]:
             if (placed := self._placed.get(index)) is None:
                 return b""
             event["tid"] = self._layout.rows[placed.row].tid
@@ -194,7 +195,7 @@ class Rewrite:
         return SEPARATOR + _encode(event)
 
 
-class _Edits:
+class _Replacements:
     """Replacements of stretches that do not overlap."""
 
     def __init__(self) -> None:
@@ -214,8 +215,7 @@ class _Edits:
         return b"".join(parts)
 
 
-def _untimed_events(trace: Trace) -> dict[Role, Picks]:
-    source: Source = trace.source
+def _untimed_events(trace: Trace, source: Source) -> dict[Role, Picks]:
     timed = {role: table.duration >= 0 for role, table in host_tables(trace).items()}
     timed |= {Role.GPU: trace.gpu.timed, Role.LOOSE_ARROW: source.arrow_timed}
     return {role: Picks(rows, rows) for role in timed if len(rows := np.flatnonzero(~timed[role]))}

@@ -13,15 +13,14 @@ import numpy as np
 
 from kernelmark.formats.chrome.columns import Table
 from kernelmark.formats.chrome.embedded import SideThread
+from kernelmark.formats.chrome.emit import ThreadId
 from kernelmark.formats.chrome.schema import Role
-from kernelmark.formats.chrome.source import Source
+from kernelmark.formats.chrome.source import chrome_source
 from kernelmark.model.arrays import changes, distinct
 from kernelmark.model.trace import Ints, RangeKind, Trace, Track
 from kernelmark.timeline.intervals import nesting_levels
 from kernelmark.timeline.layout import Layout
 from kernelmark.timeline.rows import FIRST_MADE_UP_ID
-
-Thread = tuple[int | str, int | str]
 
 
 class HostTable(NamedTuple):
@@ -46,7 +45,7 @@ class SideThreads:
         self.moves: dict[Role, Picks] = {}
         """The events that go to a side thread, with its position in `found`."""
         tables = host_tables(trace)
-        threads: Table[Thread] = Table()
+        threads: Table[ThreadId] = Table()
         start, duration, thread = _drawn(trace, layout, tables, threads)
         level = _levels(start, duration, thread)
         homes, taken = list(threads), {str(tid) for _, tid in threads}
@@ -58,14 +57,14 @@ class SideThreads:
         for example in moved[examples].tolist():
             pid, tid = homes[thread[example]]
             self.found.append(SideThread(pid, next(free), tid))
-            self.titles.append(f"thread {tid}" + ": overlapping" * bool(level[example]))
+            self.titles.append(f"thread {tid}: overlapping" if level[example] else f"thread {tid}")
         first = 0
         for role, table in tables.items():
             own = (moved >= first) & (moved < first + len(table.start))
             self.moves[role] = Picks(moved[own] - first, side[own])
             first += len(table.start)
-        if trace.source is not None:
-            target = trace.source.arrow_targets(start[moved], thread[moved], [Track(*home) for home in homes])
+        if (source := chrome_source(trace)) is not None:
+            target = source.arrow_targets(start[moved], thread[moved], [Track(*home) for home in homes])
             self.moves[Role.LOOSE_ARROW] = Picks(np.flatnonzero(target >= 0), side[target[target >= 0]])
 
     def column(self, role: Role, count: int) -> Ints:
@@ -76,16 +75,16 @@ class SideThreads:
         return found
 
 
-def gpu_rows(trace: Trace, layout: Layout) -> set[Thread]:
+def gpu_rows(trace: Trace, layout: Layout) -> set[ThreadId]:
     """The hardware's streams, and the lanes of an earlier labelling."""
-    drawn = [] if trace.source is None else trace.source.gpu_tracks
+    drawn = source.gpu_tracks if (source := chrome_source(trace)) else []
     return layout.streams | {(track.pid, track.tid) for track in drawn if track.device is not None}
 
 
 def host_tables(trace: Trace) -> dict[Role, HostTable]:
     """All slices but the GPU events. Without a file, the modules' frames count as ranges."""
     calls, ranges = trace.calls, trace.ranges
-    source: Source | None = trace.source
+    source = chrome_source(trace)
     modules = ranges.kind == RangeKind.MODULE
     own = ~modules if source is not None and modules.any() else slice(None)
     tables = {
@@ -98,24 +97,24 @@ def host_tables(trace: Trace) -> dict[Role, HostTable]:
     return tables
 
 
-def _taken_for_main(thread: Thread) -> bool:
+def _taken_for_main(thread: ThreadId) -> bool:
     """Profilers write `pthread_self()` for some threads, whole or cut to a signed 32 bits."""
     pid, tid = thread
     return isinstance(tid, int) and not 0 < tid < 2**32 and (tid != 0 or (isinstance(pid, int) and pid > 0))
 
 
-def _drawn(trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Table[Thread]) -> tuple[Ints, ...]:
+def _drawn(trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Table[ThreadId]) -> tuple[Ints, ...]:
     """The tables end to end: start, duration, and a number from `threads`, or -1 for what no host thread shows."""
     on_gpu, numbers = gpu_rows(trace, layout), []
     for role, (start, duration, track, tracks) in tables.items():
         number = np.array([-1 if each[:2] in on_gpu else threads[each[:2]] for each in tracks], np.int32)[track]
         number[duration < 0] = -1
         if layout.window is not None:
-            number[~layout.window.holds_each(start, duration)] = -1
+            number[np.logical_not(layout.window.holds(start, duration))] = -1
         if role is Role.FRAME and not layout.options.python_frames:
             number[:] = -1
-        elif role is Role.SLICE:
-            number[track != trace.source.slices.drawn] = -1  # It came from a stream that slimming has emptied.
+        elif role is Role.SLICE and (source := chrome_source(trace)):
+            number[track != source.slices.drawn] = -1  # It came from a stream that slimming has emptied.
         numbers.append(number)
     columns = [table.start for table in tables.values()], [table.duration for table in tables.values()], numbers
     return tuple(map(np.concatenate, columns))

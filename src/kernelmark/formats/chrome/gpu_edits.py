@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome.columns import Table
-from kernelmark.formats.chrome.embedded import TRACE_VERSION, Entry, Header, SavedVerdict, SideThread
+from kernelmark.formats.chrome.embedded import TRACE_VERSION, SavedEntry, SavedLabels, SavedVerdict, SideThread
 from kernelmark.formats.chrome.schema import ADDED_ARG, OWN_ARG
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
@@ -25,7 +25,7 @@ _ENTRY_BLOCKS = 2000
 """Keeps entry numbers within 32 bits."""
 
 
-class Mark(NamedTuple):
+class GpuEdit(NamedTuple):
     """What is written on all the GPU events that have one match, one hardware track and one row."""
 
     label: int
@@ -38,23 +38,23 @@ class Mark(NamedTuple):
     """-1 where the event stays as the profiler wrote it."""
 
 
-class Marks:
+class GpuEdits:
     def __init__(self, labelled: Labelled, layout: Layout) -> None:
         self._labelled = labelled
         self._layout = layout
-        self._entries: Table[Entry] = Table()
+        self._entries: Table[SavedEntry] = Table()
         self._added: Table[tuple[str, ...]] = Table()
         self._fields: Table[int | None] = Table()
         self._plain: dict[tuple[int, Match], tuple[int, bytes]] = {}
-        self.found: list[Mark] = []
+        self.found: list[GpuEdit] = []
         self.index = np.full(len(layout.row), -1, np.int32)
         """Per GPU event, an index into `found`; -1 where slimming leaves it out."""
         self._find()
         self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
 
-    def header(self, threads: list[SideThread]) -> Header:
+    def header(self, threads: list[SideThread]) -> SavedLabels:
         labelled = self._labelled
-        return Header(
+        return SavedLabels(
             TRACE_VERSION,
             self.first_entry,
             list(self._entries),
@@ -79,26 +79,26 @@ class Marks:
         """All that `stream_text` may add."""
         return {OWN_ARG, ORIGINAL_STREAM}.union(*self._added)
 
-    def stream_text(self, mark: Mark) -> bytes:
+    def stream_text(self, edit: GpuEdit) -> bytes:
         """To stand for the value of `stream` in args that have none of `keys`: the new value, then what they gain."""
-        stream = msgspec.json.encode(mark.home.stream)
-        if mark.entry < 0:
+        stream = msgspec.json.encode(edit.home.stream)
+        if edit.entry < 0:
             return stream
-        if mark.stream is not None:
-            stream = b'%d,"%s":%s' % (mark.stream, ORIGINAL_STREAM.encode(), stream)
-        gained = self._plain[mark.label, mark.match][1]
-        return b'%s%s,"%s":%d' % (stream, gained, OWN_ARG.encode(), self.first_entry + mark.entry)
+        if edit.stream is not None:
+            stream = b'%d,"%s":%s' % (edit.stream, ORIGINAL_STREAM.encode(), stream)
+        gained = self._plain[edit.label, edit.match][1]
+        return b'%s%s,"%s":%d' % (stream, gained, OWN_ARG.encode(), self.first_entry + edit.entry)
 
-    def args(self, mark: Mark, own: Container[str]) -> Fields:
+    def args(self, edit: GpuEdit, own: Container[str]) -> Fields:
         """To update args that have the keys `own`."""
-        if mark.entry < 0:
+        if edit.entry < 0:
             return {}
-        gained = self._gained(mark.label, mark.match, own)
-        if self._added.get(tuple(gained)) != self._plain[mark.label, mark.match][0]:
+        gained = self._gained(edit.label, edit.match, own)
+        if self._added.get(tuple(gained)) != self._plain[edit.label, edit.match][0]:
             gained[ADDED_ARG] = list(gained)
-        if mark.stream is not None:
-            gained |= {"stream": mark.stream, ORIGINAL_STREAM: mark.home.stream}
-        return gained | {OWN_ARG: self.first_entry + mark.entry}
+        if edit.stream is not None:
+            gained |= {"stream": edit.stream, ORIGINAL_STREAM: edit.home.stream}
+        return gained | {OWN_ARG: self.first_entry + edit.entry}
 
     def _tables(self) -> object:
         return (
@@ -120,21 +120,21 @@ class Marks:
             for key in keys:
                 if key not in numbers:
                     numbers[key] = len(self.found)
-                    self.found.append(self._mark(*key))
+                    self.found.append(self._edit(*key))
             self.index[kept] = np.array([numbers[key] for key in keys], np.int32)[kind]
 
-    def _mark(self, label: int, graph: int, node: int, matched: int, track: int, fields: int, row: int) -> Mark:
+    def _edit(self, label: int, graph: int, node: int, matched: int, track: int, fields: int, row: int) -> GpuEdit:
         home, place, match = self._labelled.trace.tracks[track], self._layout.rows[row], Match(matched)
         stream = None if place.stream == home.stream else place.stream
         if match is Match.NONE and label < 0 and graph < 0 and stream is None and place.tid == home.tid:
-            return Mark(label, match, home, place.tid, None, -1)
+            return GpuEdit(label, match, home, place.tid, None, -1)
         if (label, match) not in self._plain:
             gained = self._gained(label, match, ())
             text = b"," + msgspec.json.encode(gained)[1:-1] if gained else b""
             self._plain[label, match] = self._added[tuple(gained)], text
         own_fields, added = self._fields[None if fields < 0 else fields], self._plain[label, match][0]
-        entry = Entry(label, graph, node, match.name.lower(), track, own_fields, added)
-        return Mark(label, match, home, place.tid, stream, self._entries[entry])
+        entry = SavedEntry(label, graph, node, match.name.lower(), track, own_fields, added)
+        return GpuEdit(label, match, home, place.tid, stream, self._entries[entry])
 
     def _gained(self, label: int, match: Match, own: Container[str]) -> Fields:
         found = self._labelled.attribution.table[label] if label >= 0 else None

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.analyse.branches import branches
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Label, Labelled
-from kernelmark.model.labels import Graph
+from kernelmark.model.labels import Graph, is_stream_number
 from kernelmark.model.trace import Ints
-from kernelmark.timeline.branches import branches
-from kernelmark.timeline.options import TimelineOptions, is_stream_number
 
 
-class Kind(enum.IntEnum):
+class LaneKind(enum.IntEnum):
     """In display order."""
 
     MAIN = 0
@@ -28,45 +27,47 @@ class Kind(enum.IntEnum):
 
 
 _TITLES = {
-    Kind.MAIN: "graph",
-    Kind.CAPTURE_STREAM: "side stream {}",
-    Kind.BRANCH: "branch {}",
-    Kind.NAMED: "{}",
-    Kind.NUMBERED: "lane {}",
-    Kind.HARDWARE: "stream {}",
+    LaneKind.MAIN: "graph",
+    LaneKind.CAPTURE_STREAM: "side stream {}",
+    LaneKind.BRANCH: "branch {}",
+    LaneKind.NAMED: "{}",
+    LaneKind.NUMBERED: "lane {}",
+    LaneKind.HARDWARE: "stream {}",
 }
 
 
-class Lane(NamedTuple):
+class GpuLane(NamedTuple):
     pid: int | str
-    kind: Kind
+    kind: LaneKind
     key: int | str
     """The number, the name, or the hardware track's tid."""
 
     def title(self, stream: int | None = None) -> str:
         """`stream` is a hardware track's, where its tid is spelled otherwise."""
-        return _TITLES[self.kind].format(self.key if stream is None or self.kind is not Kind.HARDWARE else stream)
+        return _TITLES[self.kind].format(self.key if stream is None or self.kind is not LaneKind.HARDWARE else stream)
 
 
 def lane_titles(labelled: Labelled, events: Ints) -> list[str]:
     """The logical lane of each of some events, for drawing them elsewhere."""
-    lanes = Lanes(labelled, TimelineOptions())
+    lanes = Lanes(labelled)
     numbers, _ = lanes.assign(events)
     streams = {(track.pid, track.tid): track.stream for track in labelled.trace.tracks}
-    several = len({lane.pid for lane in lanes.found}) > 1
-    titles = [f"GPU {lane.pid}: " * several + lane.title(streams.get((lane.pid, lane.key))) for lane in lanes.found]
+    titles = [lane.title(streams.get((lane.pid, lane.key))) for lane in lanes.found]
+    if len({lane.pid for lane in lanes.found}) > 1:
+        titles = [f"GPU {lane.pid}: {title}" for lane, title in zip(lanes.found, titles, strict=True)]
     return [titles[number] for number in numbers.tolist()]
 
 
 class Lanes:
     """Assigns lanes batch by batch, and lists those that it has used."""
 
-    def __init__(self, labelled: Labelled, options: TimelineOptions) -> None:
-        self.found: list[Lane] = []
-        self._index: dict[Lane, int] = {}
+    def __init__(self, labelled: Labelled, *, logical: bool = True, default_stream: int | None = None) -> None:
+        self.found: list[GpuLane] = []
+        self._index: dict[GpuLane, int] = {}
         self._labelled = labelled
-        self._options = options
-        self._wishes: dict[tuple[Kind, int | str], int] = {(Kind.MAIN, 0): 0}
+        self._logical = logical
+        self._default_stream = default_stream
+        self._wishes: dict[tuple[LaneKind, int | str], int] = {(LaneKind.MAIN, 0): 0}
         table = labelled.attribution.table
         # The last entry of each of these serves the index -1.
         self._asked = np.array([*map(self._asked_lane, table), -1], np.int32)
@@ -74,19 +75,19 @@ class Lanes:
         self._node_lanes: dict[int, Ints] = {}
 
     def assign(self, events: Ints) -> tuple[Ints, Ints]:
-        """Per event, an index into `found`, and its strand: in one replay, the events of a strand run in turn."""
+        """Per event, an index into `found`, and its queue: in one replay, the events of a queue run in turn."""
         labelled = self._labelled
         track = labelled.trace.gpu.track[events].astype(np.int64)
         wish = np.full(len(events), -1, np.int64)
-        strand = np.zeros(len(events), np.int64)
-        if self._options.lanes == "logical":
+        queue = np.zeros(len(events), np.int64)
+        if self._logical:
             label = labelled.attribution.label[events]
             written = self._captured[label]
             self._fill_from_nodes(written, events)
-            strand = np.where(written >= 0, written, -1 - track)
+            queue = np.where(written >= 0, written, -1 - track)
             fallback = np.maximum(written, 0)
-            if self._options.default_stream is not None:
-                fallback[:] = self._wish(Kind.HARDWARE, self._options.default_stream)
+            if self._default_stream is not None:
+                fallback[:] = self._wish(LaneKind.HARDWARE, self._default_stream)
             asked = self._asked[label]
             wish = np.where(labelled.replay[events] < 0, wish, np.where(asked >= 0, asked, fallback))
         first, inverse = distinct(track, wish)
@@ -94,33 +95,33 @@ class Lanes:
         lanes = []
         for track_index, wish_index in zip(track[first].tolist(), wish[first].tolist(), strict=True):
             source = labelled.trace.tracks[track_index]
-            kind, key = wishes[wish_index] if wish_index >= 0 else (Kind.HARDWARE, source.tid)
-            if wish_index >= 0 and kind is Kind.HARDWARE:
+            kind, key = wishes[wish_index] if wish_index >= 0 else (LaneKind.HARDWARE, source.tid)
+            if wish_index >= 0 and kind is LaneKind.HARDWARE:
                 same = (other.tid for other in labelled.trace.tracks if (other.pid, other.stream) == (source.pid, key))
                 key = next(same, key)
-            lanes.append(self._number(Lane(source.pid, kind, key)))
-        return np.array(lanes, np.int64)[inverse], strand
+            lanes.append(self._number(GpuLane(source.pid, kind, key)))
+        return np.array(lanes, np.int64)[inverse], queue
 
-    def _number(self, lane: Lane) -> int:
+    def _number(self, lane: GpuLane) -> int:
         if lane not in self._index:
             self._index[lane] = len(self.found)
             self.found.append(lane)
         return self._index[lane]
 
-    def _wish(self, kind: Kind, key: int | str) -> int:
+    def _wish(self, kind: LaneKind, key: int | str) -> int:
         return self._wishes.setdefault((kind, key), len(self._wishes))
 
     def _asked_lane(self, label: Label) -> int:
         if label.lane is None:
             return -1
         if is_stream_number(label.lane):
-            return self._wish(Kind.NUMBERED, label.lane)
-        return self._wish(Kind.NAMED, label.lane if isinstance(label.lane, str) else f"lane {label.lane}")
+            return self._wish(LaneKind.NUMBERED, label.lane)
+        return self._wish(LaneKind.NAMED, label.lane if isinstance(label.lane, str) else f"lane {label.lane}")
 
     def _captured_lane(self, stream: int | None) -> int:
         if stream is None:
             return -1
-        return self._wish(Kind.CAPTURE_STREAM, stream) if stream else 0
+        return self._wish(LaneKind.CAPTURE_STREAM, stream) if stream else 0
 
     def _fill_from_nodes(self, written: Ints, events: Ints) -> None:
         attribution = self._labelled.attribution
@@ -136,5 +137,5 @@ class Lanes:
         if not graph.edges and all(node.name is None for node in graph.nodes):
             return np.full(len(graph.nodes), -1, np.int32)  # Labels joined by id alone do not describe the graph.
         branch = branches(graph)
-        lanes = [self._wish(Kind.BRANCH, number) if number else 0 for number in range(max(branch) + 1)]
+        lanes = [self._wish(LaneKind.BRANCH, number) if number else 0 for number in range(max(branch) + 1)]
         return np.array(lanes, np.int32)[branch]

@@ -1,9 +1,9 @@
-"""Where each key of each event lies in a piece of valid JSON, found with numpy instead of a parse."""
+"""Where the splicer must cut each event of a piece of valid JSON, found with numpy instead of a parse."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,8 +25,27 @@ _SPACE = ord(" ")
 _MAX_INDENT = 32
 
 
+class SplicePoints(NamedTuple):
+    """Per event. Each pair is a start and an end, or -1 where there is no such value."""
+
+    event: tuple[Ints, Ints]
+    tid: tuple[Ints, Ints]
+    stream: tuple[Ints, Ints]
+    ts: tuple[Ints, Ints] | None
+    odd: Bools
+    """See `Keys.odd`."""
+    clashes: Bools
+    """Its args may have one of the keys that are to be added."""
+
+
+def splice_points(text: bytes, added: Hashes, with_ts: bool) -> SplicePoints:
+    keys = Keys(text)
+    stream, ts = keys.scalar("stream", within=keys.inner_object("args")), keys.scalar("ts") if with_ts else None
+    return SplicePoints((keys.starts, keys.ends), keys.scalar("tid"), stream, ts, keys.odd, keys.may_have_inner(added))
+
+
 class Keys:
-    """Made from the text of events with commas between them."""
+    """Where each key lies, in the text of events with commas between them."""
 
     def __init__(self, text: bytes) -> None:
         plain = text

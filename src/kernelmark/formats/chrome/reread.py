@@ -1,8 +1,10 @@
-"""A trace's own events once more, for writers: repaired, tied to the columns, and rid of any earlier labelling."""
+"""A trace's own events once more, for writers: repaired, tied to the columns, and rid of any earlier labelling.
+
+`source_events` is all that the other formats know of Chrome JSON's reader.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelmark.formats.chrome.columns import track_of
 from kernelmark.formats.chrome.embedded import LABEL_ARGS
-from kernelmark.formats.chrome.keys import Keys
 from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, whole_number
 from kernelmark.formats.chrome.repair import loads, without_duplicates
 from kernelmark.formats.chrome.schema import (
@@ -25,8 +27,10 @@ from kernelmark.formats.chrome.schema import (
     split_object,
     what_fits,
 )
-from kernelmark.formats.chrome.source import Extent, Source
-from kernelmark.model.progress import Progress, silent
+from kernelmark.formats.chrome.source import Extent, Source, chrome_source
+from kernelmark.formats.chrome.splice_points import Keys
+from kernelmark.model.labels import Fields
+from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Ints, Trace, Track
 
 Members = dict[str, Any]
@@ -49,7 +53,7 @@ class Piece(NamedTuple):
     """By `Role`, how many events of it the pieces before this one hold."""
 
     def text(self, before: bytes = b"[", after: bytes = b"]") -> bytes:
-        """JSON in which only duplicate keys are left to mend."""
+        """JSON in which only duplicate keys are left to repair."""
         return self.extent.events(self.data, before, after)
 
 
@@ -57,8 +61,8 @@ class SourceEvent(msgspec.Struct, gc=False):
     ph: str
     cat: str
     name: str
-    pid: Scalar
-    tid: Scalar
+    pid: int | str
+    tid: int | str
     start: int | None
     """Nanoseconds after `Trace.origin_ns`."""
     duration: int | None
@@ -69,6 +73,14 @@ class SourceEvent(msgspec.Struct, gc=False):
     s: Any
     gpu: int
     """For a GPU event, and for an arrow's end that sits on one, the index into `Trace.gpu`; else -1."""
+    is_call: bool
+
+    def decoded_args(self) -> Fields:
+        args: Fields = loads(self.args)
+        return args
+
+    def number(self, arg: str) -> int | None:
+        return whole_number(self.decoded_args().get(arg))
 
 
 class _Members(Head, gc=False):
@@ -87,28 +99,35 @@ _decode_members = msgspec.json.Decoder(list[_Members]).decode
 _decode_times = msgspec.json.Decoder(list[_Times]).decode
 
 
-def iter_events(trace: Trace, *, progress: Progress = silent) -> Iterator[SourceEvent]:
-    """In file order. The trace must come from a file."""
-    return itertools.chain.from_iterable(iter_batches(trace, progress=progress))
+def source_events(trace: Trace, progress: StageProgress) -> Iterator[list[SourceEvent]] | None:
+    """Batches, in file order. None unless the trace was read from Chrome JSON."""
+    source = chrome_source(trace)
+    return None if source is None else _batches(trace, source, progress)
 
 
-def iter_batches(trace: Trace, *, progress: Progress = silent) -> Iterator[list[SourceEvent]]:
-    for piece in iter_pieces(trace, "Writing", progress):
-        texts = _restored(trace, piece)
+def _batches(trace: Trace, source: Source, progress: StageProgress) -> Iterator[list[SourceEvent]]:
+    def thread(pid: Scalar, tid: Scalar) -> tuple[int | str, int | str]:
+        return track_of(pid, source.threads.get((pid, tid), tid))[:2]
+
+    for piece in iter_pieces(trace, source, progress):
+        texts = _restored(trace, source, piece)
         try:
             events = _decode_members(b"[%s]" % b",".join(texts))
         except msgspec.ValidationError:
             events = [what_fits(split_object(text), _Members) for text in texts]
         starts, durations = nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
-        origin, own, on_gpu, threads = trace.origin_ns, int(Role.OWN), int(Role.GPU), trace.source.threads
+        origin, threads, (own, on_gpu, call) = (
+            trace.origin_ns,
+            source.threads,
+            map(int, (Role.OWN, Role.GPU, Role.CALL)),
+        )
         columns = events, piece.roles.tolist(), piece.gpu.tolist(), starts.tolist(), durations.tolist()
         yield [
             SourceEvent(
                 "X" if role == on_gpu else e.ph,
                 e.cat,
                 e.name,
-                e.pid,
-                threads.get((e.pid, e.tid), e.tid) if threads else e.tid,
+                *(thread(e.pid, e.tid) if threads or not type(e.pid) is type(e.tid) is int else (e.pid, e.tid)),
                 None if start == NO_TIME else start - origin,
                 None if duration == NO_TIME else duration,
                 args if (args := bytes(e.args)).startswith(b"{") else b"{}",
@@ -116,19 +135,19 @@ def iter_batches(trace: Trace, *, progress: Progress = silent) -> Iterator[list[
                 e.bp,
                 e.s,
                 gpu,
+                role == call,
             )
             for e, role, gpu, start, duration in zip(*columns, strict=True)
             if role != own
         ]
 
 
-def iter_pieces(trace: Trace, stage: str, progress: Progress) -> Iterator[Piece]:
-    source: Source = trace.source
+def iter_pieces(trace: Trace, source: Source, progress: StageProgress) -> Iterator[Piece]:
     loose_gpu = source.arrow_targets(trace.gpu.start, source.gpu_drawn, source.gpu_tracks)
     loose_slice = source.arrow_targets(source.slices.start, source.slices.drawn, source.tracks)
     loose_slice[loose_gpu >= 0] = -1
     earlier = np.zeros(len(Role), np.int64)
-    for extent, data in source.pieces(stage, progress):
+    for extent, data in source.pieces(progress):
         roles = np.frombuffer(extent.roles, np.uint8)
         numbers = {}
         for role in Role.GPU, Role.SLICE, Role.LOOSE_ARROW:
@@ -170,8 +189,7 @@ def unlabel(args: Members, source: Source, home: Track) -> None:
         args["stream"] = home.stream
 
 
-def _restored(trace: Trace, piece: Piece) -> list[msgspec.Raw]:
-    source: Source = trace.source
+def _restored(trace: Trace, source: Source, piece: Piece) -> list[msgspec.Raw]:
     text = piece.text()
     texts = split_list(text)
     for row in np.flatnonzero(Keys(text).odd).tolist():

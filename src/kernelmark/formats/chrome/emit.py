@@ -1,0 +1,89 @@
+"""The text of new Chrome JSON events, many at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kernelmark.formats.chrome.numbers import whole_number
+from kernelmark.model.arrays import blocks, distinct
+from kernelmark.model.trace import Ints, Trace
+from kernelmark.timeline.slices import SliceBlock
+
+ThreadId = tuple[int | str, int | str]
+"""A pid and a tid."""
+
+BASE_TIME = "baseTimeNanoseconds"
+SEPARATOR = b",\n  "
+"""Comes before every event. The writer takes the first one's comma off."""
+TIME = b"%d.%03d"
+UNDRAWN = "M"
+"""The phase of an event that has no time. Drawn at its `ts` of 0, it would open a viewer months wide."""
+
+_SKIP = b"%.0a"
+"""In a template, takes a number and writes nothing."""
+_STEP_EVENTS = 1 << 13
+
+
+def base_time_ns(trace: Trace) -> int:
+    """What to add to a `ts` to get the wall time."""
+    return whole_number(trace.header.get(BASE_TIME)) or 0
+
+
+def microseconds(ns: int) -> bytes:
+    return TIME % divmod(ns, 1000)
+
+
+def metadata(name: str, pid: int | str, tid: int | str, args: dict[str, Any]) -> bytes:
+    return SEPARATOR + msgspec.json.encode({"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args})
+
+
+@functools.lru_cache(1024)
+def arrow_template(thread: ThreadId, *, on_gpu: bool) -> bytes:
+    """An end of a launch's arrow, with places for its TIME and its id."""
+    members = {"ph": "f" if on_gpu else "s", "cat": "ac2g", "name": "ac2g", "pid": thread[0], "tid": thread[1]}
+    return _opening(members | {"bp": "e"} if on_gpu else members) + b',"ts":%s,"id":%%d}' % TIME
+
+
+def slices_text(
+    block: SliceBlock, threads: Sequence[ThreadId], offset: int, flow_id: Ints | None = None
+) -> Iterator[bytes]:
+    """`offset` is what to add to a start to get its `ts`. An arrow's id is its correlation, unless `flow_id` is given.
+
+    Slices that differ in their numbers alone share a template, and one `%` fills thousands of them."""
+
+    def template(kind: int, thread: int, timed: bool, numbered: bool, linked: bool) -> bytes:
+        (category, name, args), (pid, tid) = block.kinds[kind], threads[thread]
+        text = _opening({"ph": "X" if timed else UNDRAWN, "cat": category, "name": name, "pid": pid, "tid": tid})
+        text += b',"ts":%s,"dur":%s,"args":' % (TIME, TIME)
+        if numbered:
+            text += _literal({key: args[key] for key in args if key != block.number_name} | {block.number_name: 0})
+            text = text.removesuffix(b"0}") + b"%d}}"
+        else:
+            text += _literal(args) + b"}" + _SKIP
+        return text + (arrow_template(threads[thread], on_gpu=block.on_gpu) if linked else _SKIP * 3)
+
+    timed = block.duration >= 0
+    flags = (flag.view(np.int8) for flag in (timed, block.number >= 0, block.link >= 0))
+    columns = block.kind, block.thread, *flags
+    first, shared = distinct(*columns)
+    templates = [template(*key) for key in zip(*(column[first].tolist() for column in columns), strict=True)]
+    for part in blocks(len(shared), _STEP_EVENTS):
+        # A start and a duration of 0 is how the profiler spells an event that it could not time.
+        start = np.divmod(np.where(timed[part], np.maximum(block.start[part].astype(np.int64) + offset, 0), 0), 1000)
+        duration = np.divmod(np.maximum(block.duration[part], 0), 1000)
+        cells = *start, *duration, block.number[part], *start, (block.number if flow_id is None else flow_id)[part]
+        text = b"".join(map(templates.__getitem__, shared[part].tolist()))
+        yield text % tuple(np.stack(cells, axis=1).ravel().tolist())
+
+
+def _opening(members: dict[str, Any]) -> bytes:
+    return SEPARATOR + _literal(members)[:-1]
+
+
+def _literal(value: object) -> bytes:
+    return msgspec.json.encode(value).replace(b"%", b"%%")

@@ -1,0 +1,121 @@
+"""A laid-out trace as columns of slices, which every format encodes in its own way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.model.arrays import distinct
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Calls, Ints, RangeKind, Ranges
+from kernelmark.timeline.layout import Layout
+from kernelmark.timeline.spans import SliceKind
+
+# Slices have torch.profiler's categories and args, whatever recorded them: users and their tools know those.
+_GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
+
+
+class SliceBlock(NamedTuple):
+    on_gpu: bool
+    """If so, `thread` indexes `Layout.rows`. If not, it indexes `Trace.tracks`."""
+    thread: Ints
+    start: Ints
+    duration: Ints
+    kinds: Sequence[SliceKind]
+    """Blocks can share this list, which only grows."""
+    kind: Ints
+    link: Ints
+    """For an end of a launch's arrows: the correlation on the launch, and its own index on a GPU event. Else -1."""
+    number: Ints
+    """One more arg, unless it is -1."""
+    number_name: str = "correlation"
+
+
+def span_blocks(layout: Layout) -> Iterator[SliceBlock]:
+    for row, start, duration, kind in layout.spans():
+        nothing = np.full(len(row), -1)
+        yield SliceBlock(True, row, start, duration, layout.span_kinds, kind, nothing, nothing)
+
+
+class TraceSlices:
+    """The calls, ranges and GPU events that slimming keeps."""
+
+    def __init__(self, labelled: Labelled, layout: Layout) -> None:
+        self._labelled, self._layout = labelled, layout
+        self._trace = trace = labelled.trace
+        self.shown_calls = self._shown(trace.calls)
+        launches = trace.calls.correlation[self.shown_calls]
+        self.linked = np.isin(trace.gpu.correlation, launches[launches >= 0]) & trace.gpu.timed & (layout.row >= 0)
+        """Per GPU event: an arrow from its launch ends on it."""
+        self._gpu_kinds: list[SliceKind] = []
+        self._gpu_kind_numbers: dict[tuple[int, ...], int] = {}
+
+    def _shown(self, table: Calls | Ranges) -> Ints:
+        window = self._layout.window
+        return np.flatnonzero((table.duration >= 0) & (window is None or window.holds(table.start, table.duration)))
+
+    @property
+    def shown_ranges(self) -> Ints:
+        shown = self._shown(self._trace.ranges)
+        if self._layout.options.python_frames:
+            return shown
+        return np.compress(self._trace.ranges.kind[shown] != RangeKind.MODULE, shown)
+
+    def calls(self) -> SliceBlock:
+        trace, shown = self._trace, self.shown_calls
+        kinds = [SliceKind(_call_category(name), name, {}) for name in trace.names]
+        calls, correlation = trace.calls, trace.calls.correlation[shown]
+        link = np.where(np.isin(correlation, trace.gpu.correlation[self.linked]), correlation, -1)
+        start, duration = calls.start[shown], calls.duration[shown]
+        return SliceBlock(False, calls.track[shown], start, duration, kinds, calls.name[shown], link, correlation)
+
+    def ranges(self, spell: Callable[[int, str, Fields], tuple[str, str, Fields]]) -> SliceBlock:
+        """`spell` turns a range's kind, name and fields into a category, a name and args."""
+        trace, ranges, shown = self._trace, self._trace.ranges, self.shown_ranges
+        columns = ranges.kind[shown], ranges.name[shown], _at(ranges.fields, shown)
+        first, kind = distinct(*columns)
+        kinds = [
+            SliceKind(*spell(category, trace.names[name], trace.field_sets[fields] if fields >= 0 else {}))
+            for category, name, fields in zip(*(column[first].tolist() for column in columns), strict=True)
+        ]
+        times = ranges.start[shown], ranges.duration[shown]
+        link, sequence = np.full(len(shown), -1), _at(ranges.sequence, shown)
+        return SliceBlock(False, ranges.track[shown], *times, kinds, kind, link, sequence, "Sequence number")
+
+    def gpu(self, events: Ints, gained: Callable[[int, Fields], Fields]) -> SliceBlock:
+        """`gained` gives the args to add to an event's own."""
+        gpu, found, row = self._trace.gpu, self._labelled.attribution, self._layout.row
+        own = gpu.signature, gpu.track, gpu.graph_id, gpu.node_id, gpu.fields
+        columns = [_at(column, events) for column in (*own, found.label, found.graph, found.node, found.match, row)]
+        first, kind = distinct(*columns)
+        kinds, known, numbers = self._gpu_kinds, self._gpu_kind_numbers, []
+        keys = zip(*(column[first].tolist() for column in columns), strict=True)
+        for event, key in zip(events[first].tolist(), keys, strict=True):
+            if key not in known:
+                known[key] = len(kinds)
+                category, name, args = self._gpu_kind(*key[: len(own)])
+                kinds.append(SliceKind(category, name, args | gained(event, args)))
+            numbers.append(known[key])
+        times, link = (gpu.start[events], gpu.duration[events]), np.where(self.linked[events], events, -1)
+        return SliceBlock(True, row[events], *times, kinds, np.array(numbers)[kind], link, gpu.correlation[events])
+
+    def _gpu_kind(self, signature: int, track: int, graph: int, node: int, fields: int) -> SliceKind:
+        made, on = self._trace.signatures[signature], self._trace.tracks[track]
+        args = {"device": on.device, "stream": on.stream, "grid": made.grid, "block": made.block, "bytes": made.bytes}
+        if graph >= 0:
+            args |= {"graph id": graph, "graph node id": graph << 32 | node if node >= 0 else None if graph else 0}
+        own: Fields = {key: value for key, value in args.items() if value is not None}
+        own |= self._trace.field_sets[fields] if fields >= 0 else {}
+        return SliceKind(_GPU_CATEGORIES[made.type], made.name, own)
+
+
+def _call_category(name: str) -> str:
+    return "cuda_driver" if name.startswith("cu") and not name.startswith("cuda") else "cuda_runtime"
+
+
+def _at(column: Ints, rows: Ints) -> Ints:
+    """A recorder may leave a column empty where it has nothing to say."""
+    return column[rows] if len(column) else np.full(len(rows), -1)
