@@ -6,12 +6,10 @@ It works on every driver that kernelmark supports, and its scopes are ordinary m
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelmark.adapters import host
-from kernelmark.capture import registry
 from kernelmark.capture.stack import Frame
 from kernelmark.capture.values import plain_fields, plain_text
 from kernelmark.cuda import driver
@@ -22,6 +20,7 @@ from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID
 from kernelmark.model.text import scope_name
 from kernelmark.runtime import capturing
 from kernelmark.runtime.marks import Mark, checked_lane
+from kernelmark.runtime.session import session
 
 __all__ = [
     "clear_kernel_annotations",
@@ -42,10 +41,6 @@ __all__ = [
 _Annotation = dict[str, Any]
 _ANNOTATED_TYPES = RECORDED_TYPES | {"batch_mem_op", "event_record", "wait_event", "host"}
 _FIRST_LANE = 60
-
-_lane_numbers = itertools.count(_FIRST_LANE)
-_lanes: dict[object, int] = {}
-_switch = contextlib.ExitStack()
 
 
 class _Kernels(Mark):
@@ -85,19 +80,18 @@ def mark_kernels(annotation: str | Mapping[str, Any], *, backward: bool = True) 
 @contextlib.contextmanager
 def mark_stream(stream: Any, annotation: str | Mapping[str, Any]) -> Iterator[None]:
     """Switch to `stream` and tag its work, on a lane of its own unless it is the current stream. Inserts no waits."""
-    import torch
+    from kernelmark.adapters.torch import cuda
 
     tagged = _as_dict(annotation)
-    if stream.cuda_stream != torch.cuda.current_stream().cuda_stream:
+    if not cuda.is_current(stream):
         tagged["stream"] = _lane_of(stream.cuda_stream)
-    with mark_kernels(tagged), torch.cuda.stream(stream):
+    with mark_kernels(tagged), cuda.on_stream(stream):
         yield
 
 
 def _lane_of(key: object) -> int:
-    if key not in _lanes:
-        _lanes[key] = next(_lane_numbers)
-    return _lanes[key]
+    with session.lock:
+        return session.lanes.setdefault(key, _FIRST_LANE + len(session.lanes))
 
 
 def get_stream_for_pg(pg_key: str) -> int:
@@ -108,36 +102,37 @@ def get_stream_for_pg(pg_key: str) -> int:
 def is_available() -> bool:
     """Whether captures can be annotated here."""
     try:
-        import torch
+        from kernelmark.adapters.torch import cuda
 
-        return bool(torch.cuda.is_available() and driver.load())
+        return bool(cuda.is_available() and driver.load())
     except (ImportError, KernelmarkError):
         return False
 
 
 def graph(cuda_graph: Any, *args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
     """`torch.cuda.graph`, with PyTorch's opt-in."""
-    import torch
+    from kernelmark.adapters.torch import cuda
 
-    return (capturing.graph if enable_annotations else torch.cuda.graph)(cuda_graph, *args, **kwargs)
+    return (capturing.graph if enable_annotations else cuda.graph)(cuda_graph, *args, **kwargs)
 
 
 def make_graphed_callables(*args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
     """`torch.cuda.make_graphed_callables`, with PyTorch's opt-in."""
-    import torch
+    from kernelmark.adapters.torch import cuda
 
-    with capturing.enable() if enable_annotations and not capturing.is_enabled() else contextlib.nullcontext():
-        return torch.cuda.make_graphed_callables(*args, **kwargs)
+    with capturing.enable() if enable_annotations and not session.enabled else contextlib.nullcontext():
+        return cuda.make_graphed_callables(*args, **kwargs)
 
 
 def enable_annotations() -> None:
     """Annotate every capture that begins from now on."""
-    if not capturing.is_enabled():
-        _switch.enter_context(capturing.enable())
+    if not session.enabled:
+        session.enabled_by_compat = capturing.enable()
 
 
 def disable_annotations() -> None:
-    _switch.close()
+    if session.enabled_by_compat is not None:
+        session.enabled_by_compat.__exit__()
 
 
 def resolve_pending_annotations() -> None:
@@ -149,7 +144,7 @@ def remap_to_exec_graph(torch_cuda_graph: Any) -> None:
 
 
 def clear_kernel_annotations() -> None:
-    registry.clear()
+    session.clear_labels()
 
 
 def _annotation_of(frame: Frame | None) -> _Annotation:
@@ -171,7 +166,7 @@ def get_kernel_annotations() -> dict[int, list[_Annotation]]:
     Before driver 13.1 the ids come from CUPTI, which makes every later graph launch in the process slower.
     """
     mapping: dict[int, list[_Annotation]] = {}
-    for captured in registry.captured():
+    for captured in session.captures.registry.captured():
         if executable := captured.executable and captured.executable():
             captured.add_executable(_exec_id(executable))
         for position, frame in enumerate(captured.frames):
@@ -208,7 +203,9 @@ def export_chrome_trace(
     if cuda_graph_annotations is None or cuda_graph_annotations == get_kernel_annotations():
         labelled = torch_traces.label_profiler(profiler)
     else:
-        own_exec_ids = {exec_id for captured in registry.captured() for exec_id in captured.graph.exec_ids}
+        own_exec_ids = {
+            exec_id for captured in session.captures.registry.captured() for exec_id in captured.graph.exec_ids
+        }
         labelled = label_with_mapping(profiler, cuda_graph_annotations, own_exec_ids)
     torch_traces.say_warnings(labelled)
     write_timeline(labelled, path, options)

@@ -139,7 +139,7 @@ def test_doctor_answers_without_a_gpu(cli, no_driver, monkeypatch):
     assert "Unset TEARDOWN_CUPTI." in cli("doctor").out
 
 
-def test_doctors_self_test_passes(fake, capsys):
+def test_doctors_self_test_passes(cuda, capsys):
     self_test.main("cupti")
     found = json.loads(capsys.readouterr().out)
     assert checks._outcome("CUPTI", found) == (

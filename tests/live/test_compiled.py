@@ -132,7 +132,8 @@ def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
     chains = [[*block, [f"L['net'].layers.3.{name}", "Leaf"]] for name in ("norm", "act")]
 
     def generated():
-        if call := torch_compiled.begin_call(False):
+        if hasattr(torch_compiled, "begin_call"):
+            call = torch_compiled.begin_call(False)
             call.kernel(json.dumps([chains, ["aten.mul.Tensor", "aten.silu.default"]]))
             x.sin()
             call.end()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import kernelmark as km
-from kernelmark.capture import stack
 from kernelmark.capture.values import plain_fields
+from kernelmark.runtime.session import session
 from tests.support.live import python
 
 
@@ -66,7 +66,7 @@ def test_tasks_keep_their_own_scopes():
     async def task(name):
         with km.mark(name):
             await asyncio.sleep(0)
-            return [frame.names for frame in stack.current().lineage()]
+            return [frame.names for frame in session.stack.current().lineage()]
 
     async def both():
         return await asyncio.gather(task("a"), task("b"))

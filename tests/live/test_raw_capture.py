@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import kernelmark as km
-from kernelmark.capture import boundaries, registry
+from kernelmark.capture import boundaries
 from kernelmark.cuda import driver
 from kernelmark.model.labelled import Match
+from kernelmark.record import locate
+from kernelmark.runtime.session import session
 from tests.support.live import events_of, signatures_of_last_graph
 from tests.support.raw_cuda import KERNEL_NAME
 
@@ -100,11 +102,11 @@ def test_every_label_is_right_on_random_multi_stream_graphs(cuda, seed):
 
 @pytest.mark.filterwarnings("ignore:.*could not see")
 def test_without_counting_labels_say_less_but_are_never_wrong(cuda, monkeypatch):
-    monkeypatch.setattr(boundaries, "COUNT_WHILE_BLIND", 0)
+    monkeypatch.setattr(boundaries, "COUNT_WHILE_FORKS_UNSEEN", 0)
     shortened = 0
     for seed in range(150):
         _, truth = random_program(cuda, seed, 12)
-        known, (captured,) = registry.snapshot()
+        known, (captured,) = session.captures.registry.snapshot()
         km.clear_labels()
         paths = ["/".join(known.scopes[at].name for at in known.chain(node.scope)) for node in captured.graph.nodes]
         assert all(
@@ -117,7 +119,7 @@ def test_without_counting_labels_say_less_but_are_never_wrong(cuda, monkeypatch)
 
 
 def test_work_on_a_side_stream_that_joins_late_is_labelled(cuda, monkeypatch):
-    monkeypatch.setattr(boundaries, "COUNT_WHILE_BLIND", 0)
+    monkeypatch.setattr(boundaries, "COUNT_WHILE_FORKS_UNSEEN", 0)
     main, side = cuda.stream(), cuda.stream()
     with capture(cuda, main) as watched:
         with km.mark("first"):
@@ -154,19 +156,18 @@ def test_both_ways_of_reading_edges_find_a_fork_and_its_join(cuda, monkeypatch, 
     assert sorted(signatures_of_last_graph()[1]) == [*((0, n) for n in middle), *((n, width + 1) for n in middle)]
 
 
-def test_a_single_stream_is_not_counted_at_every_scope(fake, monkeypatch):
-    from tests.support.raw_cuda import Cuda
-
-    monkeypatch.setattr(boundaries, "COUNT_WHILE_BLIND", 20)
-    cuda = Cuda()
+def test_a_single_stream_is_not_counted_at_every_scope(cuda, monkeypatch):
+    counted, node_count = [], driver.Driver.node_count
+    monkeypatch.setattr(driver.Driver, "node_count", lambda *args: counted.append(node_count(*args)) or counted[-1])
+    monkeypatch.setattr(locate, "open_library", None)
+    monkeypatch.setattr(boundaries, "COUNT_WHILE_FORKS_UNSEEN", 20)
     stream, size = cuda.stream(), 2000
     with capture(cuda, stream):
         for _ in range(size):
             with km.mark("one"):
                 cuda.launch(stream, 1)
-    assert fake.counted_nodes < 5 * size
-    assert len({node.scope for node in registry.captured()[0].graph.nodes}) == size
-    assert not fake.profiler.opened
+    assert sum(counted) < 5 * size
+    assert len({node.scope for node in session.captures.registry.captured()[0].graph.nodes}) == size
 
 
 def test_an_exception_keeps_the_labels_and_a_reused_dict_changes_none(cuda):
@@ -211,7 +212,7 @@ def test_a_failed_capture_leaves_nothing_and_spoils_no_later_one(cuda):
         spoil()
     with pytest.raises(km.KernelmarkError, match="cuStreamEndCapture"):
         cuda.end(stream)
-    assert not registry.captured()
+    assert not session.captures.registry.captured()
     with capture(cuda, stream) as watched, km.mark("good"):
         cuda.launch(stream, 1)
     assert labels(profile(cuda, watched)) == [(1, "good")]
@@ -284,7 +285,7 @@ def test_a_profile_learns_the_record_order_which_holds_for_every_executable(cuda
     orders = []
     for _ in range(2):
         result = profile(cuda, watched)
-        orders.append(registry.captured()[0].graph.record_order)
+        orders.append(session.captures.registry.captured()[0].graph.record_order)
         watched.executable = cuda.instantiate(watched.graph)
     assert orders[0] == orders[1] == result._labelled.trace.gpu.node_id.tolist() != sorted(orders[0])
     assert len(orders[0]) == len(truth)

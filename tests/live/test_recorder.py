@@ -11,6 +11,7 @@ import pytest
 
 import kernelmark as km
 from kernelmark.record import buffers, layouts
+from kernelmark.runtime.session import session
 from tests.live.test_raw_capture import capture, labels, profile
 from tests.support import fake_cuda
 from tests.support.live import events_of
@@ -133,11 +134,10 @@ def test_a_second_profile_leaves_the_first_unharmed(cuda):
         inner.report()
 
 
-def test_a_tool_that_started_the_process_is_left_alone(fake, monkeypatch):
+def test_a_tool_that_started_the_process_is_left_alone(cuda, monkeypatch):
     monkeypatch.setenv("CUDA_INJECTION64_PATH", "libtool.so")
     with pytest.warns(km.KernelmarkWarning, match="libtool.so.* is profiling this process"), km.profile():
-        pass
-    assert not fake.profiler.enabled
+        assert session.recording is None
 
 
 def test_an_eager_profile_does_not_mind_earlier_captures(cuda):

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import kernelmark as km
-from kernelmark.capture import registry
 from kernelmark.cuda import driver
 from kernelmark.model.labelled import Match
+from kernelmark.runtime.session import session
 from tests.support import fake_cuda
 from tests.support.environment import ROOT
 from tests.support.live import events_of, named, replayed
@@ -132,7 +132,7 @@ def test_a_kept_graph_survives_instantiating_again_and_being_destroyed(torch, x,
     del graph, graphs
     result = km.export_chrome_trace(profiler, tmp_path / "t.json")
     assert [event.label for event in events_of(result)] == ["a", "a", "b", "b"]
-    assert len(registry.captured()) == 2
+    assert len(session.captures.registry.captured()) == 2
 
 
 def test_a_kept_graph_may_be_edited(torch, x):

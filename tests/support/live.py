@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import kernelmark as km
-from kernelmark.capture import launches, registry, stack, watcher
 from kernelmark.model.labelled import Match
+from kernelmark.runtime.session import session
 from tests.support import fake_cuda
 from tests.support.environment import need_module
 from tests.support.raw_cuda import Cuda
@@ -25,8 +25,8 @@ def _machine(kind, monkeypatch):
     km.disable()
     gc.collect()
     fake_cuda.forget()
-    assert (stack.current(), stack.listeners, stack.lent) == (None, (), {})
-    assert (watcher.watching, launches.observers) == ({}, [])
+    assert (session.stack.current(), session.stack.listeners, session.stack.lent) == (None, (), {})
+    assert (session.captures.watching, session.profilers.observers, session.recording) == ({}, [], None)
 
 
 @pytest.fixture(params=["13000", "13020", REAL])
@@ -95,7 +95,7 @@ def named(events):
 
 
 def signatures_of_last_graph():
-    graph = registry.captured()[-1].graph
+    graph = session.captures.registry.captured()[-1].graph
     return [(node.type, node.name, node.grid, node.block, node.bytes) for node in graph.nodes], graph.edges
 
 

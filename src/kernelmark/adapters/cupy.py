@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from kernelmark.adapters import host, streams
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.profilers import Profilers
+from kernelmark.capture.watcher import Captures
 from kernelmark.cuda import driver
-
-_watches: dict[int, tuple[streams.Watch, Any]] = {}
 
 
 class _LabelledGraph:
     """Stands in for `cupy.cuda.Graph`, a C type whose `launch` cannot be hooked."""
 
-    def __init__(self, graph: Any, watch: streams.Watch) -> None:
+    def __init__(self, graph: Any, watch: streams.Watch, profilers: Profilers) -> None:
+        self._profilers = profilers
         self._graph = graph
         self._watch = watch
 
@@ -27,41 +29,45 @@ class _LabelledGraph:
         return getattr(self._graph, name)
 
     def launch(self, stream: object = None) -> object:
-        if not host.replays_are_observed():
+        if not self._profilers.observers and not host.torch_is_profiling():
             return self._graph.launch(stream)
         with self._watch.replaying():
             return self._graph.launch(stream)
 
 
-def _beginning(begin: Function) -> Function:
-    def begin_capture(stream: Any, *args: object, **kwargs: object) -> None:
-        begin(stream, *args, **kwargs)
-        _watches[stream.ptr] = watch, _ = streams.Watch(stream, None), hooks.hold()
-        streams.begin(watch)
+class CupyAdapter:
+    def __init__(self, captures: Captures, profilers: Profilers) -> None:
+        self._captures = captures
+        self._profilers = profilers
+        self._watches: dict[int, tuple[streams.Watch, Callable[[], None]]] = {}
+        """By stream, its capture and what releases the hooks, which must outlive `km.disable()` to see the end."""
+        self.hooks = SharedPatches(self._install)
 
-    return begin_capture
+    def _beginning(self, begin: Function) -> Function:
+        def begin_capture(stream: Any, *args: object, **kwargs: object) -> None:
+            begin(stream, *args, **kwargs)
+            watch = streams.Watch(self._captures, self._profilers, stream, None)
+            self._watches[stream.ptr] = watch, self.hooks.hold()
+            streams.begin(watch)
 
+        return begin_capture
 
-def _ending(end: Function) -> Function:
-    def end_capture(stream: Any) -> object:
-        if stream.ptr not in _watches:
-            return end(stream)
-        watch, let_go = _watches.pop(stream.ptr)
-        let_go()
-        draft = streams.finish(watch)
-        graph = end(stream)
-        if captured := streams.register(watch, draft):
-            captured.add_executable(driver.load().exec_id(graph.graphExec))
-        return _LabelledGraph(graph, watch)
+    def _ending(self, end: Function) -> Function:
+        def end_capture(stream: Any) -> object:
+            if stream.ptr not in self._watches:
+                return end(stream)
+            watch, release = self._watches.pop(stream.ptr)
+            release()
+            draft = streams.finish(watch)
+            graph = end(stream)
+            if captured := streams.register(watch, draft):
+                captured.add_executable(driver.load().exec_id(graph.graphExec))
+            return _LabelledGraph(graph, watch, self._profilers)
 
-    return end_capture
+        return end_capture
 
-
-def _install(patches: Patches) -> None:
-    cuda = sys.modules["cupy"].cuda
-    for stream_class in cuda.Stream, cuda.ExternalStream:
-        patches.wrap(stream_class, "begin_capture", _beginning)
-        patches.wrap(stream_class, "end_capture", _ending)
-
-
-hooks = SharedPatches(_install)
+    def _install(self, patches: Patches) -> None:
+        cuda = sys.modules["cupy"].cuda
+        for stream_class in cuda.Stream, cuda.ExternalStream:
+            patches.wrap(stream_class, "begin_capture", self._beginning)
+            patches.wrap(stream_class, "end_capture", self._ending)

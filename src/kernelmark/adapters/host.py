@@ -5,17 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import sys
-import time
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
-
-from kernelmark.capture import launches
 
 OWN_RANGE = "_kernelmark_own"
 """Set on our own `record_function` objects, which must not become scopes a second time."""
-
-range_recorders: list[Callable[[str, int, int], None]] = []
-"""Our own profilers, while they record: each takes a range's name, start and end."""
 
 
 def compiling() -> bool:
@@ -36,33 +30,17 @@ def torch_holds_cupti() -> bool:
     return any(state.get("entered") and state.get("kineto_results", True) is None for state in states)
 
 
-def open_ranges(names: tuple[str, ...]) -> Callable[[], None] | None:
-    """Show nested ranges in the profilers that are running. Returns what closes them, or None if none runs."""
-    to_torch = torch_is_profiling()
-    if not to_torch and not range_recorders:
-        return None
-    opened = [(name, time.time_ns(), _torch_range(name).__enter__() if to_torch else None) for name in names]
-
-    def close() -> None:
-        for name, start_ns, torch_range in reversed(opened):
-            if torch_range is not None:
-                torch_range.__exit__(None, None, None)
-            for record in range_recorders:
-                record(name, start_ns, time.time_ns())
-
-    return close
-
-
-def torch_marker(name: str) -> Any:
+def torch_marker(name: str) -> AbstractContextManager[object]:
     """A range to enter. As an op it leaves the GPU-side span to the user's range around it, and is quicker."""
-    as_op = getattr(sys.modules["torch"]._C._profiler, "_RecordFunctionFast", _torch_range)
-    return as_op(name)
+    as_op = getattr(sys.modules["torch"]._C._profiler, "_RecordFunctionFast", torch_range)
+    marker: AbstractContextManager[object] = as_op(name)
+    return marker
 
 
-def _torch_range(name: str) -> Any:
-    torch_range = sys.modules["torch.autograd.profiler"].record_function(name)
-    setattr(torch_range, OWN_RANGE, True)
-    return torch_range
+def torch_range(name: str) -> Any:
+    own = sys.modules["torch.autograd.profiler"].record_function(name)
+    setattr(own, OWN_RANGE, True)
+    return own
 
 
 def is_capturing() -> bool:
@@ -92,7 +70,3 @@ def _cupy_is_capturing(cupy_cuda: Any) -> bool:
         return bool(stream.ptr and stream.is_capturing())
     except RuntimeError:
         return False
-
-
-def replays_are_observed() -> bool:
-    return bool(launches.observers) or torch_is_profiling()

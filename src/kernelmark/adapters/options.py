@@ -7,17 +7,17 @@ from typing import NamedTuple
 from kernelmark.capture.stack import Frame
 
 
-class Options(NamedTuple):
+class LabelOptions(NamedTuple):
     modules: bool = False
     ops: bool = False
     collectives: bool = True
     backward: bool = True
 
 
-_NONE = Options(collectives=False, backward=False)
+_NONE = LabelOptions(collectives=False, backward=False)
 
 
-def options_of(frame: Frame | None) -> Options:
+def options_of(frame: Frame | None) -> LabelOptions:
     """Hooks are process-wide, so each looks up what the capture on its own thread asked for."""
-    options: Options = _NONE if frame is None else frame.inherited.get("options", _NONE)
+    options: LabelOptions = _NONE if frame is None else frame.inherited.get("options", _NONE)
     return options

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kernelmark.adapters import replays
-from kernelmark.capture.registry import Captured
-from kernelmark.capture.watcher import Draft, Watcher
+from kernelmark.adapters.profilers import Profilers
+from kernelmark.capture.registry import Captured, Draft
+from kernelmark.capture.watcher import Captures, Watcher
 from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
 
@@ -49,7 +49,9 @@ def _cupy_current_stream(origin: int) -> Callable[[], int] | None:
 class Watch:
     """What `km.watch` gives."""
 
-    def __init__(self, stream: object, name: str | None) -> None:
+    def __init__(self, captures: Captures, profilers: Profilers, stream: object, name: str | None) -> None:
+        self._captures = captures
+        self._profilers = profilers
         self._stream = stream
         self._handle = handle_of(stream)
         self._name = name
@@ -69,12 +71,12 @@ class Watch:
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
         """Around one launch of this graph. It tells graphs apart that look the same, and counts for `replays=`."""
-        return replays.replaying(self._captured)
+        return self._profilers.replaying(self._captured)
 
 
 def begin(watch: Watch) -> None:
     with warn_on_failure("Watching a capture"):
-        watch._watcher = Watcher(watch._handle, watch._name, _cupy_current_stream(watch._handle))
+        watch._watcher = Watcher(watch._captures, watch._handle, watch._name, _cupy_current_stream(watch._handle))
 
 
 def finish(watch: Watch) -> Draft | None:
@@ -87,5 +89,5 @@ def finish(watch: Watch) -> Draft | None:
 def register(watch: Watch, draft: Draft | None) -> Captured | None:
     if draft is not None:
         with warn_on_failure("Labelling a capture"):
-            watch._captured = draft.register()
+            watch._captured = watch._captures.registry.add(draft)
     return watch._captured

@@ -38,7 +38,7 @@ class _Parents:
 
 def attribute(log: BoundaryLog, graph: Description) -> Origins:
     size = len(graph.position)
-    if not log.visits and len(graph.own_edges) == size - 1 and all(b == a + 1 for a, b in graph.own_edges):
+    if not log.other_threads and len(graph.own_edges) == size - 1 and all(b == a + 1 for a, b in graph.own_edges):
         return _along_chain(log, graph)
     parents = _Parents(size, graph.own_edges)
     first_child = [size] * size
@@ -74,7 +74,7 @@ def attribute(log: BoundaryLog, graph: Description) -> Origins:
         frames = {boundary[3] for boundary in candidates}
         origins.frames[node] = common_frame(frames)
         origins.uncertain += len(frames) > 1
-    _attribute_guests(log, graph, parents, origins, numbers)
+    _attribute_other_threads(log, graph, parents, origins, numbers)
     return origins
 
 
@@ -116,11 +116,11 @@ def _on_stream(closing: Boundary, start: int, graph: Description, parents: _Pare
             return
 
 
-def _attribute_guests(
+def _attribute_other_threads(
     log: BoundaryLog, graph: Description, parents: _Parents, origins: Origins, numbers: dict[int, int]
 ) -> None:
-    """Threads interleave their nodes, so a node is a guest's only if it lies on the guest's stream."""
-    spans = [pair for boundaries in log.visits for pair in pairwise(boundaries)]
+    """Threads interleave their nodes, so a node is another thread's only if it lies on that thread's stream."""
+    spans = [pair for boundaries in log.other_threads for pair in pairwise(boundaries)]
     contested: dict[int, list[Frame | None]] = {}
     for opening, closing in sorted(spans, key=lambda pair: pair[0][0] or 0):
         start, end = opening[0] or 0, closing[0] or 0

@@ -20,7 +20,7 @@ Boundary = tuple[int | None, Sequence[int], int, Frame | None]
 With no count there is exactly one tip, and nothing depended on it yet."""
 
 COUNT_WHILE_CHEAP = 64
-COUNT_WHILE_BLIND = 4000
+COUNT_WHILE_FORKS_UNSEEN = 4000
 """Where no fork is announced, count until that costs about 25 µs, and see if the graph branches."""
 
 
@@ -39,16 +39,17 @@ class BoundaryLog:
         self.origin = self._stream = stream
         self.thread = thread
         self._current_stream = current_stream
-        self._count_below = COUNT_WHILE_CHEAP if sees_forks else COUNT_WHILE_BLIND
+        self._count_below = COUNT_WHILE_CHEAP if sees_forks else COUNT_WHILE_FORKS_UNSEEN
         self._count = 0
         self._last_tips = (0,)
         self._branched = False
         self._lock = threading.Lock()
         self.own: list[Boundary] = []
-        self.visits: list[list[Boundary]] = []
+        self.other_threads: list[list[Boundary]] = []
         """The boundaries of other threads that put work into this capture."""
-        self._guests: dict[int, list[Boundary]] = {}
-        self._guest_streams: dict[int, int] = {}
+        self._open_logs: dict[int, list[Boundary]] = {}
+        """By thread, its entry in `other_threads` that still grows."""
+        self._other_streams: dict[int, int] = {}
         self.failure: KernelmarkError | None = None
 
     @property
@@ -63,11 +64,11 @@ class BoundaryLog:
     def note(self, frame: Frame | None) -> None:
         thread = get_ident() if frame is None else frame.thread
         if thread != self.thread:
-            self._note_guest(thread, frame)
+            self._note_other_thread(thread, frame)
             return
-        if self._guests and get_ident() in self._guests:
+        if self._open_logs and get_ident() in self._open_logs:
             # An autograd thread that opened a scope of its own, and now works for the capturing thread.
-            self._end_visit(get_ident())
+            self._close_other_thread(get_ident())
         stream = self._stream
         if self._current_stream is not None and (now := self._current_stream()) != stream:
             self._stream, self._branched = now, True
@@ -85,25 +86,25 @@ class BoundaryLog:
                 self._branched = True
             self.own.append((self._count, tips or [], stream, frame))
 
-    def _note_guest(self, thread: int, frame: Frame | None) -> None:
+    def _note_other_thread(self, thread: int, frame: Frame | None) -> None:
         if self._current_stream is None:
             return
         now = self._current_stream()
-        stream = self._guest_streams.get(thread, now)
+        stream = self._other_streams.get(thread, now)
         with self._lock:
             tips = self._streams.tips(stream, self.capture_id)
-            if thread not in self._guests and tips is None:
+            if thread not in self._open_logs and tips is None:
                 return
             self._branched = True
-            self._guest_streams[thread] = now
+            self._other_streams[thread] = now
             if self._recount(tips):
-                if thread not in self._guests:
-                    self.visits.append(self._guests.setdefault(thread, []))
-                self._guests[thread].append((self._count, tips or [], stream, frame))
+                if thread not in self._open_logs:
+                    self.other_threads.append(self._open_logs.setdefault(thread, []))
+                self._open_logs[thread].append((self._count, tips or [], stream, frame))
 
-    def _end_visit(self, thread: int) -> None:
-        self._note_guest(thread, None)
-        self._guests.pop(thread, None)
+    def _close_other_thread(self, thread: int) -> None:
+        self._note_other_thread(thread, None)
+        self._open_logs.pop(thread, None)
 
     def _recount(self, tips: list[int] | None) -> bool:
         # The graph's handle dangles once the capture has ended or failed, so first see a stream that is still in it.
@@ -122,5 +123,5 @@ class BoundaryLog:
         last = Frame(None)
         last.thread = self.thread
         self.note(last)
-        for thread in list(self._guests):
-            self._end_visit(thread)
+        for thread in list(self._open_logs):
+            self._close_other_thread(thread)

@@ -7,12 +7,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
-
 from kernelmark.capture.describe import Description
 from kernelmark.capture.scopes import ScopeWriter
 from kernelmark.capture.stack import Frame
-from kernelmark.formats.output import StrPath, atomic_output
+from kernelmark.model.collector import collector_paused
 from kernelmark.model.errors import warn_once
 from kernelmark.model.labels import Graph, Labels, Scope
 from kernelmark.model.text import counted
@@ -37,56 +35,54 @@ class Captured:
             self.graph.exec_ids.append(exec_id)
 
 
-_lock = threading.Lock()
-_scopes: list[Scope] = []
-_captured: list[Captured] = []
+@dataclass
+class Draft:
+    """A described graph whose capture may yet fail to end."""
+
+    name: str | None
+    described: Description
+    frames: list[Frame | None]
+    """One per node."""
+    notes: list[str]
 
 
-def add(name: str | None, described: Description, frames: list[Frame | None], notes: list[str]) -> Captured:
-    """`frames` has one entry per node."""
-    nodes = described.nodes
-    for node, holder in zip(nodes[len(described.position) :], described.holder, strict=True):
-        node.stream = nodes[holder].stream
-    if conditionals := sum(node.type == "conditional" for node in nodes):
-        notes = [
-            *notes,
-            f"the bodies of {counted(conditionals, 'conditional node')} cannot be read from the driver, "
-            "so their kernels get no more than the scope around the node",
-        ]
-    with _lock:
-        ScopeWriter(_scopes).label(nodes, frames)
-        name = name or f"graph {len(_captured) + 1}"
-        graph = Graph(name, nodes, described.edges, marker=os.urandom(6).hex(), notes=notes)
-        captured = Captured(graph, frames, list(described.position))
-        _captured.append(captured)
-    for note in notes:
-        warn_once(f"in {name}, {note}.", key=note.lstrip("0123456789, "))
-    return captured
+class Registry:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._scopes: list[Scope] = []
+        self._captured: list[Captured] = []
 
+    @collector_paused()
+    def add(self, draft: Draft) -> Captured:
+        described, notes = draft.described, list(draft.notes)
+        nodes = described.nodes
+        for node, holder in zip(nodes[len(described.position) :], described.holder, strict=True):
+            node.stream = nodes[holder].stream
+        if conditionals := sum(node.type == "conditional" for node in nodes):
+            notes.append(
+                f"the bodies of {counted(conditionals, 'conditional node')} cannot be read from the driver, "
+                "so their kernels get no more than the scope around the node"
+            )
+        with self._lock:
+            ScopeWriter(self._scopes).label(nodes, draft.frames)
+            name = draft.name or f"graph {len(self._captured) + 1}"
+            graph = Graph(name, nodes, described.edges, marker=os.urandom(6).hex(), notes=notes)
+            captured = Captured(graph, draft.frames, list(described.position))
+            self._captured.append(captured)
+        for note in notes:
+            warn_once(f"in {name}, {note}.", key=note.lstrip("0123456789, "))
+        return captured
 
-def captured() -> list[Captured]:
-    with _lock:
-        return list(_captured)
+    def captured(self) -> list[Captured]:
+        with self._lock:
+            return list(self._captured)
 
+    def snapshot(self) -> tuple[Labels, list[Captured]]:
+        """Everything captured so far, with the graphs in the same order in both."""
+        with self._lock:
+            return Labels(list(self._scopes), [entry.graph for entry in self._captured]), list(self._captured)
 
-def snapshot() -> tuple[Labels, list[Captured]]:
-    """Everything captured so far, with the graphs in the same order in both."""
-    with _lock:
-        return Labels(list(_scopes), [entry.graph for entry in _captured]), list(_captured)
-
-
-def clear() -> None:
-    with _lock:
-        _scopes.clear()
-        _captured.clear()
-
-
-def save(path: StrPath) -> None:
-    labels, _ = snapshot()
-    if not labels.graphs:
-        warn_once(
-            f"{os.fspath(path)} holds no graph, because no capture was watched. "
-            "Capture with km.graph(g), or call km.enable() before capturing."
-        )
-    with atomic_output(path) as file:
-        file.write(msgspec.json.encode(labels.document()))
+    def clear(self) -> None:
+        with self._lock:
+            self._scopes.clear()
+            self._captured.clear()

@@ -75,76 +75,80 @@ class StandIn(Frame):
 
 Listener = Callable[[Frame | None], None]
 
-listeners: tuple[Listener, ...] = ()
-"""Told of the innermost frame whenever it changes. Empty unless a capture is being watched."""
 
-lent: dict[int, Frame] = {}
-"""Per thread, the frame that it works under while it has none of its own, or only a stand-in."""
+class ScopeStack:
+    __slots__ = ("_listeners_lock", "_top", "lent", "listeners")
 
-_top: ContextVar[Frame | None] = ContextVar("kernelmark.frame", default=None)
-_listeners_lock = Lock()
+    def __init__(self) -> None:
+        self.listeners: tuple[Listener, ...] = ()
+        """Told of the innermost frame whenever it changes. Empty unless a capture is being watched."""
+        self.lent: dict[int, Frame] = {}
+        """Per thread, the frame that it works under while it has none of its own, or only a stand-in."""
+        self._top: ContextVar[Frame | None] = ContextVar("kernelmark.frame", default=None)
+        self._listeners_lock = Lock()
 
+    def listen(self, listener: Listener) -> Callable[[], None]:
+        """Returns the function that stops it."""
+        with self._listeners_lock:
+            self.listeners = (*self.listeners, listener)
 
-def listen(listener: Listener) -> Callable[[], None]:
-    """Returns the function that stops it."""
-    global listeners
-    with _listeners_lock:
-        listeners = (*listeners, listener)
+        def stop() -> None:
+            with self._listeners_lock:
+                self.listeners = tuple(other for other in self.listeners if other is not listener)
 
-    def stop() -> None:
-        global listeners
-        with _listeners_lock:
-            listeners = tuple(other for other in listeners if other is not listener)
+        return stop
 
-    return stop
+    def current(self) -> Frame | None:
+        top = self._top.get()
+        return self.lent.get(get_ident(), top) if self.lent and (top is None or type(top) is StandIn) else top
 
+    def lend(self, frame: Frame) -> None:
+        """Make this thread work under `frame`. The scopes that it has left open move there."""
+        self.lent[get_ident()] = frame
+        top, left_open = self._top.get(), []
+        while top is not None and type(top) is not StandIn:
+            left_open.append(top)
+            top = top.previous
+        for old in reversed(left_open):
+            frame = old.moved_under(frame)
+            frame.owner, frame.previous, frame.cleanup = old.owner, top, old.cleanup
+            self._top.set(top := frame)
+        for listener in self.listeners:
+            listener(frame)
 
-def current() -> Frame | None:
-    top = _top.get()
-    return lent.get(get_ident(), top) if lent and (top is None or type(top) is StandIn) else top
+    def announce(self) -> None:
+        frame = self.current()
+        for listener in self.listeners:
+            listener(frame)
 
+    def enter(self, frame: Frame, owner: object) -> None:
+        frame.owner = owner
+        frame.previous = self._top.get()
+        self._top.set(frame)
+        for listener in self.listeners:
+            listener(frame)
 
-def lend(frame: Frame) -> None:
-    """Make this thread work under `frame`. The scopes that it has left open move there."""
-    lent[get_ident()] = frame
-    top, left_open = _top.get(), []
-    while top is not None and type(top) is not StandIn:
-        left_open.append(top)
-        top = top.previous
-    for old in reversed(left_open):
-        frame = old.moved_under(frame)
-        frame.owner, frame.previous, frame.cleanup = old.owner, top, old.cleanup
-        _top.set(top := frame)
-    for listener in listeners:
-        listener(frame)
+    def leave(self, owner: object) -> None:
+        """Close the newest frame of `owner`, if it has one open."""
+        top = frame = self._top.get()
+        while frame is not None and frame.owner is not owner:
+            frame = frame.previous
+        if frame is None:
+            return
+        self._top.set(top := frame.previous if frame is top else _without(frame, top))
+        for listener in self.listeners:
+            listener(self.current() if self.lent else top)
+        if frame.cleanup is not None:
+            frame.cleanup()
 
-
-def announce() -> None:
-    frame = current()
-    for listener in listeners:
-        listener(frame)
-
-
-def enter(frame: Frame, owner: object) -> None:
-    frame.owner = owner
-    frame.previous = _top.get()
-    _top.set(frame)
-    for listener in listeners:
-        listener(frame)
-
-
-def leave(owner: object) -> None:
-    """Close the newest frame of `owner`, if it has one open."""
-    top = frame = _top.get()
-    while frame is not None and frame.owner is not owner:
-        frame = frame.previous
-    if frame is None:
-        return
-    _top.set(top := frame.previous if frame is top else _without(frame, top))
-    for listener in listeners:
-        listener(current() if lent else top)
-    if frame.cleanup is not None:
-        frame.cleanup()
+    def replace(self, owner: object, frame: Frame) -> None:
+        """Make `frame` the innermost, in place of the one that `owner` has open."""
+        top = self._top.get()
+        if top is not None and top.owner is owner:
+            self._top.set(top.previous)
+        else:
+            self.leave(owner)
+        self.enter(frame, owner)
 
 
 def _without(closed: Frame, top: Frame | None) -> Frame | None:
@@ -159,16 +163,6 @@ def _without(closed: Frame, top: Frame | None) -> Frame | None:
         new.owner, new.previous, new.cleanup = old.owner, previous, old.cleanup
         replaced[old] = previous = new
     return previous
-
-
-def replace(owner: object, frame: Frame) -> None:
-    """Make `frame` the innermost, in place of the one that `owner` has open."""
-    top = _top.get()
-    if top is not None and top.owner is owner:
-        _top.set(top.previous)
-    else:
-        leave(owner)
-    enter(frame, owner)
 
 
 def mover(root: Frame | None) -> Callable[[Frame | None], Frame | None]:

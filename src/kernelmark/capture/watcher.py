@@ -3,41 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from threading import get_ident
 
-from kernelmark.capture import registry, stack
 from kernelmark.capture.attribute import attribute
 from kernelmark.capture.boundaries import BoundaryLog
 from kernelmark.capture.describe import Description, describe
-from kernelmark.capture.registry import Captured
-from kernelmark.capture.stack import Frame
+from kernelmark.capture.registry import Captured, Draft, Registry
+from kernelmark.capture.stack import Frame, ScopeStack, mover
 from kernelmark.cuda import driver as cuda
 from kernelmark.model.collector import collector_paused
 from kernelmark.model.labels import UNKNOWN_ID
 from kernelmark.model.text import counted
 
-watching: dict[int, Watcher] = {}
-"""By the driver's capture id."""
 
+class Captures:
+    """The captures that are being watched, and the graphs that came of the earlier ones."""
 
-@dataclass
-class Draft:
-    """A described graph whose capture may yet fail to end."""
+    def __init__(self, stack: ScopeStack) -> None:
+        self.stack = stack
+        self.registry = Registry()
+        self.watching: dict[int, Watcher] = {}
+        """By the driver's capture id."""
 
-    name: str | None
-    described: Description
-    frames: list[Frame | None]
-    notes: list[str]
-
-    @collector_paused()
-    def register(self) -> Captured:
-        return registry.add(self.name, self.described, self.frames, self.notes)
+    def expect_branches(self) -> None:
+        for watcher in list(self.watching.values()):
+            watcher.log.expect_branches()
 
 
 class Watcher:
     def __init__(
         self,
+        captures: Captures,
         stream: int,
         name: str | None,
         current_stream: Callable[[], int] | None = None,
@@ -49,16 +45,17 @@ class Watcher:
         `sees_forks` promises a call of `expect_branches` when the program makes one stream wait for another."""
         self._driver = cuda.load()
         self._name = name
-        frame = stack.current()
+        self._captures = captures
+        frame = captures.stack.current()
         thread = get_ident() if frame is None else frame.thread
         self.log = BoundaryLog(self._driver, stream, current_stream, thread, sees_forks)
         self.log.note(frame)
-        self._stop_listening = stack.listen(self.log.note)
-        watching[self.log.capture_id] = self
+        self._stop_listening = captures.stack.listen(self.log.note)
+        captures.watching[self.log.capture_id] = self
 
     def abandon(self) -> None:
         self._stop_listening()
-        watching.pop(self.log.capture_id, None)
+        self._captures.watching.pop(self.log.capture_id, None)
 
     @collector_paused()
     def finish(self) -> Draft | None:
@@ -81,10 +78,10 @@ class Watcher:
                 f"{counted(origins.uncertain, 'node')} went to a stream that kernelmark could not see, "
                 "and got only the scope that is certain"
             )
-        return Draft(self._name, described, _with_children(described, origins.frames), notes)
+        return Draft(self._name, described, _with_children(self._captures.registry, described, origins.frames), notes)
 
 
-def _with_children(described: Description, frames: list[Frame | None]) -> list[Frame | None]:
+def _with_children(registry: Registry, described: Description, frames: list[Frame | None]) -> list[Frame | None]:
     """A child graph's nodes lie in the scope that holds it. A copy of a labelled graph keeps its own scopes too."""
     frames = frames + [frames[holder] for holder in described.holder]
     if not described.children:
@@ -96,18 +93,13 @@ def _with_children(described: Description, frames: list[Frame | None]) -> list[F
     for child, members in described.children.items():
         for original in originals:
             if len(original.frames) == len(members) and driver.is_copy(child, original.handles[0]):
-                move = stack.mover(frames[members.start])
+                move = mover(frames[members.start])
                 frames[members.start : members.stop] = map(move, original.frames)
                 break
     return frames
 
 
-def expect_branches() -> None:
-    for watcher in list(watching.values()):
-        watcher.log.expect_branches()
-
-
-def after_edits(captured: Captured, graph: int) -> Captured:
+def after_edits(registry: Registry, captured: Captured, graph: int) -> Captured:
     """The labels of a kept graph as it is now: `captured`, or new ones if its owner has changed it since."""
     described = describe(cuda.load(), graph)
     before = captured.graph
@@ -137,7 +129,7 @@ def after_edits(captured: Captured, graph: int) -> Captured:
             now.id = was.id
     else:
         _renumber(described, {handle: before.node_id(old) for old, handle in enumerate(captured.handles)}, frames)
-    return registry.add(f"{before.name} (edited)", described, _with_children(described, frames), [])
+    return registry.add(Draft(f"{before.name} (edited)", described, _with_children(registry, described, frames), []))
 
 
 def _renumber(described: Description, old_ids: dict[int, int], frames: list[Frame | None]) -> None:

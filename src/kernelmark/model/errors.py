@@ -43,7 +43,9 @@ def _level_of_caller() -> int:
 
 def warn_of_failure(doing: str, error: Exception) -> None:
     cause = str(error) if isinstance(error, KernelmarkError) else f"{type(error).__name__}: {error}"
-    warn_once(f"{doing} failed, and the program goes on without it. {cause}", key=doing)
+    # A hook can fail at every op, each time in other words, so an unforeseen error counts by its type.
+    kind = cause if isinstance(error, KernelmarkError) else type(error).__name__
+    warn_once(f"{doing} failed, and the program goes on without it. {cause}", key=f"{doing}: {kind}")
 
 
 @contextlib.contextmanager

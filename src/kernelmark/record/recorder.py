@@ -19,19 +19,16 @@ from kernelmark.record.decode import Decoder
 MOST_EVENTS = 20_000_000
 """About 0.8 GB of columns."""
 
-_running: Recorder | None = None
-
 
 class Recorder:
     """Starts on creation."""
 
     def __init__(self, most_events: int = MOST_EVENTS) -> None:
-        global _running
         self._driver = driver.load()
         self.cupti = cupti.load()
         self._origin_ns = time.time_ns()
         self._decoder = Decoder(self.cupti, self._origin_ns)
-        self.refuse_if_busy()
+        other_profilers.refuse_if_busy()
         self._most_events = most_events
         self._over_limit = 0
         self._notes: list[str] = []
@@ -41,7 +38,6 @@ class Recorder:
         self._process = os.getpid()
         self._worker = threading.Thread(target=self._decode_all, name="kernelmark-decoder", daemon=True)
         self._worker.start()
-        _running = self
         try:
             self.cupti.use_wall_clock()
             self.cupti.call("cuptiActivityRegisterCallbacks", *self._pool.callbacks)
@@ -50,12 +46,6 @@ class Recorder:
         except BaseException:
             self._release()
             raise
-
-    @staticmethod
-    def refuse_if_busy() -> None:
-        if _running is not None:
-            raise other_profilers.BusyError("Another km.profile() is recording. End that one first.")
-        other_profilers.refuse_if_busy()
 
     def add_range(self, name: str, start_ns: int, end_ns: int) -> None:
         """A range on the calling thread, timed with `time.time_ns`."""
@@ -73,8 +63,7 @@ class Recorder:
                 self._failure = error
 
     def _release(self) -> None:
-        global _running
-        if _running is not self or os.getpid() != self._process:
+        if os.getpid() != self._process:
             return
         try:
             self.cupti.set_recording(False)
@@ -82,7 +71,6 @@ class Recorder:
         except KernelmarkError as error:
             self._failure = self._failure or error
         finally:
-            _running = None
             self._pool.end()
             self._worker.join()
 

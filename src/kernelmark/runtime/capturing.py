@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
-from kernelmark.adapters import cupy as cupy_graphs
-from kernelmark.adapters.imports import when_imported
-from kernelmark.adapters.options import Options
+import msgspec
+
+from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.streams import Watch
-from kernelmark.capture import registry
 from kernelmark.capture.values import plain_text
-from kernelmark.formats.output import StrPath
-from kernelmark.model.errors import KernelmarkError
+from kernelmark.formats.output import StrPath, atomic_output
+from kernelmark.model.errors import KernelmarkError, warn_once
+from kernelmark.runtime.session import Enabled, session
 
 
 @contextlib.contextmanager
@@ -36,12 +37,9 @@ def graph(
             f"km.graph takes a torch.cuda.CUDAGraph, not a {type(cuda_graph).__name__}. "
             "For another framework, begin the capture yourself and use km.watch(stream)."
         )
-    from kernelmark.adapters.torch import graphs as torch_graphs
-
     given = {"modules": modules, "ops": ops, "collectives": collectives, "backward": backward}
-    options = (_enabled[-1].options if _enabled else Options())._asdict()
-    options |= {key: value for key, value in given.items() if value is not None}
-    with torch_graphs.capture(cuda_graph, args, kwargs, torch_graphs.Request(Options(**options), _title(name))):
+    options = (session.options() or LabelOptions())._replace(**{key: on for key, on in given.items() if on is not None})
+    with session.torch.graphs.capture(cuda_graph, args, kwargs, options, _title(name)):
         yield
 
 
@@ -50,37 +48,11 @@ def watch(stream: object, *, name: str | None = None) -> Watch:
 
     Put all the captured work inside the block, and end the capture after it.
     """
-    return Watch(stream, _title(name))
+    return Watch(session.captures, session.profilers, stream, _title(name))
 
 
 def _title(name: object) -> str | None:
     return None if name is None else plain_text(str(name))
-
-
-class Enabled:
-    """What `enable` returns. As a context manager, it undoes that call at the end of the block."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self._undo = contextlib.ExitStack()
-        self._undo.callback(when_imported("torch", self._hook_torch))
-        self._undo.callback(when_imported("cupy", lambda: self._undo.callback(cupy_graphs.hooks.hold())))
-        _enabled.append(self)
-        self._undo.callback(_enabled.remove, self)
-
-    def _hook_torch(self) -> None:
-        from kernelmark.adapters.torch import graphs as torch_graphs
-
-        self._undo.enter_context(torch_graphs.watch_all(self.options))
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        self._undo.close()
-
-
-_enabled: list[Enabled] = []
 
 
 def enable(*, modules: bool = False, ops: bool = False, collectives: bool = True, backward: bool = True) -> Enabled:
@@ -91,24 +63,26 @@ def enable(*, modules: bool = False, ops: bool = False, collectives: bool = True
     collectives: the fields of collectives, and a lane per process group.
     backward: backward kernels get the scope of their forward op.
     """
-    return Enabled(Options(modules, ops, collectives, backward))
-
-
-def is_enabled() -> bool:
-    return bool(_enabled)
+    return Enabled(session, LabelOptions(modules, ops, collectives, backward))
 
 
 def disable() -> None:
     """Undo every `enable`. Graphs that were labelled stay labelled."""
-    while _enabled:
-        _enabled[-1].__exit__()
+    session.disable()
 
 
 def save_labels(path: StrPath) -> None:
     """Write the labels of every graph captured so far, to join with a trace later on any machine."""
-    registry.save(path)
+    labels, _ = session.captures.registry.snapshot()
+    if not labels.graphs:
+        warn_once(
+            f"{os.fspath(path)} holds no graph, because no capture was watched. "
+            "Capture with km.graph(g), or call km.enable() before capturing."
+        )
+    with atomic_output(path) as file:
+        file.write(msgspec.json.encode(labels.document()))
 
 
 def clear_labels() -> None:
     """Forget every graph captured so far. Labels are otherwise kept for good, even once their graph is destroyed."""
-    registry.clear()
+    session.clear_labels()

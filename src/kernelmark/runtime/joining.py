@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
-from kernelmark.capture import registry
-from kernelmark.capture.launches import Launch
-from kernelmark.capture.registry import Captured
+from kernelmark.adapters.profilers import SeenLaunch
+from kernelmark.capture.registry import Captured, Registry
 from kernelmark.match.join import label_trace
 from kernelmark.match.launches import find_launches
 from kernelmark.match.order import record_orders
 from kernelmark.model.kinds import CallKind
-from kernelmark.model.labelled import Labelled
+from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Ints, Trace
 
@@ -22,26 +22,59 @@ _CLOCK_ERROR_NS = 300_000
 
 
 def join(
-    trace: Trace, launches: Iterable[Launch], *, same_clock: bool, relabel: Callable[[Labels], Labels] | None = None
+    registry: Registry,
+    trace: Trace,
+    launches: Iterable[SeenLaunch],
+    *,
+    same_clock: bool,
+    relabel: Callable[[Labels], Labels] | None = None,
 ) -> Labelled:
-    """`relabel` may swap the scopes and fields, and must keep the graphs in their order."""
+    """The result holds only the graphs that the trace may have replayed: a server has thousands of others.
+
+    `relabel` may swap the scopes and fields, and must keep the graphs in their order."""
     labels, captured = registry.snapshot()
-    labels = relabel(labels) if relabel else labels
-    position = {entry: at for at, entry in enumerate(captured)}
-    pairs = _identify(trace, list(launches), same_clock)
-    launched = {correlation: -1 if entry is None else position.get(entry, -1) for correlation, entry in pairs}
-    has_use_for_labels = captured and (launched or len(find_launches(trace)))
-    labelled = label_trace(trace, labels if has_use_for_labels else None, launched, refuse_misfit=False)
-    if len(labelled.replays) and not captured:
+    identified = dict(_identify(trace, list(launches), same_clock))
+
+    def join_with(entries: set[Captured | None]) -> tuple[Labelled, list[Captured]]:
+        chosen = [at for at, entry in enumerate(captured) if entry in entries]
+        some, position = _only(labels, chosen), {captured[at]: index for index, at in enumerate(chosen)}
+        launched = {call: -1 if entry is None else position.get(entry, -1) for call, entry in identified.items()}
+        given = None if not chosen else relabel(some) if relabel else some
+        labelled = label_trace(trace, given, launched, refuse_misfit=False)
+        _learn(labelled, list(position), launched)
+        return labelled, list(position)
+
+    if identified.keys() >= set(find_launches(trace).correlation.tolist()):
+        labelled, used = join_with(set(identified.values()))
+    else:
+        labelled, used = join_with(set(captured))
+        found = {used[graph] for graph in labelled.replays.graph.tolist() if graph >= 0}
+        undecided = (labelled.attribution.match == Match.AMBIGUOUS) & (labelled.attribution.graph < 0)
+        if 0 < len(found) < len(used) and not undecided.any():
+            labelled, used = join_with({*found, *identified.values()})
+    if len(labelled.replays) and not used:
         labelled.warnings.append(
-            "Graphs were replayed, but no capture was watched, so their kernels have no labels. "
+            "Graphs were replayed, but no capture was watched for any of them, so their kernels have no labels. "
             "Capture with km.graph(g), or call km.enable() before capturing."
         )
-    _learn(labelled, captured, launched)
     return labelled
 
 
-def _identify(trace: Trace, launches: list[Launch], same_clock: bool) -> list[tuple[int, Captured | None]]:
+def _only(labels: Labels, chosen: list[int]) -> Labels:
+    """Some of the graphs, with the scopes that their nodes lie in."""
+    if len(chosen) == len(labels.graphs):
+        return labels
+    graphs = [labels.graphs[at] for at in chosen]
+    innermost = {node.scope for graph in graphs for node in graph.nodes}
+    kept = sorted({scope for inner in innermost for scope in labels.chain(inner)})
+    number: dict[int | None, int | None] = {None: None, **{old: new for new, old in enumerate(kept)}}
+    return Labels(
+        [replace(labels.scopes[old], parent=number[labels.scopes[old].parent]) for old in kept],
+        [replace(graph, nodes=[replace(node, scope=number[node.scope]) for node in graph.nodes]) for graph in graphs],
+    )
+
+
+def _identify(trace: Trace, launches: list[SeenLaunch], same_clock: bool) -> list[tuple[int, Captured | None]]:
     """Pairs each launch call's correlation with the graph that we saw being launched then."""
     rows = np.flatnonzero((trace.calls.kind == CallKind.GRAPH_LAUNCH) & (trace.calls.duration >= 0))
     base_ns = trace.header.get("baseTimeNanoseconds", 0)
@@ -83,4 +116,4 @@ def _learn(labelled: Labelled, captured: list[Captured], launched: dict[int, int
         if (graph := launched.get(int(gpu.correlation[event]), -1)) >= 0:
             captured[graph].add_executable(int(gpu.graph_id[event]))
     for graph, order in record_orders(labelled).items():
-        captured[graph].graph.record_order = order
+        captured[graph].graph.record_order = labelled.attribution.labels.graphs[graph].record_order = order

@@ -7,13 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernelmark.capture import launches
 from kernelmark.formats.labels.pytorch_annotations import labels_from_annotations
 from kernelmark.match.join import label_trace
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph, Labels, Node
-from kernelmark.runtime.joining import join
-from kernelmark.runtime.torch_traces import read_profiler
+from kernelmark.runtime.torch_traces import join_torch_trace, read_profiler
 
 
 def label_with_mapping(profiler: Any, mapping: Mapping[int, list[Any]], own_exec_ids: set[int]) -> Labelled:
@@ -35,4 +33,4 @@ def label_with_mapping(profiler: Any, mapping: Mapping[int, list[Any]], own_exec
     def relabel_all(labels: Labels) -> Labels:
         return Labels(given.scopes, list(map(relabel, labels.graphs)), given.source)
 
-    return join(trace, launches.under_torch_profiler, same_clock=False, relabel=relabel_all)
+    return join_torch_trace(trace, relabel_all)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
 from kernelmark.adapters import host
-from kernelmark.capture import stack
+from kernelmark.capture.stack import NO_FIELDS, Frame
 from kernelmark.capture.values import plain_fields, plain_text
 from kernelmark.model.errors import KernelmarkError, warn_once
+from kernelmark.runtime.session import session
 
 _Parameters = ParamSpec("_Parameters")
 _Returned = TypeVar("_Returned")
@@ -21,7 +22,7 @@ class Mark:
     """A scope that can be entered any number of times, from any thread."""
 
     __slots__ = ("_fields", "_lane", "_names")
-    _frame: Callable[..., stack.Frame] = stack.Frame
+    _frame: Callable[..., Frame] = Frame
 
     def __init__(self, names: tuple[str, ...], fields: dict[str, Any], lane: str | int | None) -> None:
         self._names = names
@@ -31,19 +32,20 @@ class Mark:
     def __enter__(self) -> None:
         if host.compiling():
             return
+        stack, profilers = session.stack, session.profilers
         if not stack.listeners and host.is_capturing():
             warn_once(
                 "km.mark was used in a capture that nobody watches, so its kernels stay unlabelled. Capture with "
                 "km.graph(g) in place of torch.cuda.graph(g), or call km.enable() before capturing."
             )
         frame = self._frame(stack.current(), self._names, self._fields, self._lane)
-        if host.range_recorders or host.torch_is_profiling():
-            frame.cleanup = host.open_ranges(self._names)
+        if profilers.range_recorders or host.torch_is_profiling():
+            frame.cleanup = profilers.open_ranges(self._names)
         stack.enter(frame, self)
 
     def __exit__(self, *exception: object) -> None:
         if not host.compiling():
-            stack.leave(self)
+            session.stack.leave(self)
 
     def __call__(self, function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
         import inspect
@@ -92,7 +94,7 @@ def _names_in(text: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _plain_mark(name: str) -> Mark:
-    return Mark(_names_in(name), stack.NO_FIELDS, None)
+    return Mark(_names_in(name), NO_FIELDS, None)
 
 
 def checked_lane(lane: Any) -> str | int:

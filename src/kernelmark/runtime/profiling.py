@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from kernelmark.adapters import host
 from kernelmark.api.result import Result
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime.recordings import RECORDERS
+from kernelmark.runtime.session import session
 from kernelmark.runtime.torch_traces import say_warnings
-from kernelmark.runtime.window import Plan, Window
+from kernelmark.runtime.window import Window, WindowPlan
 
 
 class Profile(Result):
     """Records inside its `with` block, and is a `Result` afterwards."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WindowPlan) -> None:
         self._plan = plan
         self._window: Window | None = None
         self._result: Labelled | None = None
@@ -28,7 +28,7 @@ class Profile(Result):
     def __enter__(self) -> Profile:
         if self._window is not None:
             raise KernelmarkError("This profile has been used already. Call km.profile() again for a new one.")
-        self._window = Window(self._plan, self._keep)
+        self._window = Window(session, self._plan, self._keep)
         if self._plan.by_steps:
             self._begin_step()
         return self
@@ -50,7 +50,7 @@ class Profile(Result):
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._close_step = host.open_ranges((f"ProfilerStep#{self._steps}",))
+        self._close_step = session.profilers.open_ranges((f"ProfilerStep#{self._steps}",))
 
     def _end_step(self) -> None:
         close, self._close_step = self._close_step, None
@@ -93,4 +93,4 @@ def profile(
     for name, (value, least) in limits.items():
         if value is not None and (not isinstance(value, int) or value < least):
             raise KernelmarkError(f"{name} is {value!r}. Use a whole number from {least} up.")
-    return Profile(Plan(recorder, skip, replays or steps, steps is not None, max_events))
+    return Profile(WindowPlan(recorder, skip, replays or steps, steps is not None, max_events))

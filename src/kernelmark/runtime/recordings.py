@@ -10,93 +10,110 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kernelmark.adapters import host
-from kernelmark.capture import watcher
-from kernelmark.capture.launches import Launch
+from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.model.errors import KernelmarkError, warn_once
 from kernelmark.model.labelled import Labelled
-from kernelmark.record.other_profilers import BusyError
+from kernelmark.record.other_profilers import BusyError, refuse_if_busy
 from kernelmark.record.recorder import Recorder
 from kernelmark.runtime import torch_traces
 from kernelmark.runtime.joining import join
+from kernelmark.runtime.session import Session
 
 RECORDERS = ("cupti", "torch")
-_TORCH_IS_ACTIVE = "torch.profiler is active. Stop it first, or label its trace with km.export_chrome_trace."
 
 
 class Recording(Protocol):
     def can_stop_here(self) -> bool: ...
 
-    def note(self, launch: Launch) -> None: ...
+    def note(self, launch: SeenLaunch) -> None: ...
 
     def stop(self) -> Labelled: ...
 
 
 class CuptiRecording:
-    def __init__(self, max_events: int, make_way: Callable[[], None]) -> None:
-        """`make_way` must stop this recording. It is called if torch.profiler is about to start."""
-        if host.torch_holds_cupti():
-            raise BusyError(_TORCH_IS_ACTIVE)
-        self._recorder = Recorder(max_events)
-        self._launches: list[Launch] = []
+    def __init__(self, session: Session, max_events: int, on_torch_profiler: Callable[[], None]) -> None:
+        """`on_torch_profiler` must stop this recording. It is called if torch.profiler is about to start."""
+        self._session = session
+        with session.lock:
+            _refuse_if_busy(session)
+            self._recorder = Recorder(max_events)
+            session.recording = self
+        self._launches: list[SeenLaunch] = []
         self._max_events = max_events
         self._distributed = host.distributed_info()
         self._held = contextlib.ExitStack()
-        host.range_recorders.append(self._recorder.add_range)
-        self._held.callback(host.range_recorders.remove, self._recorder.add_range)
+        session.profilers.range_recorders.append(self._recorder.add_range)
+        self._held.callback(session.profilers.range_recorders.remove, self._recorder.add_range)
         if "torch" in sys.modules:
             from kernelmark.adapters.torch import profiler as torch_profiler
 
-            self._held.enter_context(torch_profiler.before_any_start(make_way))
+            self._held.enter_context(torch_profiler.before_any_start(on_torch_profiler))
 
     def can_stop_here(self) -> bool:
         return True
 
-    def note(self, launch: Launch) -> None:
+    def note(self, launch: SeenLaunch) -> None:
         if len(self._launches) < self._max_events:
             self._launches.append(launch)
 
     def stop(self) -> Labelled:
         self._held.close()
-        self._recorder.stop(wait=not watcher.watching and not host.is_capturing())
-        trace = self._recorder.finish()
+        captures = self._session.captures
+        try:
+            self._recorder.stop(wait=not captures.watching and not host.is_capturing())
+            trace = self._recorder.finish()
+        finally:
+            self._session.recording = None
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
-        return join(trace, self._launches, same_clock=True)
+        return join(captures.registry, trace, self._launches, same_clock=True)
 
 
 class TorchRecording:
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
             raise KernelmarkError("Recording with torch.profiler needs PyTorch. Install it, or use the CUPTI recorder.")
-        if host.torch_holds_cupti():
-            raise BusyError(_TORCH_IS_ACTIVE)
-        Recorder.refuse_if_busy()
         from kernelmark.adapters.torch import profiler as torch_profiler
 
-        self._profiler = torch_profiler.start()
+        self._session = session
+        with session.lock:
+            _refuse_if_busy(session)
+            self._profiler = torch_profiler.start()
+            session.recording = self
         self._thread = threading.current_thread()
 
     def can_stop_here(self) -> bool:
         """torch.profiler belongs to its thread, and backward graphs are replayed on another."""
         return threading.current_thread() is self._thread
 
-    def note(self, launch: Launch) -> None:
+    def note(self, launch: SeenLaunch) -> None:
         """Launches under torch.profiler are logged whoever started it."""
 
     def stop(self) -> Labelled:
-        self._profiler.stop()
+        try:
+            self._profiler.stop()
+        finally:
+            self._session.recording = None
         return torch_traces.label_profiler(self._profiler)
 
 
-def start(recorder: str, max_events: int, make_way: Callable[[], None]) -> Recording:
+def _refuse_if_busy(session: Session) -> None:
+    if session.recording is not None:
+        raise BusyError("Another km.profile() is recording. End that one first.")
+    if host.torch_holds_cupti():
+        raise BusyError("torch.profiler is active. Stop it first, or label its trace with km.export_chrome_trace.")
+    refuse_if_busy()
+
+
+def start(session: Session, recorder: str, max_events: int, on_torch_profiler: Callable[[], None]) -> Recording:
     if recorder == "torch":
-        return TorchRecording()
+        return TorchRecording(session)
     try:
-        return CuptiRecording(max_events, make_way)
+        return CuptiRecording(session, max_events, on_torch_profiler)
     except BusyError:
         raise
     except KernelmarkError as error:
         if "torch" not in sys.modules:
             raise
         warn_once(f"{error} Recording with torch.profiler instead.")
-        return TorchRecording()
+        return TorchRecording(session)

@@ -14,13 +14,14 @@ from typing import Any
 
 from kernelmark.adapters import host
 from kernelmark.api.result import Result
-from kernelmark.capture import launches
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.formats.output import StrPath, atomic_output
 from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Labels
 from kernelmark.model.trace import Trace
 from kernelmark.runtime.joining import join
+from kernelmark.runtime.session import session
 from kernelmark.timeline.options import TimelineOptions
 
 
@@ -67,8 +68,13 @@ def read_profiler(profiler: Any) -> Trace:
     return trace
 
 
+def join_torch_trace(trace: Trace, relabel: Callable[[Labels], Labels] | None = None) -> Labelled:
+    launches = session.profilers.launches_under_torch
+    return join(session.captures.registry, trace, launches, same_clock=False, relabel=relabel)
+
+
 def label_profiler(profiler: Any) -> Labelled:
-    return join(read_profiler(profiler), launches.under_torch_profiler, same_clock=False)
+    return join_torch_trace(read_profiler(profiler))
 
 
 def say_warnings(labelled: Labelled) -> None:

@@ -8,20 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelmark.adapters.imports import when_imported
-from kernelmark.capture import launches, registry
-from kernelmark.capture.launches import Launch
+from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime import recordings
 from kernelmark.runtime.recordings import Recording
+from kernelmark.runtime.session import Session
 
-_REHEARSED_REPLAYS = 100
+_RECORDED_WARM_UP_REPLAYS = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class WindowPlan:
     recorder: str = "cupti"
     skip: int = 0
     count: int | None = None
@@ -37,7 +37,8 @@ class Plan:
 class Window:
     """Open from creation until `close`. A failure warns, is kept in `failure`, and never reaches the job."""
 
-    def __init__(self, plan: Plan, on_result: Callable[[Labelled], None]) -> None:
+    def __init__(self, session: Session, plan: WindowPlan, on_result: Callable[[Labelled], None]) -> None:
+        self._session = session
         self._plan = plan
         self._on_result = on_result
         self._lock = threading.RLock()
@@ -45,34 +46,32 @@ class Window:
         self._first_thread: threading.Thread | None = None
         self._recording: Recording | None = None
         self._stop_at: int | None = None
-        self._rehearsal: Recording | None = None
-        self._rehearsed: Labelled | None = None
-        self._rehearsed_replays = 0
+        self._warm_up: Recording | None = None
+        self._warm_up_result: Labelled | None = None
+        self._warm_up_replays = 0
         self.closed = False
         self.failure: Exception | None = None
         self._held = contextlib.ExitStack()
         self._held.callback(when_imported("torch", self._hook_torch))
-        launches.observers.append(self)
-        self._held.callback(launches.observers.remove, self)
+        session.profilers.observers.append(self)
+        self._held.callback(session.profilers.observers.remove, self)
         if not plan.skip and not plan.from_first_replay:
             self._guarded(self._start)
 
     def _hook_torch(self) -> None:
-        from kernelmark.adapters.torch import graphs as torch_graphs
-
-        self._held.callback(torch_graphs.replay_hooks.hold())
+        self._held.callback(self._session.torch.graphs.replay_hooks.hold())
 
     def before_replay(self) -> None:
         if self._recording is None:
             self._guarded(self._before_replay)
 
-    def after_replay(self, launch: Launch) -> None:
-        if (recording := self._recording or self._rehearsal) is not None:
+    def after_replay(self, launch: SeenLaunch) -> None:
+        if (recording := self._recording or self._warm_up) is not None:
             recording.note(launch)
-        if self._rehearsal is not None:
-            self._rehearsed_replays += 1
-            if self._rehearsed_replays >= max(self._plan.count or 0, _REHEARSED_REPLAYS):
-                self._guarded(self._end_rehearsal)
+        if self._warm_up is not None:
+            self._warm_up_replays += 1
+            if self._warm_up_replays >= max(self._plan.count or 0, _RECORDED_WARM_UP_REPLAYS):
+                self._guarded(self._stop_warm_up)
         if not self._plan.by_steps:
             self._advance()
 
@@ -92,26 +91,30 @@ class Window:
         first, here = self._first_thread is None, threading.current_thread()
         self._first_thread = self._first_thread or here
         if self._seen < self._plan.skip:
-            if first and (self._plan.keep_skipped or (self._plan.recorder == "torch" and _order_is_wanted())):
+            if first and (
+                self._plan.keep_skipped or (self._plan.recorder == "torch" and _order_is_wanted(self._session))
+            ):
                 # Seen once with ids, a graph's twin branches come out exact in torch.profiler's trace too.
                 with contextlib.suppress(KernelmarkError):
-                    self._rehearsal = recordings.CuptiRecording(self._plan.max_events, self._end_rehearsal)
+                    self._warm_up = recordings.CuptiRecording(self._session, self._plan.max_events, self._stop_warm_up)
         elif self._plan.recorder != "torch" or here is self._first_thread:
             self._start()
 
     def _start(self) -> None:
         if self._recording is None:
-            self._end_rehearsal()
-            self._rehearsed = None
+            self._stop_warm_up()
+            self._warm_up_result = None
             self._stop_at = None if self._plan.count is None else self._seen + self._plan.count
-            self._recording = recordings.start(self._plan.recorder, self._plan.max_events, self._make_way)
+            self._recording = recordings.start(
+                self._session, self._plan.recorder, self._plan.max_events, self._on_torch_profiler
+            )
 
-    def _end_rehearsal(self) -> None:
-        rehearsal, self._rehearsal = self._rehearsal, None
-        if rehearsal is not None:
-            self._rehearsed = rehearsal.stop()
+    def _stop_warm_up(self) -> None:
+        warm_up, self._warm_up = self._warm_up, None
+        if warm_up is not None:
+            self._warm_up_result = warm_up.stop()
 
-    def _make_way(self) -> None:
+    def _on_torch_profiler(self) -> None:
         warn_once("torch.profiler is starting, and only one profiler can run at a time, so this profile ends here.")
         self.close()
 
@@ -132,15 +135,15 @@ class Window:
     def _finish(self) -> None:
         self.closed = True
         self._held.close()
-        self._end_rehearsal()
+        self._stop_warm_up()
         recording, self._recording = self._recording, None
         if recording is not None:
             self._on_result(recording.stop())
-        elif self._rehearsed is not None and self._plan.keep_skipped:
-            self._rehearsed.warnings.append(
+        elif self._warm_up_result is not None and self._plan.keep_skipped:
+            self._warm_up_result.warnings.append(
                 f"The program ended during the {self._plan.skip:,} warm-up replays, so these are its first replays."
             )
-            self._on_result(self._rehearsed)
+            self._on_result(self._warm_up_result)
         else:
             unit = "steps" if self._plan.by_steps else "replays"
             self.failure = KernelmarkError(
@@ -149,9 +152,9 @@ class Window:
             )
 
 
-def _order_is_wanted() -> bool:
+def _order_is_wanted(session: Session) -> bool:
     """Whether some graph branches and has no record order yet. In a chain the order is known."""
-    graphs = (entry.graph for entry in registry.captured() if entry.graph.record_order is None)
+    graphs = (entry.graph for entry in session.captures.registry.captured() if entry.graph.record_order is None)
     return not all(map(_is_chain, graphs))
 
 

@@ -9,12 +9,11 @@ from threading import get_ident
 from typing import Any
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches, SharedPatches
-from kernelmark.adapters.torch import forward_log, private
+from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import ops as torch_ops
-from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward
-from kernelmark.capture import stack
-from kernelmark.capture.stack import Frame
+from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward, ForwardLog
+from kernelmark.capture.stack import Frame, ScopeStack, StandIn, common_frame, mover
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_on_failure
 
@@ -22,8 +21,6 @@ AutogradNode = Any
 _TAG = "kernelmark"
 _PHASE = {fields.PHASE: fields.BACKWARD}
 _FROM_BACKWARD_CALL = ("options", "namer")
-_tagged_any = False
-"""Asking a node for its metadata allocates some, so until then we do not."""
 
 
 class Mirror:
@@ -40,7 +37,7 @@ class Mirror:
         self._root = Frame(None, (), merged | _PHASE, lane)
         self._unscoped = Frame(around, (), _PHASE)
         self._root.thread = self._unscoped.thread = thread
-        self._move = stack.mover(self._root)
+        self._move = mover(self._root)
         self._handed = {key: around.inherited.get(key) for key in _FROM_BACKWARD_CALL}
         self._twins: dict[Frame | None, Frame] = {None: self._unscoped}
         self._shared: dict[Frame | None, Frame] = {}
@@ -76,12 +73,14 @@ class _Worker:
 class _Pass:
     """One call of `backward` or `grad`. It hooks every node before, and unhooks it after."""
 
-    def __init__(self, around: Frame, creates_graph: bool) -> None:
+    def __init__(self, hooks: BackwardHooks, around: Frame, creates_graph: bool) -> None:
+        self._hooks = hooks
+        self._stack = hooks.stack
         self._around = around
         self._options = options_of(around)
         self._creates_graph = creates_graph
         self._caller = get_ident()
-        self._lent_by_outer_pass = stack.lent.get(self._caller)
+        self._lent_by_outer_pass = self._stack.lent.get(self._caller)
         self._workers: dict[int, _Worker] = {}
         self._forward: dict[AutogradNode, Forward] = {}
         self._parameters: dict[AutogradNode, list[Frame | None]] = {}
@@ -89,13 +88,15 @@ class _Pass:
         self._handles: list[Any] = []
 
     def hook(self, roots: Iterable[AutogradNode]) -> None:
-        forward_log.note(self._around)
+        self._hooks.forward_log.note(self._around)
         known, parameters, handles, after = self._forward, self._parameters, self._handles, self._after
         pending = [node for node in roots if node is not None]
         while pending:
             if (node := pending.pop()) in known:
                 continue
-            origin, source = known[node] = (_tagged_any and node.metadata.get(_TAG)) or forward_log.find(node)
+            origin, source = known[node] = (
+                self._hooks.tagged_any and node.metadata.get(_TAG)
+            ) or self._hooks.forward_log.find(node)
             for following, _ in node.next_functions:
                 if hasattr(following, "variable"):
                     parameters.setdefault(following, []).append(origin)
@@ -105,11 +106,11 @@ class _Pass:
             handles += node.register_prehook(partial(self._before, origin, name, source)), node.register_hook(after)
         # Accumulating into a parameter has no forward op: it belongs to whatever used the parameter.
         for node, users in parameters.items():
-            before = partial(self._before, stack.common_frame(users), None, None)
+            before = partial(self._before, common_frame(users), None, None)
             handles += node.register_prehook(before), node.register_hook(after)
         outside = self._new_worker().mirror.of(None)
-        stack.enter(stack.StandIn(outside), self)
-        stack.lend(outside)
+        self._stack.enter(StandIn(outside), self)
+        self._stack.lend(outside)
 
     def _before(self, origin: Frame | None, name: str | None, source: str | None, gradients: object) -> None:
         """`name` is None for a parameter's node."""
@@ -117,23 +118,23 @@ class _Pass:
         mirror = worker.mirror
         if worker.gap is not None:
             last = worker.last_origin
-            worker.gap.settle_under(mirror.shared(last if last is origin else stack.common_frame((last, origin))))
+            worker.gap.settle_under(mirror.shared(last if last is origin else common_frame((last, origin))))
         worker.gap, worker.last_origin = None, origin
         frame = mirror.shared(origin) if name is None else mirror.of(origin)
         # Autograd restores the thread's dispatch modes before each node, so stopping ours lasts for one node.
-        if name and torch_ops.is_mode_sensitive(name) and torch_ops.stop():
+        if name and torch_ops.is_mode_sensitive(name) and self._hooks.ops.stop():
             frame = Frame(frame, (), {fields.OP: name})
-        stack.lend(Frame(frame).hand_down(source=source) if source else frame)
+        self._stack.lend(Frame(frame).hand_down(source=source) if source else frame)
 
     def _after(self, produced: Iterable[Any], gradients: object) -> None:
         if self._options.ops:
-            torch_ops.stop()
+            self._hooks.ops.stop()
         # What runs next is this node's summing or the next node's tensor hooks: `_before` settles its scope.
         worker = self._workers[get_ident()]
         worker.gap = Frame(worker.mirror.shared(None))
-        stack.lend(worker.gap)
+        self._stack.lend(worker.gap)
         if self._creates_graph:
-            self._tag_new(produced, forward_log.find)
+            self._tag_new(produced, self._hooks.forward_log.find)
 
     def _new_worker(self) -> _Worker:
         ident = get_ident()
@@ -144,8 +145,7 @@ class _Pass:
 
     def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
         """Nodes made by this pass bear its thread's numbers, which a later pass could not tell from the caller's."""
-        global _tagged_any
-        _tagged_any = True
+        self._hooks.tagged_any = True
         pending = [getattr(tensor, "grad_fn", None) for tensor in tensors]
         while pending:
             node = pending.pop()
@@ -159,12 +159,12 @@ class _Pass:
             handle.remove()
         if self._caller in self._workers:
             # A scope that a node left open goes on, but no longer as part of that node.
-            stack.lend(self._around)
+            self._stack.lend(self._around)
         for ident in self._workers:
-            stack.lent.pop(ident, None)
+            self._stack.lent.pop(ident, None)
         if self._lent_by_outer_pass is not None:
-            stack.lent[self._caller] = self._lent_by_outer_pass
-        stack.leave(self)
+            self._stack.lent[self._caller] = self._lent_by_outer_pass
+        self._stack.leave(self)
         if self._creates_graph:
             leaves = [node.variable.grad for node in self._parameters]
             self._tag_new([*leaves, *(result if isinstance(result, tuple) else ())], lambda node: UNKNOWN)
@@ -180,58 +180,60 @@ class _NoMirror(Mirror):
         return Frame(self._around)
 
 
-def under_running_node(base: Frame) -> Frame:
-    """For a capture that begins inside a backward node, as those of `reduce-overhead` do."""
-    running_node = private.RUNNING_NODE.get()
-    node = running_node and running_node()
-    return base if node is None else Frame(Mirror(base, base.thread).of(forward_log.find(node)[0]))
+class BackwardHooks:
+    def __init__(self, stack: ScopeStack, forward_log: ForwardLog, ops: torch_ops.OpLabels) -> None:
+        self.stack = stack
+        self.forward_log = forward_log
+        self.ops = ops
+        self.tagged_any = False
+        """Asking a node for its metadata allocates some, so until one has a tag we do not."""
 
+    def under_running_node(self, base: Frame) -> Frame:
+        """For a capture that begins inside a backward node, as those of `reduce-overhead` do."""
+        running_node = private.RUNNING_NODE.get()
+        node = running_node and running_node()
+        return base if node is None else Frame(Mirror(base, base.thread).of(self.forward_log.find(node)[0]))
 
-def _hooked(run: Function) -> Function:
-    def run_hooked(outputs: Any, *args: Any, **kwargs: Any) -> object:
-        around = stack.current()
-        if around is None or not (options_of(around).backward or options_of(around).ops):
-            return run(outputs, *args, **kwargs)
-        one_pass, result = _Pass(around, creates_graph=bool(args[2:3] and args[2])), None
-        try:
-            with warn_on_failure("Labelling a backward pass"):
-                one_pass.hook(getattr(output, "node", None) or output.grad_fn for output in outputs)
-            result = run(outputs, *args, **kwargs)
-        finally:
-            with warn_on_failure("Labelling a backward pass"):
-                one_pass.unhook(result)
-        return result
-
-    return private.untraced(run_hooked)
-
-
-def _anchoring(initialise: Function) -> Function:
-    """Checkpointing recomputes a whole region inside one node's backward, but its scopes belong where they were."""
-
-    def initialise_anchored(checkpoint: object, recompute: Function, *args: object, **kwargs: object) -> None:
-        forward = stack.current()
-
-        def recompute_in_place(*inputs: object, **named: object) -> object:
-            now = stack.current()
-            if now is None or "backward_of" not in now.inherited:
-                return recompute(*inputs, **named)
-            frame = Mirror(now.inherited["backward_of"][1], now.thread).of(forward)
-            stack.enter(frame, frame)
+    def _hooked(self, run: Function) -> Function:
+        def run_hooked(outputs: Any, *args: Any, **kwargs: Any) -> object:
+            around = self.stack.current()
+            if around is None or not (options_of(around).backward or options_of(around).ops):
+                return run(outputs, *args, **kwargs)
+            one_pass, result = _Pass(self, around, creates_graph=bool(args[2:3] and args[2])), None
             try:
-                return recompute(*inputs, **named)
+                with warn_on_failure("Labelling a backward pass"):
+                    one_pass.hook(getattr(output, "node", None) or output.grad_fn for output in outputs)
+                result = run(outputs, *args, **kwargs)
             finally:
-                stack.leave(frame)
+                with warn_on_failure("Labelling a backward pass"):
+                    one_pass.unhook(result)
+            return result
 
-        watched = options_of(forward).backward
-        initialise(checkpoint, recompute_in_place if watched else recompute, *args, **kwargs)
+        return private.untraced(run_hooked)
 
-    return private.untraced(initialise_anchored)
+    def _anchoring(self, initialise: Function) -> Function:
+        """Checkpointing recomputes a whole region inside one node's backward, but its scopes belong where they were."""
 
+        def initialise_anchored(checkpoint: object, recompute: Function, *args: object, **kwargs: object) -> None:
+            forward = self.stack.current()
 
-def _install(patches: Patches) -> None:
-    patches.callback(forward_log.hooks.hold())
-    private.RUN_BACKWARD.wrap(patches, _hooked)
-    private.CHECKPOINT.wrap(patches, _anchoring)
+            def recompute_in_place(*inputs: object, **named: object) -> object:
+                now = self.stack.current()
+                if now is None or "backward_of" not in now.inherited:
+                    return recompute(*inputs, **named)
+                frame = Mirror(now.inherited["backward_of"][1], now.thread).of(forward)
+                self.stack.enter(frame, frame)
+                try:
+                    return recompute(*inputs, **named)
+                finally:
+                    self.stack.leave(frame)
 
+            watched = options_of(forward).backward
+            initialise(checkpoint, recompute_in_place if watched else recompute, *args, **kwargs)
 
-hooks = SharedPatches(_install)
+        return private.untraced(initialise_anchored)
+
+    def install(self, patches: Patches) -> None:
+        patches.callback(self.stack.listen(self.forward_log.note))
+        private.RUN_BACKWARD.wrap(patches, self._hooked)
+        private.CHECKPOINT.wrap(patches, self._anchoring)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from kernelmark.adapters.options import Options
+from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import backward as torch_backward
 from kernelmark.adapters.torch import collectives as torch_collectives
@@ -16,12 +17,14 @@ from kernelmark.adapters.torch import modules as torch_modules
 from kernelmark.adapters.torch import ops as torch_ops
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch import ranges as torch_ranges
-from kernelmark.capture import stack, watcher
-from kernelmark.capture.stack import Frame
+from kernelmark.adapters.torch.forward_log import ForwardLog
+from kernelmark.capture.registry import Draft
+from kernelmark.capture.stack import Frame, ScopeStack
+from kernelmark.capture.watcher import Captures, Watcher
 from kernelmark.model.errors import warn_on_failure
 
 
-def _announcing(change_streams: Function) -> Function:
+def _announcing(stack: ScopeStack, change_streams: Function) -> Function:
     def change_and_announce(*args: object, **kwargs: object) -> object:
         result = change_streams(*args, **kwargs)
         stack.announce()
@@ -30,62 +33,78 @@ def _announcing(change_streams: Function) -> Function:
     return private.untraced(change_and_announce)
 
 
-def _forking(wait: Function) -> Function:
+def _forking(captures: Captures, wait: Function) -> Function:
     def wait_and_count(*args: object, **kwargs: object) -> object:
         # Before the wait too: afterwards the stream's tips include nodes of the other stream.
-        watcher.expect_branches()
-        stack.announce()
+        captures.expect_branches()
+        captures.stack.announce()
         result = wait(*args, **kwargs)
-        stack.announce()
+        captures.stack.announce()
         return result
 
     return private.untraced(wait_and_count)
 
 
-def _install_stream_hooks(patches: Patches) -> None:
-    private.SET_STREAM.wrap(patches, _announcing)
-    patches.wrap(torch.cuda.Event, "wait", _forking)
+def _install_stream_hooks(captures: Captures, patches: Patches) -> None:
+    private.SET_STREAM.wrap(patches, partial(_announcing, captures.stack))
+    patches.wrap(torch.cuda.Event, "wait", partial(_forking, captures))
 
 
-_stream_hooks = SharedPatches(_install_stream_hooks)
+class LabelHooks:
+    """The hooks that make scopes. Captures on several threads share them."""
+
+    def __init__(self, captures: Captures) -> None:
+        self.captures = captures
+        stack = captures.stack
+        self.forward_log = ForwardLog()
+        self.ops = torch_ops.OpLabels(stack, self.forward_log)
+        self.autograd = torch_backward.BackwardHooks(stack, self.forward_log, self.ops)
+        self.backward = SharedPatches(self.autograd.install)
+        self.streams = SharedPatches(partial(_install_stream_hooks, captures))
+        self.collectives = SharedPatches(partial(torch_collectives.install, captures))
+        self.modules = SharedPatches(partial(torch_modules.install, stack))
+        self.ranges = SharedPatches(partial(torch_ranges.install, stack))
+        hidden_from_compiler = self.modules.paused, self.ranges.paused, self.ops.paused
+        self.compiled = SharedPatches(partial(torch_compiled.install, stack, self.forward_log, hidden_from_compiler))
 
 
 class TorchCapture:
     """Create it just after the capture has begun, on the capturing thread."""
 
-    def __init__(self, options: Options, name: str | None) -> None:
+    def __init__(self, hooks: LabelHooks, options: LabelOptions, name: str | None) -> None:
+        stack = hooks.captures.stack
         automatic = options.modules or options.ops
         if automatic and torch_compiled.compiler_is_loaded() and not private.AROUND_COMPILED_CALL.get():
             options, automatic = options._replace(modules=False, ops=False), False
         with contextlib.ExitStack() as held:
             current_stream = private.current_stream_getter()
-            held.callback(_stream_hooks.hold())
+            held.callback(hooks.streams.hold())
             if options.backward or options.ops:
-                held.callback(torch_backward.hooks.hold())
+                held.callback(hooks.backward.hold())
             if options.collectives and torch_collectives.in_use():
                 with warn_on_failure("Labelling collectives"):
-                    held.callback(torch_collectives.hooks.hold())
+                    held.callback(hooks.collectives.hold())
             if automatic and torch_compiled.compiler_is_loaded():
-                held.callback(torch_compiled.hooks.hold())
+                held.callback(hooks.compiled.hold())
             namer = torch_modules.Namer()
             held.callback(namer.forget)
-            stack.enter(self._base_frame(options, namer), self)
+            stack.enter(self._base_frame(hooks, options, namer), self)
             held.callback(stack.leave, self)
             if options.modules:
-                held.callback(torch_ranges.close_leftovers)
-                held.callback(torch_modules.hooks.hold())
-                held.callback(torch_ranges.hooks.hold())
+                held.callback(torch_ranges.close_leftovers, stack)
+                held.callback(hooks.modules.hold())
+                held.callback(hooks.ranges.hold())
             if options.ops:
-                torch_ops.start()
-                held.callback(torch_ops.stop)
-            self._watcher = watcher.Watcher(current_stream(), name, current_stream, sees_forks=True)
+                hooks.ops.start()
+                held.callback(hooks.ops.stop)
+            self._watcher = Watcher(hooks.captures, current_stream(), name, current_stream, sees_forks=True)
             held.callback(self._watcher.abandon)
             self._held = held.pop_all()
 
     @staticmethod
-    def _base_frame(options: Options, namer: torch_modules.Namer) -> Frame:
-        base = Frame(stack.current()).hand_down(options=options, namer=namer)
-        inner = torch_backward.under_running_node(base) if options.backward else base
+    def _base_frame(hooks: LabelHooks, options: LabelOptions, namer: torch_modules.Namer) -> Frame:
+        base = Frame(hooks.captures.stack.current()).hand_down(options=options, namer=namer)
+        inner = hooks.autograd.under_running_node(base) if options.backward else base
         if options.modules and inner is base:
             inner = namer.enter_running(base)
         return inner
@@ -96,6 +115,6 @@ class TorchCapture:
     def abandon(self) -> None:
         self._held.close()
 
-    def finish(self) -> watcher.Draft | None:
+    def finish(self) -> Draft | None:
         with self._held:
             return self._watcher.finish()

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import private
-from kernelmark.capture import stack, watcher
+from kernelmark.capture.stack import Frame
+from kernelmark.capture.watcher import Captures
 from kernelmark.model.errors import warn_on_failure
 from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
 from kernelmark.model.labels import Fields
@@ -56,7 +57,7 @@ _KINETO_DTYPES = {
 _KEY = "BackendSelect"
 """Every op passes this dispatch key, in inference mode too, and `c10d` has nothing on it."""
 
-_coalescing: dict[str, list[Fields]] = {}
+_Coalescing = dict[str, list[Fields]]
 """By group name, the calls that wait to be launched as one kernel."""
 
 
@@ -97,17 +98,18 @@ def _describe(op_name: str, given: dict[str, Any]) -> Fields:
 
 
 @contextlib.contextmanager
-def _labelled(described: Fields | None) -> Iterator[None]:
+def _labelled(captures: Captures, described: Fields | None) -> Iterator[None]:
+    stack = captures.stack
     parent = stack.current()
     if described is None or parent is None:
         yield
         return
     # The backend launches on a stream of its own.
-    watcher.expect_branches()
+    captures.expect_branches()
     name, description = described["Process Group Name"], described["Process Group Description"]
     lane = f"process group {name}" + ("" if description in ("", "undefined") else f" ({description})")
     chosen = next((frame for frame in reversed(parent.lineage()) if frame.names or frame.lane is not None), None)
-    frame = stack.Frame(parent, (), described, lane if chosen is None or chosen.lane is None else None)
+    frame = Frame(parent, (), described, lane if chosen is None or chosen.lane is None else None)
     stack.enter(frame, frame)
     try:
         yield
@@ -115,34 +117,34 @@ def _labelled(described: Fields | None) -> Iterator[None]:
         stack.leave(frame)
 
 
-def _kernel(op_name: str, later_keys: Any) -> Function:
+def _kernel(captures: Captures, coalescing: _Coalescing, op_name: str, later_keys: Any) -> Function:
     op = getattr(torch.ops.c10d, op_name).default
     parameters = [argument.name for argument in private.schema_of(op).arguments]
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> object:
         described = None
-        if options_of(stack.current()).collectives:
+        if options_of(captures.stack.current()).collectives:
             with warn_on_failure("Describing a collective"):
                 described = _describe(op_name, dict(zip(parameters, args, strict=False)) | kwargs)
-                _coalescing.get(described["Process Group Name"], []).append(described)
-        with _labelled(described):
+                coalescing.get(described["Process Group Name"], []).append(described)
+        with _labelled(captures, described):
             return op.redispatch(keys & later_keys, *args, **kwargs)
 
     return private.untraced(run)
 
 
-def _starting(start: Function) -> Function:
+def _starting(coalescing: _Coalescing, start: Function) -> Function:
     def start_coalescing(group: Any, *args: object, **kwargs: object) -> object:
-        _coalescing[group.group_name] = []
+        coalescing[group.group_name] = []
         return start(group, *args, **kwargs)
 
     return private.untraced(start_coalescing)
 
 
-def _ending(end: Function) -> Function:
+def _ending(captures: Captures, coalescing: _Coalescing, end: Function) -> Function:
     def end_coalescing(group: Any, *args: object, **kwargs: object) -> object:
-        calls = _coalescing.pop(group.group_name, None)
-        with _labelled(functools.reduce(_together, calls) if calls else None):
+        calls = coalescing.pop(group.group_name, None)
+        with _labelled(captures, functools.reduce(_together, calls) if calls else None):
             return end(group, *args, **kwargs)
 
     return private.untraced(end_coalescing)
@@ -156,7 +158,7 @@ def _together(one: Fields, other: Fields) -> Fields:
     return {COLLECTIVE: "coalesced"} | merged
 
 
-def _install(patches: Patches) -> None:
+def install(captures: Captures, patches: Patches) -> None:
     apis = private.ALL_OP_NAMES, private.KEYS_AFTER, private.DISPATCH_KEYS, private.DESTROY_LIBRARY
     found = [api.get() for api in apis]
     if not all(found):
@@ -164,15 +166,13 @@ def _install(patches: Patches) -> None:
     all_op_names, keys_after, keys, destroy = found
     present, library = set(all_op_names()), torch.library.Library("c10d", "IMPL")
     patches.callback(destroy, library)
-    patches.callback(_coalescing.clear)
+    coalescing: _Coalescing = {}
+    later_keys = keys_after(getattr(keys, _KEY))
     for op_name in _KINETO_NAMES:
         if f"c10d::{op_name}" in present:
-            library.impl(op_name, _kernel(op_name, keys_after(getattr(keys, _KEY))), _KEY, with_keyset=True)
-    private.START_COALESCING.wrap(patches, _starting)
-    private.END_COALESCING.wrap(patches, _ending)
-
-
-hooks = SharedPatches(_install)
+            library.impl(op_name, _kernel(captures, coalescing, op_name, later_keys), _KEY, with_keyset=True)
+    private.START_COALESCING.wrap(patches, functools.partial(_starting, coalescing))
+    private.END_COALESCING.wrap(patches, functools.partial(_ending, captures, coalescing))
 
 
 def in_use() -> bool:

@@ -7,29 +7,27 @@ import functools
 import json
 import re
 import sys
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches, SharedPatches
-from kernelmark.adapters.torch import forward_log, private
+from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import modules as torch_modules
-from kernelmark.adapters.torch import ops as torch_ops
-from kernelmark.adapters.torch import ranges as torch_ranges
+from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.forward_log import ForwardLog
 from kernelmark.adapters.torch.inductor_codegen import ModuleChain
 from kernelmark.adapters.torch.modules import Namer, Place, place_of
-from kernelmark.capture import stack
-from kernelmark.capture.stack import Frame
+from kernelmark.capture.stack import Frame, ScopeStack, common_frame
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_on_failure, warn_once
 from kernelmark.model.labels import Fields
-
-_calls_with_provenance = 0
 
 
 class _Call:
     """One run of a generated function. The lines that `inductor_codegen` wrote into it call these methods."""
 
-    def __init__(self, parent: Frame, makes_node: bool) -> None:
+    def __init__(self, stack: ScopeStack, forward_log: ForwardLog, parent: Frame, makes_node: bool) -> None:
+        self._stack = stack
         self._options = options_of(parent)
         self._namer: Namer = parent.inherited["namer"]
         in_backward = "backward_of" in parent.inherited
@@ -43,11 +41,11 @@ class _Call:
         with warn_on_failure("Labelling a compiled kernel"):
             chains, ops = json.loads(provenance)
             owners = [self._frame_of(tuple(map(tuple, chain))) for chain in chains if self._options.modules]
-            frame = Frame(stack.common_frame(owners) or self._base, (), self._fields(owners, ops))
-        stack.replace(self, frame)
+            frame = Frame(common_frame(owners) or self._base, (), self._fields(owners, ops))
+        self._stack.replace(self, frame)
 
     def end(self) -> None:
-        stack.leave(self)
+        self._stack.leave(self)
 
     def _fields(self, owners: list[Frame], ops: list[str]) -> Fields:
         found: Fields = {}
@@ -111,19 +109,26 @@ def _parse(expression: str) -> tuple[str, tuple[str, ...]]:
     return variable, tuple(word for word in path if word not in ("_modules", "_orig_mod"))
 
 
-def begin_call(makes_node: bool) -> _Call | None:
-    global _calls_with_provenance
-    if not stack.listeners or (parent := stack.current()) is None:
-        return None
-    if options_of(parent).modules or options_of(parent).ops:
-        _calls_with_provenance += 1
-        with warn_on_failure("Labelling a compiled function"):
-            return _Call(parent, makes_node)
-    return None
-
-
-def _install(patches: Patches) -> None:
+def install(
+    stack: ScopeStack,
+    forward_log: ForwardLog,
+    paused_hooks: Iterable[Callable[[], contextlib.AbstractContextManager[None]]],
+    patches: Patches,
+) -> None:
     open_calls: dict[FrameType, tuple[contextlib.ExitStack, int]] = {}
+    calls_with_provenance = 0
+
+    def begin_call(makes_node: bool) -> _Call | None:
+        nonlocal calls_with_provenance
+        if (parent := stack.current()) is not None and (options_of(parent).modules or options_of(parent).ops):
+            calls_with_provenance += 1
+            with warn_on_failure("Labelling a compiled function"):
+                return _Call(stack, forward_log, parent, makes_node)
+        return None
+
+    # Generated code looks this name up at each call, and does nothing while it is absent.
+    globals()["begin_call"] = begin_call
+    patches.callback(globals().pop, "begin_call")
 
     # The compiler's wrapper calls this function on its way in and on its way out, both times with tracing off.
     def pausing(set_flag: Function) -> Function:
@@ -132,13 +137,13 @@ def _install(patches: Patches) -> None:
             if wrapper in open_calls:
                 pauses, calls_before = open_calls.pop(wrapper)
                 pauses.close()
-                if calls_before == _calls_with_provenance and options_of(stack.current()).modules:
+                if calls_before == calls_with_provenance and options_of(stack.current()).modules:
                     _warn_without_provenance()
             elif wrapper.f_code.co_name in ("compile_wrapper", "_fn"):
                 pauses = contextlib.ExitStack()
-                for pause in torch_modules.hooks.paused(), torch_ranges.hooks.paused(), torch_ops.paused():
-                    pauses.enter_context(pause)
-                open_calls[wrapper] = pauses, _calls_with_provenance
+                for pause in paused_hooks:
+                    pauses.enter_context(pause())
+                open_calls[wrapper] = pauses, calls_with_provenance
             return set_flag(value)
 
         return set_flag_and_pause
@@ -156,9 +161,6 @@ def _warn_without_provenance() -> None:
         "a compiled function in this capture carries no provenance, so its kernels get only the scope around it. "
         "Use the Inductor backend, and call km.enable(modules=True) before the function's first call."
     )
-
-
-hooks = SharedPatches(_install)
 
 
 def compiler_is_loaded() -> bool:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from bisect import bisect_right
 from collections.abc import Callable
 
-from kernelmark.adapters.patches import Patches, SharedPatches
 from kernelmark.adapters.torch import private
-from kernelmark.capture import stack
 from kernelmark.capture.stack import Frame
 
 Forward = tuple[Frame | None, str | None]
@@ -18,7 +15,7 @@ Forward = tuple[Frame | None, str | None]
 UNKNOWN: Forward = None, None
 
 
-class _Log:
+class _ThreadLog:
     def __init__(self) -> None:
         self.numbers = [-1]
         """From each of these sequence numbers on, nodes were made under the frame at the same index."""
@@ -38,56 +35,51 @@ class _Log:
         return frame if frame is not None and "options" in frame.inherited else None
 
 
-_logs: list[_Log] = []
+class ForwardLog:
+    """It outlives a capture, because the backward pass may be captured in a later one."""
 
+    def __init__(self) -> None:
+        self.clear()
 
-class _ThreadState(threading.local):
-    @functools.cached_property
-    def log(self) -> _Log:
-        _logs.append(log := _Log())
+    def clear(self) -> None:
+        self._logs: list[_ThreadLog] = []
+        self._thread = threading.local()
+
+    def _own(self) -> _ThreadLog:
+        log: _ThreadLog | None = getattr(self._thread, "log", None)
+        if log is None:
+            log = self._thread.log = _ThreadLog()
+            self._logs.append(log)
         return log
 
+    def note(self, frame: Frame | None) -> None:
+        log = self._own()
+        if (number := log.next_number()) == log.numbers[-1]:
+            log.frames[-1] = frame
+        else:
+            log.numbers.append(number)
+            log.frames.append(frame)
 
-_thread = _ThreadState()
+    def note_source(self, source: str) -> None:
+        """For the node that autograd has just made for the op now running, if it made one."""
+        log = self._own()
+        number = log.next_number()
+        if number != log.number_at_last_op:
+            log.number_at_last_op = number
+            log.sources[number - 1] = source
 
+    def claim_newest(self, frame: Frame) -> None:
+        """For a compiled function's node, which exists before we learn which modules are around it."""
+        log = self._own()
+        log.claims[log.next_number() - 1] = frame
 
-def note(frame: Frame | None) -> None:
-    log = _thread.log
-    if (number := log.next_number()) == log.numbers[-1]:
-        log.frames[-1] = frame
-    else:
-        log.numbers.append(number)
-        log.frames.append(frame)
-
-
-def note_source(source: str) -> None:
-    """For the node that autograd has just made for the op now running, if it made one."""
-    log = _thread.log
-    number = log.next_number()
-    if number != log.number_at_last_op:
-        log.number_at_last_op = number
-        log.sources[number - 1] = source
-
-
-def claim_newest(frame: Frame) -> None:
-    """For a compiled function's node, which exists before we learn which modules are around it."""
-    _thread.log.claims[_thread.log.next_number() - 1] = frame
-
-
-def find(node: object) -> Forward:
-    """A node does not say which thread made it: take this one's answer, else that of the only other that has one."""
-    number = private.sequence_number_of(node)
-    log = _thread.log
-    if (frame := log.find(number)) is None:
-        others = [(other, found) for other in _logs if (found := other.find(number)) is not None]
-        if len(others) != 1 or number < log.next_number():
-            return UNKNOWN
-        log, frame = others[0]
-    return frame, log.sources.get(number)
-
-
-def _install(patches: Patches) -> None:
-    patches.callback(stack.listen(note))
-
-
-hooks = SharedPatches(_install)
+    def find(self, node: object) -> Forward:
+        """A node does not say which thread made it: take this one's answer, else that of the only other with one."""
+        number = private.sequence_number_of(node)
+        log = self._own()
+        if (frame := log.find(number)) is None:
+            others = [(other, found) for other in self._logs if (found := other.find(number)) is not None]
+            if len(others) != 1 or number < log.next_number():
+                return UNKNOWN
+            log, frame = others[0]
+        return frame, log.sources.get(number)

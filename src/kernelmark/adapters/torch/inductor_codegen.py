@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelmark.adapters.imports import when_imported
-from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import private
 from kernelmark.model.errors import warn_on_failure
 
@@ -109,7 +109,7 @@ def _keying(initialise: Function) -> Function:
     return initialise_with_modules
 
 
-def _install(patches: Patches) -> None:
+def install(patches: Patches) -> None:
     def key() -> None:
         global _keyed
         _keyed = private.CACHE_KEY.wrap(patches, _keying)
@@ -121,6 +121,3 @@ def _install(patches: Patches) -> None:
 
     patches.callback(when_imported(private.CACHE_KEY.module, key))
     patches.callback(when_imported(private.CODEGEN_GRAPH.module, generate))
-
-
-hooks = SharedPatches(_install)

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches, SharedPatches
+from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import private
-from kernelmark.capture import stack
-from kernelmark.capture.stack import Frame
+from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_of_failure
 from kernelmark.model.text import scope_name
@@ -172,7 +171,7 @@ def _modules_in_reach() -> Iterator[Module]:
     yield from (value for value in main_globals if issubclass(type(value), torch.nn.Module))
 
 
-def _install(patches: Patches) -> None:
+def install(stack: ScopeStack, patches: Patches) -> None:
     def scoped(call: Function) -> Function:
         def call_in_scope(module: Module, /, *args: object, **kwargs: object) -> object:
             parent = frame = stack.current()
@@ -194,6 +193,3 @@ def _install(patches: Patches) -> None:
 
     # Not global module hooks: compiled modules warn about those, and they push every call onto a slow path.
     private.MODULE_CALL.wrap(patches, scoped)
-
-
-hooks = SharedPatches(_install)

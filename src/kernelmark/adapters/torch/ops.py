@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from kernelmark.adapters.patches import Function
-from kernelmark.adapters.torch import forward_log, private
+from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.forward_log import ForwardLog
 from kernelmark.adapters.torch.op_costs import OpCosts
-from kernelmark.capture import stack
+from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.capture.values import plain_text
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_of_failure
@@ -53,7 +54,15 @@ def _source_line() -> str | None:
     return None if frame is None else plain_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
-def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> object:
+def _dispatch(
+    stack: ScopeStack,
+    forward_log: ForwardLog,
+    mode: object,
+    op: Any,
+    types: tuple[type, ...],
+    args: Any = (),
+    kwargs: Any = None,
+) -> object:
     if not _PLAIN_TENSORS.issuperset(types):
         # Let a subclass such as DTensor turn the call into ops on plain tensors, which come back here.
         return NotImplemented
@@ -61,7 +70,7 @@ def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kw
     costs = _costs.get(id(op)) or _costs.setdefault(id(op), OpCosts(op))
     if not costs.launches or (parent := stack.current()) is None:
         return op(*args, **kwargs)
-    frame = stack.Frame(parent)
+    frame = Frame(parent)
     stack.enter(frame, frame)
     try:
         result = op(*args, **kwargs)
@@ -77,49 +86,50 @@ def _dispatch(mode: object, op: Any, types: tuple[type, ...], args: Any = (), kw
     return result
 
 
-class _Mode:
-    """Our dispatch mode, and this thread's stack of modes."""
+class OpLabels:
+    """Our dispatch mode, on this thread's stack of modes."""
 
-    def __init__(self, base: type, push: Function, pop: Function, top: Function) -> None:
-        kind = type("OpLabels", (base,), {"supports_higher_order_operators": True})
+    def __init__(self, stack: ScopeStack, forward_log: ForwardLog) -> None:
+        self._dispatch = functools.partial(_dispatch, stack, forward_log)
+
+    @functools.cached_property
+    def _mode(self) -> tuple[object, Function, Function, Function] | None:
+        """The mode, and how to push, pop and see the top. None if this PyTorch lacks what it takes."""
+        found = [api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)]
+        private.FLOP_FORMULAS.get()
+        if not all(found):
+            return None
+        kind = type("OpLabels", (found[0],), {"supports_higher_order_operators": True})
+        dispatch = self._dispatch
         # Set afterwards, or PyTorch wraps it in a guard that imports the compiler in the middle of the capture.
-        kind.__torch_dispatch__ = _dispatch  # type: ignore[attr-defined]
-        self.ours, self.push, self.pop, self.top = kind(), push, pop, top
+        kind.__torch_dispatch__ = lambda *args, **kwargs: dispatch(*args, **kwargs)  # type: ignore[attr-defined]
+        return kind(), found[1], found[2], found[3]
 
+    def start(self) -> None:
+        """For this thread, and for the backward passes that it starts."""
+        if self._mode:
+            ours, push, _, _ = self._mode
+            push(ours)
 
-@functools.cache
-def _mode() -> _Mode | None:
-    """None if this PyTorch lacks what it takes."""
-    found = [api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)]
-    private.FLOP_FORMULAS.get()
-    return _Mode(*found) if all(found) else None
+    def stop(self) -> bool:
+        """Returns whether op labels were on."""
+        if self._mode is None:
+            return False
+        ours, push, pop, innermost = self._mode
+        above = []
+        while (top := innermost()) is not None and top is not ours:
+            above.append(pop())
+        if top is not None:
+            pop()
+        for other in reversed(above):
+            push(other)
+        return top is not None
 
-
-def start() -> None:
-    """For this thread, and for the backward passes that it starts."""
-    if mode := _mode():
-        mode.push(mode.ours)
-
-
-def stop() -> bool:
-    """Returns whether op labels were on."""
-    if (mode := _mode()) is None:
-        return False
-    above = []
-    while (top := mode.top()) is not None and top is not mode.ours:
-        above.append(mode.pop())
-    if top is not None:
-        mode.pop()
-    for other in reversed(above):
-        mode.push(other)
-    return top is not None
-
-
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    was_on = stop()
-    try:
-        yield
-    finally:
-        if was_on:
-            start()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on = self.stop()
+        try:
+            yield
+        finally:
+            if was_on:
+                self.start()

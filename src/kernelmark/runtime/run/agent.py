@@ -7,14 +7,16 @@ import functools
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmark.adapters import host
 from kernelmark.adapters.imports import when_imported
-from kernelmark.capture import launches
+from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.model.errors import warn_on_failure
 from kernelmark.runtime.run import output
 from kernelmark.runtime.run.settings import Settings, from_environment
+from kernelmark.runtime.session import session
 
 if TYPE_CHECKING:
     from kernelmark.runtime.window import Window
@@ -29,6 +31,7 @@ class Agent:
         self._wanted = settings.signal is None
         self._replayed = False
         self._watching = False
+        self._written: set[Path] = set()
 
     def watch_captures(self) -> None:
         if self._watching:
@@ -37,7 +40,7 @@ class Agent:
         from kernelmark.runtime.capturing import enable
 
         enable(modules=self._settings.modules, ops=self._settings.ops)
-        launches.observers.append(self)
+        session.profilers.observers.append(self)
 
     def on_signal(self, *_: object) -> None:
         # A handler can interrupt anything, a capture too, so it only leaves a note.
@@ -52,7 +55,7 @@ class Agent:
             with warn_on_failure("Profiling"):
                 self._open_window()
 
-    def after_replay(self, launch: launches.Launch) -> None:
+    def after_replay(self, launch: SeenLaunch) -> None:
         """The window hears of this itself."""
 
     def _at_first_replay(self) -> None:
@@ -67,11 +70,15 @@ class Agent:
             )
 
     def _open_window(self) -> None:
-        from kernelmark.runtime.window import Plan, Window
+        from kernelmark.runtime.window import Window, WindowPlan
 
         settings = self._settings
-        plan = Plan(settings.recorder, settings.skip, settings.replays, from_first_replay=True, keep_skipped=True)
-        self._window = Window(plan, functools.partial(output.deliver, settings, host.distributed_info().get("rank")))
+        plan = WindowPlan(settings.recorder, settings.skip, settings.replays, from_first_replay=True, keep_skipped=True)
+        self._window = Window(
+            session,
+            plan,
+            functools.partial(output.deliver, settings, host.distributed_info().get("rank"), self._written),
+        )
         self._window.before_replay()
 
     def _close_window(self) -> None:

@@ -5,58 +5,49 @@ from __future__ import annotations
 import glob
 import itertools
 import os
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelmark.formats.suffixes import how_to_open, split_name
 from kernelmark.model.text import counted, printable
 from kernelmark.runtime.run.settings import Settings
 
 if TYPE_CHECKING:
     from kernelmark.model.labelled import Labelled
 
-_written: set[Path] = set()
-
 
 def say(message: str) -> None:
     print(f"kernelmark: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _split(output: str) -> tuple[str, str]:
-    suffix = re.search(r"\.[^./]+(\.gz|\.zst)?$", output, re.IGNORECASE)
-    at = suffix.start() if suffix else len(output)
-    return output[:at], output[at:]
-
-
-def path_for(settings: Settings, rank: int | None) -> Path:
+def path_for(settings: Settings, rank: int | None, written: set[Path]) -> Path:
     """By the time there is a result it is too late to refuse, so a name that is taken gets a number."""
-    stem, suffix = _split(settings.output)
+    stem, suffix, _, _ = split_name(settings.output)
     if rank is not None:
         stem += f".rank{rank}"
     elif os.getpid() != settings.root_process:
         stem += f".pid{os.getpid()}"
     names = (Path(f"{stem}.{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1))
-    return next(path for path in names if path not in _written and (settings.overwrite or not path.exists()))
+    return next(path for path in names if path not in written and (settings.overwrite or not path.exists()))
 
 
 def any_written(settings: Settings) -> bool:
     """Whether some process of this run has written its file."""
-    stem, suffix = _split(settings.output)
+    stem, suffix, _, _ = split_name(settings.output)
     files = glob.glob(f"{glob.escape(stem)}*{suffix}")
     return any(os.stat(file).st_mtime_ns >= settings.started_ns for file in files)
 
 
-def deliver(settings: Settings, rank: int | None, labelled: Labelled) -> None:
+def deliver(settings: Settings, rank: int | None, written: set[Path], labelled: Labelled) -> None:
     from kernelmark.api.result import Result
 
-    result, path = Result(labelled), path_for(settings, rank)
+    result, path = Result(labelled), path_for(settings, rank, written)
     result.export(path)
-    _written.add(path)
+    written.add(path)
     if not rank:
         print(result.report(settings.by), file=sys.stderr)
     for warning in result.warnings:
         say(f"warning: {warning}")
-    viewer = "a browser" if path.suffix == ".html" else "https://ui.perfetto.dev"
     counts = f"{counted(len(labelled.replays), 'replay')}, {counted(len(labelled.trace.gpu), 'GPU event')}"
-    say(f"wrote {path} ({counts}). Open it in {viewer}")
+    say(f"wrote {path} ({counts}). {how_to_open(path)}")

@@ -1,0 +1,75 @@
+"""Tells the profilers that are running, ours and PyTorch's, of ranges and of which graph a launch belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from kernelmark.adapters import host
+
+if TYPE_CHECKING:
+    from kernelmark.capture.registry import Captured
+
+
+class SeenLaunch(NamedTuple):
+    """This is what tells graphs apart that look the same. The times enclose the call, on the clock of `time_ns`."""
+
+    start_ns: int
+    end_ns: int
+    captured: Captured | None
+
+
+class Observer(Protocol):
+    def before_replay(self) -> None: ...
+
+    def after_replay(self, launch: SeenLaunch) -> None: ...
+
+
+class Profilers:
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+        self.range_recorders: list[Callable[[str, int, int], None]] = []
+        """Our own profilers, while they record: each takes a range's name, start and end."""
+        self.launches_under_torch: deque[SeenLaunch] = deque(maxlen=1_000_000)
+        """For a torch.profiler that records no CPU activity, and so none of the markers around replays."""
+
+    def open_ranges(self, names: tuple[str, ...]) -> Callable[[], None] | None:
+        """Show nested ranges in the profilers that are running. Returns what closes them, or None if none runs."""
+        to_torch = host.torch_is_profiling()
+        if not to_torch and not self.range_recorders:
+            return None
+        opened = [(name, time.time_ns(), host.torch_range(name).__enter__() if to_torch else None) for name in names]
+
+        def close() -> None:
+            for name, start_ns, torch_range in reversed(opened):
+                if torch_range is not None:
+                    torch_range.__exit__(None, None, None)
+                for record in self.range_recorders:
+                    record(name, start_ns, time.time_ns())
+
+        return close
+
+    @contextlib.contextmanager
+    def replaying(self, captured: Captured | None) -> Iterator[None]:
+        """Around exactly one launch. `captured` is None for a graph without labels."""
+        for observer in list(self.observers):
+            observer.before_replay()
+        to_torch = host.torch_is_profiling()
+        with _marker(captured) if to_torch else contextlib.nullcontext():
+            start_ns = time.time_ns()
+            yield
+            launch = SeenLaunch(start_ns, time.time_ns(), captured)
+        if to_torch:
+            self.launches_under_torch.append(launch)
+        for observer in list(self.observers):
+            observer.after_replay(launch)
+
+
+def _marker(captured: Captured | None) -> contextlib.AbstractContextManager[object]:
+    # Imported late, because the label model loads msgspec and `import kernelmark` must not.
+    from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER
+
+    return host.torch_marker(f"{REPLAY_MARKER}{captured.graph.marker if captured else UNLABELLED_MARKER}")

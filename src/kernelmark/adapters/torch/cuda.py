@@ -1,0 +1,27 @@
+"""The public calls of `torch.cuda` that `compat` passes on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def is_available() -> bool:
+    return bool(torch.cuda.is_available())
+
+
+def is_current(stream: Any) -> bool:
+    return bool(stream.cuda_stream == torch.cuda.current_stream().cuda_stream)
+
+
+def on_stream(stream: Any) -> Any:
+    return torch.cuda.stream(stream)
+
+
+def graph(*args: Any, **kwargs: Any) -> Any:
+    return torch.cuda.graph(*args, **kwargs)
+
+
+def make_graphed_callables(*args: Any, **kwargs: Any) -> Any:
+    return torch.cuda.make_graphed_callables(*args, **kwargs)
