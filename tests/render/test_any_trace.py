@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kernelmark.analyse.spread import summarise
 from kernelmark.api.result import diff
 from kernelmark.render.ranks import RanksReport
-from kernelmark.render.report import View
+from kernelmark.render.view import View
 from tests.support.made import Made
 
 paths = st.sampled_from(["", "a", "a/l.0", "a/l.1/x", "a/l.2/x", "(1 more)", "b*", "b[/c"])

@@ -1,1 +1,1 @@
-"""What to say first about a trace: one rule a file."""
+"""What to say first about a trace."""

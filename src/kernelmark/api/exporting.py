@@ -27,7 +27,8 @@ class Annotated(NamedTuple):
 def export(labelled: Labelled, path: StrPath, options: TimelineOptions, progress: Progress = silent) -> Written:
     if not split_name(path).is_page:
         return write_timeline(labelled, path, options, progress=progress)
-    from kernelmark.render.report import Report, View
+    from kernelmark.render.report import Report
+    from kernelmark.render.view import View
 
     Report(Analysis(labelled), View()).save(path)
     return Written(len(labelled.trace.gpu), [])

@@ -18,7 +18,7 @@ from kernelmark.formats.timelines import Written, write_merged
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
-from kernelmark.render.report import View
+from kernelmark.render.view import View
 
 _MOST_PROCESSES = 8
 """Unless asked for more: each holds a whole trace's columns."""

@@ -10,7 +10,8 @@ from kernelmark.formats.output import StrPath
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress
 from kernelmark.render.diff import Diff
-from kernelmark.render.report import Report, View
+from kernelmark.render.report import Report
+from kernelmark.render.view import View
 from kernelmark.timeline.options import TimelineOptions
 
 

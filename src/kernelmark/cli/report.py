@@ -17,7 +17,8 @@ from kernelmark.model.text import counted
 if TYPE_CHECKING:
     from kernelmark.api.survey import Survey
     from kernelmark.render.ranks import RanksReport
-    from kernelmark.render.report import Report, View
+    from kernelmark.render.report import Report
+    from kernelmark.render.view import View
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -56,7 +57,7 @@ def command(
     scheduler: str | None,
 ) -> None:
     """Say where the time went in TRACE. Several traces, or a folder, are compared as ranks."""
-    from kernelmark.render.report import View
+    from kernelmark.render.view import View
 
     outputs.check(output, form, traces + labels, force)
     view = View(by, depth, top, filter, fold, graph, full)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:
     step = 0
@@ -17,13 +15,11 @@ def time(ns: float) -> str:
     return _scaled(ns, ("ns", "µs", "ms", "s"))
 
 
-def size(count: float | None) -> str:
-    return "" if count is None else _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+def size(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
 
 
-def rate(per_s: float | None, unit: float) -> str:
-    if per_s is None:
-        return ""
+def rate(per_s: float, unit: float) -> str:
     return f"{per_s / unit:,.{0 if per_s >= 100 * unit else 1 if per_s >= unit else 3}f}"
 
 
@@ -37,20 +33,3 @@ def percent(part: float, whole: float, decimals: int = 0) -> str:
 
 def count(value: float) -> str:
     return f"{value:,.0f}" if value == int(value) or value >= 100 else f"{value:,.1f}"
-
-
-@dataclass(frozen=True)
-class Scale:
-    """One unit for all the times in a table, so that they compare by eye."""
-
-    unit: str
-    ns: int
-    decimals: int
-
-    @classmethod
-    def reaching(cls, longest_ns: float) -> Scale:
-        unit, ns = ("µs", 10**3) if longest_ns < 1e7 else ("ms", 10**6) if longest_ns < 1e10 else ("s", 10**9)
-        return cls(unit, ns, 1 + (longest_ns < 100 * ns) + (ns > 1000 and longest_ns < 1000 * ns))
-
-    def __call__(self, ns: float | None, sign: str = "") -> str:
-        return "" if ns is None else f"{ns / self.ns:{sign},.{self.decimals}f}"

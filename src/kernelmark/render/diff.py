@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,15 +13,15 @@ from kernelmark.analyse.causes import causes
 from kernelmark.analyse.compare import Change, Comparison, compare
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.pairing import pair
-from kernelmark.analyse.table import SHORT_TABLE
 from kernelmark.analyse.tree import Path, fold
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.kernel_names import short_kernel, short_kernels
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
-from kernelmark.model.units import Scale, count, percent, time
-from kernelmark.render import grids
-from kernelmark.render.blocks import Block, Column, Grid, Heading, Numbered, Sentence
-from kernelmark.render.document import DATA_VERSION, Document, Record, plain
+from kernelmark.model.units import percent, time
+from kernelmark.render.blocks import Block, Heading, Numbered, more
+from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
+from kernelmark.render.tables.changes import GROWTH, change_blocks, kernel_grid
+from kernelmark.render.tables.outline import no_value
 
 TOTAL = "(all kernels)"
 
@@ -81,11 +81,16 @@ class Diff(Document):
             grown.sort(key=lambda row: (row.path not in explaining, -row.change_ns))
             added: dict[Path, list[str]] = defaultdict(list)
             for row in explaining.values():
-                added[row.path[:-1]] += [row.label] * (row.verdict == "added")
-            for row in grown + [each.summed] * each.summed.exceeds(self.fail_above):
+                if row.verdict == "added":
+                    added[row.path[:-1]].append(row.label)
+            if each.summed.exceeds(self.fail_above):
+                grown.append(each.summed)
+            for row in grown:
                 text = f"{row.label or TOTAL} {_told(row)} per {each.after.unit}"
-                text += f" of {each.after.name}" * (len(self.comparisons) > 1 and each.after.unit == "replay")
-                text += f"; new in it: {', '.join(added[row.path][:3])}" * bool(added[row.path])
+                if len(self.comparisons) > 1 and each.after.unit == "replay":
+                    text += f" of {each.after.name}"
+                if added[row.path]:
+                    text += f"; new in it: {', '.join(added[row.path][:3])}"
                 times = row.before_ns, row.after_ns, row.noise_ns
                 found.append(Regression(row.label or TOTAL, each.after.name, *times, text))
         return list({each.text: each for each in found}.values())
@@ -95,13 +100,13 @@ class Diff(Document):
         found = [*dict.fromkeys(each for side in self._sides for each in side.labelled.warnings), *self._pairing.notes]
         for trace, names in (self.before, self.only_before), (self.after, self.only_after):
             if names:
-                listed = ", ".join(names[:_SHORT_LIST]) + ", ..." * (len(names) > _SHORT_LIST)
+                listed = first_few(names)
                 found.append(f"{trace} has {counted(len(names), 'graph')} with no counterpart to compare: {listed}.")
         if any(each.before.samples == each.after.samples == 1 for each in self.comparisons):
             found.append("With one replay a side, noise cannot be measured and is taken as over 10%. Profile more.")
         if shares := self._lopsided:
             found.append(
-                f"{percent(shares[0], 1)} of the time is {grids.no_value(self.by)} in {self.before} and "
+                f"{percent(shares[0], 1)} of the time is {no_value(self.by)} in {self.before} and "
                 f"{percent(shares[1], 1)} in {self.after}. Give each its labels, or compare with --by kernel."
             )
         return found
@@ -172,9 +177,16 @@ class Diff(Document):
         return [self.before, self.after, *(side.labelled.attribution.labels.source for side in self._sides)]
 
     def _page(self) -> str:
-        from kernelmark.render.html import diff_page
+        from kernelmark.render.html.diff import diff_page
 
-        return diff_page(self)
+        grown = [each.text for each in self.regressions]
+        title = " → ".join(self._names)
+        return diff_page(title, self.comparisons, self.by, self.findings, self.warnings, self.fail_above, grown)
+
+    @property
+    def _names(self) -> list[str]:
+        names = [os.path.basename(name) for name in (self.before, self.after)]
+        return names if names[0] != names[1] else [self.before, self.after]
 
     def _worth_showing(self) -> list[Comparison]:
         """The comparisons in which anything changed, the largest change first; if there is none, the first."""
@@ -186,13 +198,14 @@ class Diff(Document):
         )
 
     def _blocks(self) -> list[Block]:
-        names = [os.path.basename(name) for name in (self.before, self.after)]
-        before, after = names if names[0] != names[1] else (self.before, self.after)
+        before, after = self._names
         blocks: list[Block] = [Heading(f"From {before} to {after}"), Numbered(self.findings)]
         shown = self._worth_showing()[: None if self._full else _MOST_TABLES]
         for each in shown:
-            blocks += self._table(each)
-            blocks += _kernel_blocks(each, None if self._full else _SHORT_LIST)
+            blocks += change_blocks(each, self.by, self._full)
+            if kernels := each.kernels[: None if self._full else _SHORT_LIST]:
+                heading = Heading(f"Kernels added or removed, per {each.after.unit}")
+                blocks += [heading, kernel_grid(kernels), *more(len(each.kernels) - len(kernels))]
         if hidden := len(self.comparisons) - len(shown):
             changed = len(self._worth_showing()) - len(shown)
             blocks.append(Heading(f"{counted(hidden, 'more comparison')}, {changed or 'none'} with a change"))
@@ -200,62 +213,13 @@ class Diff(Document):
             limit = f"by more than {self.fail_above:g}%, beyond its noise"
             blocks.append(Heading(f"FAILED: grown {limit}" if self.regressions else f"Passed: no label grew {limit}"))
             if listed := self.regressions[: None if self._full else _MOST_REGRESSIONS]:
-                blocks += [Numbered([each.text for each in listed]), *grids.more(len(self.regressions) - len(listed))]
+                blocks += [Numbered([each.text for each in listed]), *more(len(self.regressions) - len(listed))]
         return blocks
-
-    def _table(self, comparison: Comparison) -> list[Block]:
-        rows = comparison.rows
-        if not self._full and len(rows) > SHORT_TABLE // 2:
-            changed = sorted((row for row in rows if row.verdict != "same"), key=lambda row: -abs(row.change_ns))
-            whole = {row.path for row in changed if row.verdict in ("added", "removed")}
-            changed = [row for row in changed if row.path[:-1] not in whole][:SHORT_TABLE]
-            kept = {row.path[:depth] for row in changed for depth in range(1, len(row.path) + 1)}
-            rows = [row for row in rows if row.path in kept]
-        hidden = Counter(row.verdict == "same" for row in comparison.rows)
-        hidden.subtract(row.verdict == "same" for row in rows)
-        names = [row.path[-1] for row in rows]
-        names = short_kernels(names) if self.by == KERNEL else names
-        lines = grids.outline(
-            [row.path for row in rows], names, [(row.before_events, row.after_events) for row in rows]
-        )
-        named = [(name, rows[row]) for row, name, _ in lines]
-        if comparison.unlabelled.before_events or comparison.unlabelled.after_events:
-            named.append((grids.no_value(self.by), comparison.unlabelled))
-        rule = len(named)
-        named.append(("summed", comparison.summed))
-        if comparison.after.name != EAGER_WORK:
-            named.append(("elapsed", comparison.elapsed))
-        changes = [change for _, change in named]
-        scale = Scale.reaching(max(max(each.before_ns, each.after_ns) for each in changes))
-        columns = [
-            Column("before", [scale(each.before_ns) if each.before_events else "" for each in changes]),
-            Column("after", [scale(each.after_ns) if each.after_events else "" for each in changes]),
-            Column("change", [scale(each.change_ns, "+") for each in changes], 2),
-            Column("%", [_growth(each) for each in changes]),
-            Column(
-                "noise",
-                [scale(each.noise_ns) if each.before_events and each.after_events else "" for each in changes],
-                1,
-            ),
-            Column("", [each.verdict.replace("same", "") for each in changes], left=True),
-        ]
-        grid = Grid(grids.title_of(self.by), [n for n, _ in named], columns, [line[2] for line in lines], {rule})
-        one, other = comparison.before, comparison.after
-        name = other.name if one.name == other.name else f"{one.name} against {other.name}"
-        sizes = f"{counted(one.samples, one.unit)} against {counted(other.samples, other.unit)}"
-        left_out = [f"{hidden[True]:,} within their noise"] * bool(hidden[True])
-        left_out += [f"{hidden[False]:,} smaller changes"] * bool(hidden[False])
-        note = [Sentence(f"Rows not shown: {', '.join(left_out)}.")] if left_out else []
-        return [Heading(f"{name}: median {scale.unit} per {other.unit}, {sizes}"), grid, *note]
 
 
 def _changed(comparison: Comparison) -> bool:
     rows = comparison.summed, comparison.elapsed, *comparison.rows
     return bool(comparison.kernels) or any(row.verdict != "same" for row in rows)
-
-
-def _growth(change: Change) -> str:
-    return "" if change.change_percent is None or not change.after_events else f"{change.change_percent:+,.1f}%"
 
 
 def _told(change: Change) -> str:
@@ -266,24 +230,5 @@ def _told(change: Change) -> str:
     span = f"{time(change.before_ns)} to {time(change.after_ns)}"
     if change.verdict == "same":
         return f"is the same within its noise of {time(change.noise_ns)} ({span})"
-    growth = f" ({_growth(change)})" if change.before_ns else ""
+    growth = f" ({GROWTH.spell(change.change_percent)})" if change.before_ns and change.after_ns else ""
     return f"{'grew' if change.verdict == 'slower' else 'shrank'} from {span}{growth}"
-
-
-def _kernel_blocks(comparison: Comparison, top: int | None) -> list[Block]:
-    kernels = comparison.kernels[:top]
-    if not kernels:
-        return []
-    scale = Scale.reaching(max(max(each.before_ns, each.after_ns) for each in kernels))
-    columns = [
-        Column("scope", [each.label for each in kernels], left=True),
-        Column("before", [count(each.before_events) for each in kernels]),
-        Column("after", [count(each.after_events) for each in kernels]),
-        Column(scale.unit, [scale(each.after_ns - each.before_ns, "+") for each in kernels]),
-    ]
-    hidden = len(comparison.kernels) - len(kernels)
-    return [
-        Heading(f"Kernels added or removed, per {comparison.after.unit}"),
-        Grid("kernel", [short_kernel(each.kernel) for each in kernels], columns),
-        *grids.more(hidden),
-    ]

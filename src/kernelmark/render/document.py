@@ -7,6 +7,7 @@ import csv
 import dataclasses
 import io
 import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,9 @@ from kernelmark.formats.output import StrPath, atomic_output, check_output
 from kernelmark.formats.suffixes import REPORT_FORMATS, report_format
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import printable
-from kernelmark.render.blocks import Block, as_markdown, as_text
+from kernelmark.render.blocks import Block
+from kernelmark.render.markdown import as_markdown
+from kernelmark.render.text import as_text
 
 if TYPE_CHECKING:
     import pandas
@@ -86,6 +89,15 @@ class Document(abc.ABC):
 
     def _for_terminal(self, bold: Callable[[str], str] = str) -> str:
         return as_text(self._blocks(), max(shutil.get_terminal_size((WIDTH_OF_FILES, 0)).columns, 40), bold)
+
+
+def file_name(trace: str) -> str:
+    """A live profile's name is a description, not a path."""
+    return os.path.basename(trace) if os.path.exists(trace) else trace
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
 
 
 def plain(value: Any) -> Any:

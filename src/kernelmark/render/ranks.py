@@ -14,13 +14,16 @@ from kernelmark.analyse.spread import Spread, SpreadRow, Straggler, Summary
 from kernelmark.analyse.table import SHORT_TABLE
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
-from kernelmark.model.units import Scale, count, percent, time
-from kernelmark.render import grids
-from kernelmark.render.blocks import Block, Column, Grid, Heading, Sentence
-from kernelmark.render.document import DATA_VERSION, Document, Record, plain
-from kernelmark.render.report import View
+from kernelmark.model.units import time
+from kernelmark.render.blocks import Block, Heading, Sentence
+from kernelmark.render.columns import data_keys
+from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
+from kernelmark.render.tables.outline import no_value
+from kernelmark.render.tables.ranks import rank_blocks, spread_blocks, spread_columns
+from kernelmark.render.view import View
 
 _SHORT_LIST = 8
+_ROW_KEYS = "events", "sum_ns", *data_keys(spread_columns([])), "collective"
 
 
 @dataclass
@@ -65,8 +68,7 @@ class RanksReport(Document):
         found = [f"A rank is left out: {each.reason}" for each in self.unreadable]
         if self.skipped:
             names = [os.path.basename(each.trace) for each in self.skipped]
-            listed = ", ".join(names[:_SHORT_LIST]) + ", ..." * (len(names) > _SHORT_LIST)
-            found.append(f"Skipped {counted(len(names), 'file')} with no rank's GPU work: {listed}.")
+            found.append(f"Skipped {counted(len(names), 'file')} with no rank's GPU work: {first_few(names)}.")
         if repeated := [rank for rank, files in Counter(each.rank for each in self.ranks).items() if files > 1]:
             found.append(f"Several files have rank {repeated[0]}. Each counts as a rank: name the files that you mean.")
         return [*found, *dict.fromkeys(each for summary in self._spread.summaries for each in summary.warnings)]
@@ -106,8 +108,7 @@ class RanksReport(Document):
         }
 
     def _record(self, row: SpreadRow) -> Record:
-        kept = "events", "sum_ns", "min_ns", "median_ns", "max_ns", "slowest", "collective"
-        return {"label": row.label if row.path else grids.no_value(self.by), **{key: getattr(row, key) for key in kept}}
+        return {"label": row.label if row.path else no_value(self.by), **{key: getattr(row, key) for key in _ROW_KEYS}}
 
     def _sections(self) -> dict[str, Callable[[], list[Record]]]:
         names = [f"{rank.name} ns".replace(" ", "_") for rank in self.ranks]
@@ -123,18 +124,14 @@ class RanksReport(Document):
         return [*(rank.trace for rank in self.ranks), *(each.trace for each in self.unreadable + self.skipped)]
 
     def _page(self) -> str:
-        from kernelmark.render.html import ranks_page
+        from kernelmark.render.html.ranks import ranks_page
 
-        return ranks_page(self)
+        return ranks_page(self._spread, self.rows, self.by, self.straggler, self.finding, self.warnings)
 
     def _blocks(self) -> list[Block]:
         missing = f" ({len(self.unreadable):,} more unreadable)" if self.unreadable else ""
         title = f"{counted(len(self.ranks), 'rank')}{missing}: {counted(self.gpu.events, 'GPU event')}"
         return [Heading(title), Sentence(self.finding), *self._rank_blocks(), *self._row_blocks()]
-
-    @property
-    def _per(self) -> str:
-        return "in the whole trace" if self.unit == "trace" else f"per {self.unit} (mean)"
 
     def _rank_blocks(self) -> list[Block]:
         shown = list(zip(self.ranks, self._spread.repeats, strict=True))
@@ -142,42 +139,14 @@ class RanksReport(Document):
         if not self._view.full and len(shown) > _SHORT_LIST:
             shown.sort(key=lambda each: (each[0].name != late, -each[0].computing_ns / each[1]))
             shown = shown[: _SHORT_LIST - 2] + shown[-2:]
-        scale = Scale.reaching(max(rank.gpu.span_ns / repeats for rank, repeats in shown))
-        columns = [
-            Column(f"{self.unit}s", [count(repeats) * (self.unit != "trace") for _, repeats in shown], 1),
-            Column("computing", [scale(rank.computing_ns / repeats) for rank, repeats in shown]),
-            Column("only in collectives", [scale(rank.communication_ns / repeats) for rank, repeats in shown]),
-            Column("idle", [scale(rank.idle_ns / repeats) for rank, repeats in shown]),
-            Column("elapsed", [scale(rank.gpu.span_ns / repeats) for rank, repeats in shown]),
-            Column("", ["straggler" * (rank.name == late) for rank, _ in shown], left=True),
-        ]
-        hidden = len(self.ranks) - len(shown)
-        return [
-            Heading(f"Ranks: {scale.unit} {self._per}"),
-            Grid("rank", [rank.name for rank, _ in shown], columns),
-            *([Sentence(f"({hidden:,} more, between those that compute most and least)")] if hidden else []),
-        ]
+        blocks = rank_blocks(shown, self.unit, late)
+        if hidden := len(self.ranks) - len(shown):
+            blocks.append(Sentence(f"({hidden:,} more, between those that compute most and least)"))
+        return blocks
 
     def _row_blocks(self) -> list[Block]:
         view = self._view
         top = view.top or (None if view.full else SHORT_TABLE)
         crowded = not view.full and self.by == PATH and len(self.rows) > SHORT_TABLE
         rows = self._spread.rows(view.depth, top, crowded if view.fold is None else view.fold)
-        if not rows:
-            return []
-        lines = grids.outline_of(rows, self.by)
-        rows = [row for row, _, _ in lines]
-        scale = Scale.reaching(max(row.max_ns for row in rows))
-        columns = [
-            Column("min", [scale(row.min_ns) for row in rows]),
-            Column("median", [scale(row.median_ns) for row in rows], 1),
-            Column("max", [scale(row.max_ns) for row in rows]),
-            Column("spread", [percent(row.max_ns - row.min_ns, row.max_ns) for row in rows], 2),
-            Column(
-                "longest on",
-                [row.slowest + " (waits)" * row.collective if row.max_ns > row.min_ns else "" for row in rows],
-                left=True,
-            ),
-        ]
-        grid = Grid(grids.title_of(self.by), [line[1] for line in lines], columns, [line[2] for line in lines])
-        return [Heading(f"Across ranks: {scale.unit} {self._per}"), grid]
+        return spread_blocks(rows, self.by, self.unit)

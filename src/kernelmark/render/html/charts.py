@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 
@@ -11,23 +10,21 @@ from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.tree import Path
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import printable
-from kernelmark.render import grids
+from kernelmark.render.columns import Column, Quantity, R
+from kernelmark.render.tables.outline import no_value, title_of
 
 MOST_VIEWS = 24
-FOLDED = ", folded"
-
-Kind = Literal["time", "change", "growth", "count", "rate", "share", "words"]
 
 
-class Column(msgspec.Struct):
+class ChartColumn(msgspec.Struct):
     title: str
-    kind: Kind
+    kind: Quantity
     values: Sequence[float | None]
     """Times are nanoseconds, shares and growths are fractions, and words index the strings."""
-    hint: str = ""
+    hint: str
 
 
-class Tree(msgspec.Struct):
+class ChartTree(msgspec.Struct):
     """One grouping's rows, each after its parent."""
 
     title: str
@@ -37,12 +34,12 @@ class Tree(msgspec.Struct):
     whole_name: list[int]
     size: Sequence[float]
     """The width in the icicle chart."""
-    columns: list[Column]
+    columns: list[ChartColumn]
     tint: Sequence[float] | None = None
     """From -1 (better) to 1 (worse). Without it, colours go by name."""
 
 
-class Replay(msgspec.Struct):
+class ChartTimeline(msgspec.Struct):
     """Events by start time."""
 
     title: str
@@ -57,20 +54,20 @@ class Replay(msgspec.Struct):
     critical: list[int]
 
 
-class View(msgspec.Struct):
+class ChartView(msgspec.Struct):
     """One graph, or one pair of graphs."""
 
     title: str
     caption: str
-    trees: list[Tree]
-    replay: Replay | None = None
+    trees: list[ChartTree]
+    replay: ChartTimeline | None = None
     details: str = ""
     """HTML, already escaped."""
 
 
 class Charts:
     def __init__(self, heading: str, legend: str = "") -> None:
-        self.views: list[View] = []
+        self.views: list[ChartView] = []
         self._heading, self._legend = heading, legend
         self._strings = {"": 0}
 
@@ -78,21 +75,28 @@ class Charts:
         return self._strings.setdefault(value, len(self._strings))
 
     def tree(
-        self, by: str, paths: Sequence[Path], size: Sequence[float], columns: list[Column], *, folded: bool = False
-    ) -> Tree:
+        self, by: str, rows: Sequence[R], paths: Sequence[Path], size: Sequence[float], columns: Sequence[Column[R]]
+    ) -> ChartTree:
         """The empty path stands for the events that have no value."""
+        ordered = sorted((column for column in columns if column.only != "text"), key=lambda column: not column.leads)
+        filled = [chart for column in ordered if any((chart := self._column(column, rows)).values)]
         position = {path: row for row, path in enumerate(paths) if path}
-        names = [path[-1] if path else grids.no_value(by) for path in paths]
+        names = [path[-1] if path else no_value(by) for path in paths]
         whole = [self.string(name) for name in names]
-        return Tree(
-            grids.title_of(by) + FOLDED * folded,
+        return ChartTree(
+            title_of(by),
             by,
             [position.get(path[:-1], -1) for path in paths] if by == PATH else [-1] * len(paths),
             [self.string(short_kernel(name)) for name in names] if by == KERNEL else whole,
             whole if by == KERNEL else [],
             size,
-            [column for column in columns if any(column.values)],
+            filled,
         )
+
+    def _column(self, column: Column[R], rows: Sequence[R]) -> ChartColumn:
+        number = self.string if column.format.quantity == "words" else column.format.for_charts
+        values = [None if value is None else number(value) for value in map(column.value, rows)]
+        return ChartColumn(column.title_in("page"), column.format.quantity, values, column.hint)
 
     def as_json(self) -> str:
         strings = [printable(value) for value in self._strings]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
+from typing import Any
 
 from kernelmark._version import __version__
 from kernelmark.model.text import printable
@@ -85,10 +85,6 @@ def text(value: str) -> str:
     return html.escape(printable(value))
 
 
-def file_name(name: str) -> str:
-    return os.path.basename(name) if os.path.exists(name) else name
-
-
 def markup(blocks: Iterable[Block]) -> str:
     parts = []
     for block in blocks:
@@ -104,14 +100,14 @@ def markup(blocks: Iterable[Block]) -> str:
     return "\n".join(parts)
 
 
-def _grid(grid: Grid) -> str:
-    columns = [(column, ' class="words"' if column.left else "") for column in grid.filled()]
-    head = "".join(f"<th{side}>{text(column.title)}</th>" for column, side in columns)
+def _grid(grid: Grid[Any]) -> str:
+    columns = [(column, cells, ' class="words"' if column.left else "") for column, cells in grid.filled("page")]
+    head = "".join(f"<th{side}>{text(column.title_in('page'))}</th>" for column, _, side in columns)
     rows = (
-        f'<tr><td class="name" style="--depth:{grid.indent(row)}">{text(name)}</td>'
-        + "".join(f"<td{side}>{text(column.cells[row])}</td>" for column, side in columns)
+        f'<tr><td class="name" style="--depth:{line.indent}">{text(line.name)}</td>'
+        + "".join(f"<td{side}>{text(cells[row])}</td>" for _, cells, side in columns)
         + "</tr>"
-        for row, name in enumerate(grid.names)
+        for row, line in enumerate(grid.lines)
     )
     return (
         f'<div class="scroll"><table><thead><tr><th class="name">{text(grid.title)}</th>{head}</tr></thead>'

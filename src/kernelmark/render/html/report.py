@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.launches import Launches
-from kernelmark.analyse.table import TimeRow, TimeTable
+from kernelmark.analyse.table import TimeTable
 from kernelmark.model import fields
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, printable
 from kernelmark.model.units import percent, time
-from kernelmark.render import grids
-from kernelmark.render.blocks import Grid, Heading
-from kernelmark.render.html.charts import FOLDED, MOST_VIEWS, Charts, Column, Replay, Tree, View
-from kernelmark.render.html.page import Figure, Page, file_name, markup
+from kernelmark.render.document import file_name
+from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartTimeline, ChartTree, ChartView
+from kernelmark.render.html.page import Figure, Page, markup
+from kernelmark.render.report_data import ReportData, TypicalRun
+from kernelmark.render.tables.communication import communication_blocks
+from kernelmark.render.tables.idle import idle_blocks, launch_blocks
+from kernelmark.render.tables.scopes import scope_columns
 
-if TYPE_CHECKING:
-    from kernelmark.render.report import Report, Timeline
-
+_FOLDED = ", folded"
 _LISTED = 12
 _CROWDED = 60
 """With more rows than this, a page opens on the folded ones."""
 
 
-def report_page(report: Report) -> str:
+def report_page(report: ReportData) -> str:
     gpu = report.gpu
     figures = [Figure(f"{gpu.events:,}", "GPU events")]
     charts = Charts("Where the time went")
@@ -46,7 +46,7 @@ def report_page(report: Report) -> str:
     return Page("report", title, findings, figures, report.warnings, charts, note, details=details).render()
 
 
-def _graph_figures(report: Report) -> list[Figure]:
+def _graph_figures(report: ReportData) -> list[Figure]:
     graphs = [table for table in report.tables if table.unit == "replay"]
     figures = []
     if (first := report.tables[0]).unit != "trace":
@@ -54,23 +54,23 @@ def _graph_figures(report: Report) -> list[Figure]:
         figures.append(Figure(time(first.elapsed.median_ns), f"median {first.unit}{of}"))
     if report.graphs.launches:
         of = f" of {counted(len(graphs), 'graph')}" if len(graphs) > 1 else ""
-        figures.append(Figure(f"{report.graphs.launches:,}", "replay" + "s" * (report.graphs.launches > 1) + of))
+        figures.append(
+            Figure(f"{report.graphs.launches:,}", ("replays" if report.graphs.launches > 1 else "replay") + of)
+        )
     return figures
 
 
-def _groupings(report: Report) -> list[Report]:
+def _groupings(report: ReportData) -> list[ReportData]:
     """The report that was asked for, then the same by whatever else is worth a button."""
-    from kernelmark.render.report import Report
-
     view = report._view
     views = [view, replace(view, by=PATH)]
     if view.fold is None:
         views.append(replace(view, by=PATH, fold=True))
     views += [replace(view, by=by, fold=None) for by in (fields.CLASS, fields.OP, KERNEL) if by != view.by]
-    return [report, *(Report(report._analysis, other) for other in list(dict.fromkeys(views))[1:])]
+    return [report, *(ReportData(report._analysis, other) for other in list(dict.fromkeys(views))[1:])]
 
 
-def _view(charts: Charts, groupings: list[Report], index: int) -> View:
+def _view(charts: Charts, groupings: list[ReportData], index: int) -> ChartView:
     report = groupings[0]
     table = report.tables[index]
     trees = []
@@ -80,11 +80,12 @@ def _view(charts: Charts, groupings: list[Report], index: int) -> View:
         if own.rows and (folded or grouped is report or not grouped._view.fold):
             trees.append(_tree(charts, grouped, own, folded))
     if len(table.rows) > _CROWDED:
-        trees.sort(key=lambda tree: tree.by != table.by or not tree.title.endswith(FOLDED))
+        trees.sort(key=lambda tree: tree.by != table.by or not tree.title.endswith(_FOLDED))
     if table.by == PATH and 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
         trees.sort(key=lambda tree: tree.by != KERNEL)  # Scopes that cover little of the time do not say where it went.
     timeline = report.timeline(table)
-    return View(printable(table.name), _caption(table), trees, _replay(charts, timeline, table) if timeline else None)
+    drawn = _replay(charts, timeline, table) if timeline else None
+    return ChartView(printable(table.name), _caption(table), trees, drawn)
 
 
 def _caption(table: TimeTable) -> str:
@@ -100,53 +101,19 @@ def _caption(table: TimeTable) -> str:
     )
 
 
-def _tree(charts: Charts, report: Report, table: TimeTable, folded: bool) -> Tree:
-    rows = [*table.rows, *([table.unlabelled] if table.unlabelled.events else [])]
-    samples = table.samples
-    parents = {row.path[:-1] for row in rows} - {()}
-
-    def mean(value: int) -> int:
-        return round(value / samples)
-
-    def when(known: object, value: float) -> float | None:
-        return value if known else None
-
-    columns = [
-        Column("share", "share", [round(row.sum_ns / (table.summed.sum_ns or 1), 6) for row in rows], "Of summed time"),
-        Column("median" if samples > 1 else "time", "time", [row.median_ns for row in rows]),
-        Column("±", "time", [row.spread_ns for row in rows], "Half the distance between the quartiles"),
-        Column(
-            "self",
-            "time",
-            [when(row.path in parents and row.self_ns, mean(row.self_ns)) for row in rows],
-            "In no inner scope",
-        ),
-        Column("forward", "time", [when(row.backward_ns, mean(row.sum_ns - row.backward_ns)) for row in rows]),
-        Column("backward", "time", [when(row.backward_ns, mean(row.backward_ns)) for row in rows]),
-        *_critical_columns(report, table, rows),
-        Column("kernels", "count", [round(row.events / samples, 1) for row in rows]),
-        Column("TFLOP/s", "rate", [row.flops_per_s and round(row.flops_per_s / 1e12, 4) for row in rows]),
-        Column("GB/s", "rate", [row.bytes_per_s and round(row.bytes_per_s / 1e9, 4) for row in rows]),
-    ]
-    sizes = [mean(row.sum_ns) for row in rows]
-    return charts.tree(table.by, [row.path for row in rows], sizes, columns, folded=folded)
+def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) -> ChartTree:
+    rows = [*table.rows, table.unlabelled] if table.unlabelled.events else table.rows
+    paths = report.critical_paths if table.by == PATH and table.unit == "replay" else []
+    # In a chain, the path is the table over again.
+    critical = next((path for path in paths if path.graph == table.name and path.events_on_path < path.events), None)
+    sizes = [round(row.sum_ns / table.samples) for row in rows]
+    tree = charts.tree(table.by, rows, [row.path for row in rows], sizes, scope_columns(table, rows, critical))
+    if folded:
+        tree.title += _FOLDED
+    return tree
 
 
-def _critical_columns(report: Report, table: TimeTable, rows: list[TimeRow]) -> Iterator[Column]:
-    if table.by != PATH or table.unit != "replay":
-        return
-    for path in report.critical_paths:
-        # In a chain, the path is the table over again.
-        if path.graph == table.name and path.events_on_path < path.events:
-            known = {scope.path: scope for scope in path.scopes}
-            scopes = [known.get(row.path) for row in rows]
-            hint = "Time on a typical replay's critical path"
-            yield Column("critical", "time", [scope.on_path_ns if scope else None for scope in scopes], hint)
-            hint = "How much shorter a replay would be if this ran twice as fast"
-            yield Column("2× saves", "time", [scope.saving_2x_ns if scope else None for scope in scopes], hint)
-
-
-def _replay(charts: Charts, timeline: Timeline, table: TimeTable) -> Replay:
+def _replay(charts: Charts, timeline: TypicalRun, table: TimeTable) -> ChartTimeline:
     events = timeline.events
     on_path = sum(event.critical for event in events)
     note = f"{on_path:,} of {counted(len(events), 'kernel')} are on the critical path."
@@ -154,7 +121,7 @@ def _replay(charts: Charts, timeline: Timeline, table: TimeTable) -> Replay:
         note = "The kernels form one chain, so all are on the critical path."
     if timeline.no_critical_path:
         note = f"No critical path is marked: {timeline.no_critical_path}." if table.unit == "replay" else ""
-    return Replay(
+    return ChartTimeline(
         "The trace" if table.unit == "trace" else f"A typical {table.unit}",
         note,
         timeline.elapsed_ns,
@@ -168,14 +135,13 @@ def _replay(charts: Charts, timeline: Timeline, table: TimeTable) -> Replay:
     )
 
 
-def _details(report: Report) -> Iterator[str]:
+def _details(report: ReportData) -> Iterator[str]:
     if report.communication:
-        yield markup(grids.communication_blocks(report.communication, _LISTED))
+        yield markup(communication_blocks(report.communication, _LISTED))
     if report.idle.idle_ns:
-        yield markup(grids.idle_blocks(report.idle, _LISTED // 2))
+        yield markup(idle_blocks(report.idle, _LISTED // 2))
     if report.launches.launches:
-        blocks = [block for block in grids.launch_blocks(report.launches) if isinstance(block, Heading | Grid)]
-        yield markup(blocks) + _queue_chart(report.launches)
+        yield markup(launch_blocks(report.launches)) + _queue_chart(report.launches)
 
 
 def _queue_chart(launches: Launches) -> str:

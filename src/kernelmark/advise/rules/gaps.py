@@ -1,0 +1,21 @@
+"""A graph whose replays are much longer than their kernels.
+
+The GPU needs up to a microsecond to go from one node to the next, so 1,000 kernels of 2 µs lose up to a third of their
+replay. Fuse them into fewer, larger kernels.
+"""
+
+from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.model.units import count, percent, time
+
+
+def check(subject: Subject) -> Finding | None:
+    table = subject.table
+    gaps, elapsed = table.gaps.median_ns, table.elapsed.median_ns
+    if table.unit != "replay" or gaps <= NOTABLE * elapsed:
+        return None
+    text = (
+        f"Gaps between kernels are {percent(gaps, elapsed)} of {subject.where} ({time(gaps)} around "
+        f"{count(table.events / table.samples)} kernels). Fewer, larger kernels would close them; "
+        "profiling widens them."
+    )
+    return Finding("gaps", text, None, gaps * table.samples)

@@ -1,0 +1,90 @@
+"""The description of a table's column, from which text, Markdown, CSV and the page are all made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from kernelmark.model.units import count, percent, rate, size, time
+
+R = TypeVar("R")
+
+Medium = Literal["text", "page"]
+"""Markdown counts as text."""
+Quantity = Literal["time", "change", "growth", "count", "rate", "share", "words"]
+
+
+@dataclass(frozen=True)
+class Format:
+    """The page's charts get numbers, so that they can sort them, and spell them by their `quantity`."""
+
+    spell: Callable[[Any], str]
+    quantity: Quantity
+    for_charts: Callable[[Any], float] = round
+
+
+WORDS = Format(str, "words")
+TIME = Format(time, "time")
+SIZE = Format(size, "count")
+COUNT = Format(count, "count", lambda value: round(value, 1))
+SHARE = Format(lambda share: percent(share, 1, 1), "share", lambda share: round(share, 6))
+ROUGH_SHARE = Format(lambda share: percent(share, 1), "share", lambda share: round(share, 4))
+TERA = Format(lambda per_s: rate(per_s, 1e12), "rate", lambda per_s: round(per_s / 1e12, 4))
+GIGA = Format(lambda per_s: rate(per_s, 1e9), "rate", lambda per_s: round(per_s / 1e9, 4))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One unit for all the times in a table, so that they compare by eye."""
+
+    unit: str
+    ns: int
+    decimals: int
+
+    @classmethod
+    def reaching(cls, longest_ns: float) -> Scale:
+        unit, ns = ("µs", 10**3) if longest_ns < 1e7 else ("ms", 10**6) if longest_ns < 1e10 else ("s", 10**9)
+        return cls(unit, ns, 1 + (longest_ns < 100 * ns) + (ns > 1000 and longest_ns < 1000 * ns))
+
+    @property
+    def time(self) -> Format:
+        return Format(lambda ns: f"{ns / self.ns:,.{self.decimals}f}", "time")
+
+    @property
+    def change(self) -> Format:
+        return Format(lambda ns: f"{ns / self.ns:+,.{self.decimals}f}", "change")
+
+
+@dataclass(frozen=True)
+class Column(Generic[R]):
+    title: str
+    value: Callable[[R], Any]
+    """None leaves the cell empty, and a column of empty cells is left out."""
+    format: Format = WORDS
+    _: KW_ONLY
+    optional: int = 0
+    """In a narrow terminal, the columns with the highest number are left out first; 0 always stays."""
+    key: str | None = None
+    """The row's attribute that stands for this column in CSV and JSON."""
+    only: Medium | None = None
+    page_title: str | None = None
+    hint: str = ""
+    """The page's tooltip for the title."""
+    leads: bool = False
+    """The page puts it first, and sorts by it."""
+
+    @property
+    def left(self) -> bool:
+        return self.format.quantity == "words"
+
+    def title_in(self, medium: Medium) -> str:
+        return self.page_title if medium == "page" and self.page_title else self.title
+
+    def cell(self, row: R) -> str:
+        value = self.value(row)
+        return "" if value is None else self.format.spell(value)
+
+
+def data_keys(columns: Iterable[Column[R]]) -> list[str]:
+    return [column.key for column in columns if column.key]

@@ -1,0 +1,147 @@
+"""Time by scope or by another grouping, the list of graphs, and the critical path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kernelmark.analyse.analysis import EAGER_WORK
+from kernelmark.analyse.critical import CriticalPath, CriticalScope
+from kernelmark.analyse.table import Stat, TimeRow, TimeTable
+from kernelmark.model.text import counted
+from kernelmark.model.units import time
+from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
+from kernelmark.render.columns import COUNT, GIGA, SHARE, TERA, Column, Format, Scale
+from kernelmark.render.tables.outline import outline, outline_of, title_of
+
+_BAR_WIDTH = 10
+
+
+def _bar(share: float) -> str:
+    full, eighths = divmod(round(share * _BAR_WIDTH * 8), 8)
+    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _has_gaps(table: TimeTable) -> bool:
+    """The gaps of eager work alone are mostly the replays."""
+    return table.name != EAGER_WORK or table.unit == "replay"
+
+
+def _scale(table: TimeTable) -> Scale:
+    return Scale.reaching(max(table.elapsed.median_ns if _has_gaps(table) else 0, table.summed.median_ns))
+
+
+def scope_columns(
+    table: TimeTable, rows: Sequence[TimeRow], critical: CriticalPath | None = None
+) -> list[Column[Stat]]:
+    """`rows` are those on show. The totals below them are plain `Stat`s."""
+    samples, times = table.samples, _scale(table).time
+    parents = {row.path[:-1] for row in rows if len(row.path) > 1}
+    on_path = {scope.path: scope for scope in critical.scopes} if critical else {}
+    unless_zero = replace(times, spell=lambda ns: times.spell(ns) if ns else "")
+
+    def of_row(value: Callable[[TimeRow], object]) -> Callable[[Stat], object]:
+        return lambda stat: value(stat) if isinstance(stat, TimeRow) else None
+
+    def of_path(value: Callable[[CriticalScope], object]) -> Callable[[Stat], object]:
+        return of_row(lambda row: value(on_path[row.path]) if row.path in on_path else None)
+
+    def kernels(stat: Stat) -> float | None:
+        if stat is table.summed:
+            return table.events / samples
+        return stat.events / samples if isinstance(stat, TimeRow) else None
+
+    own = of_row(lambda row: row.self_ns / samples if row.path in parents and row.self_ns else None)
+    forward = of_row(lambda row: (row.sum_ns - row.backward_ns) / samples if row.backward_ns else None)
+    backward = of_row(lambda row: row.backward_ns / samples or None)
+    share = of_row(lambda row: row.sum_ns / (table.summed.sum_ns or 1))
+    spread = "Half the distance between the quartiles"
+    path_time = "Time on a typical replay's critical path"
+    saving = "How much shorter a replay would be if this ran twice as fast"
+    return [
+        Column("median" if samples > 1 else "time", lambda stat: stat.median_ns, times),
+        Column("±", lambda stat: stat.spread_ns if samples > 1 else None, times, optional=2, hint=spread),
+        Column(
+            "mean",
+            lambda stat: stat.sum_ns / samples if samples > 1 else None,
+            times,
+            optional=5,
+            key="sum_ns",
+            only="text",
+        ),
+        Column("self", own, times, optional=4, key="self_ns", hint="In no inner scope"),
+        Column("forward", forward, unless_zero, optional=1),
+        Column("backward", backward, times, optional=1, key="backward_ns"),
+        Column("critical", of_path(lambda scope: scope.on_path_ns), times, hint=path_time),
+        Column("2× saves", of_path(lambda scope: scope.saving_2x_ns), times, hint=saving),
+        Column("kernels", kernels, COUNT, key="events"),
+        Column("TFLOP/s", of_row(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s"),
+        Column("GB/s", of_row(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s"),
+        Column("share", share, SHARE, hint="Of summed time", leads=True),
+        Column("", share, Format(_bar, "words"), optional=9, only="text"),
+    ]
+
+
+def _heading(table: TimeTable) -> Heading:
+    name, unit = table.name[0].upper() + table.name[1:], _scale(table).unit
+    if table.unit == "replay" and not table.name.startswith("graph "):
+        name = f"Graph {table.name}"
+    if table.unit == "trace":
+        return Heading(f"{name}: {unit} in the whole trace")
+    partial = f" ({table.left_out:,} partial left out)" if table.left_out else ""
+    return Heading(f"{name}: {unit} per {table.unit}, over {counted(table.samples, table.unit)}{partial}")
+
+
+def scope_blocks(table: TimeTable) -> list[Block]:
+    scopes = outline_of([*table.rows, table.unlabelled], table.by)
+    lines = [GridLine[Stat](line.name, line.row, line.indent) for line in scopes]
+    if table.filtered.sum_ns:
+        lines.append(GridLine("(filtered out)", table.filtered))
+    lines.append(GridLine("summed", table.summed, ruled=True))
+    spell = _scale(table).time.spell
+    if spell(table.overlap.sum_ns / table.samples) != spell(0):
+        lines += [GridLine("- overlap", table.overlap), GridLine("= busy", table.busy)]
+    if _has_gaps(table):
+        lines += [GridLine("+ gaps", table.gaps), GridLine("= elapsed", table.elapsed)]
+    columns = scope_columns(table, [line.row for line in scopes])
+    blocks: list[Block] = [_heading(table), Grid(title_of(table.by), lines, columns)]
+    if _has_gaps(table) and table.period_ns is not None and table.period_ns < 0.9 * table.elapsed.median_ns:
+        overlapping = f"These {table.unit}s overlap on the GPU, where one ends every {time(table.period_ns)}"
+        blocks.append(Sentence(f"{overlapping}: the gaps of one may hold the work of another."))
+    return blocks
+
+
+def graph_list_blocks(tables: Sequence[TimeTable], others: int) -> list[Block]:
+    scale = Scale.reaching(max(table.elapsed.median_ns for table in tables))
+    columns: list[Column[TimeTable]] = [
+        Column("replays", lambda table: table.samples, COUNT),
+        Column("kernels", lambda table: table.events / table.samples, COUNT),
+        Column("elapsed", lambda table: table.elapsed.median_ns, scale.time),
+        Column("±", lambda table: table.elapsed.spread_ns if table.samples > 1 else None, scale.time, optional=1),
+        Column("busy", lambda table: table.busy.median_ns, scale.time, optional=2),
+        Column("summed", lambda table: table.summed.median_ns, scale.time, optional=2),
+    ]
+    grid = Grid("graph", [GridLine(table.name, table) for table in tables], columns)
+    return [Heading(f"Graphs: median {scale.unit} per replay"), grid, *more(others)]
+
+
+def critical_blocks(path: CriticalPath, top: int | None) -> list[Block]:
+    scale = Scale.reaching(path.elapsed_ns)
+    ranked = sorted(path.scopes, key=lambda scope: -scope.on_path_ns)[:top]
+    chosen = {scope.path for scope in ranked if scope.on_path_ns}
+    scopes = [scope for scope in path.scopes if scope.path in chosen]
+    lines = outline(scopes, [s.path for s in scopes], [s.path[-1] for s in scopes], [s.sum_ns for s in scopes])
+    columns: list[Column[CriticalScope]] = [
+        Column("on path", lambda scope: scope.on_path_ns, scale.time),
+        Column("of its", lambda scope: scope.sum_ns, scale.time, optional=2),
+        Column("saved if 2× faster", lambda scope: scope.saving_2x_ns, scale.time),
+        Column("if free", lambda scope: scope.saving_max_ns, scale.time, optional=1),
+    ]
+    told = (
+        f"{path.events_on_path:,} of {counted(path.events, 'kernel')} are on it: {time(path.running_ns)} running + "
+        f"{time(path.waiting_ns)} waiting = {time(path.elapsed_ns)}."
+    )
+    if path.basis == "stream":
+        told += " The edges are unknown, so this follows the one stream on which it ran."
+    heading = Heading(f"Critical path of {path.graph}: {scale.unit} in a typical replay")
+    return [heading, Sentence(told), *([Grid("scope", lines, columns)] if lines else [])]
