@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelmark.match.dag import CONDITIONAL, Dag
-from kernelmark.match.graphs import Verdicts
-from kernelmark.match.launches import Launches
+from kernelmark.match.graphs import Decisions
+from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.table import LabelTable
 from kernelmark.model.arrays import filled, gather, split_by
 from kernelmark.model.labelled import Attribution, Match
@@ -18,17 +18,17 @@ from kernelmark.model.trace import Ints
 _FOREVER = 1 << 62
 
 
-def attach_bodies(launches: Launches, verdicts: Verdicts, table: LabelTable, into: Attribution) -> None:
+def attach_bodies(launches: GraphLaunches, decisions: Decisions, table: LabelTable, into: Attribution) -> None:
     """Give each such record its replay, and the label of the conditional nodes that can have been running."""
     gpu = launches.trace.gpu
     events = launches.uncorrelated[gpu.duration[launches.uncorrelated] >= 0]
     if len(events) and len(launches):
         bodies = _Bodies(launches, events, table)
         for rows in split_by(
-            np.arange(len(launches)), verdicts.choice * (launches.exec_id.max() + 2) + launches.exec_id
+            np.arange(len(launches)), decisions.choice * (launches.exec_id.max() + 2) + launches.exec_id
         ):
-            if verdicts.choice[rows[0]] >= 0:
-                bodies.consider(rows, verdicts, into)
+            if decisions.choice[rows[0]] >= 0:
+                bodies.consider(rows, decisions, into)
         bodies.write(into)
     loose = launches.uncorrelated[gpu.graph_id[launches.uncorrelated] > 0]
     for own in split_by(loose, gpu.graph_id[loose]):
@@ -37,18 +37,18 @@ def attach_bodies(launches: Launches, verdicts: Verdicts, table: LabelTable, int
         row = gather(rows, np.searchsorted(launches.start[rows], gpu.start[own], "right") - 1)
         enclosed = (gpu.start[own] <= gather(launches.last_start, row)) & (gpu.duration[own] >= 0) & (row >= 0)
         launches.replay[own[enclosed]] = row[enclosed]
-        why = np.where(enclosed & (gather(verdicts.choice, row) >= 0), Match.EXTRA_RECORD, Match.UNKNOWN_GRAPH)
+        why = np.where(enclosed & (gather(decisions.choice, row) >= 0), Match.EXTRA_RECORD, Match.UNKNOWN_GRAPH)
         into.match[own] = np.where(into.match[own] == Match.NONE, why, into.match[own])
 
 
 class _Bodies:
-    def __init__(self, launches: Launches, events: Ints, table: LabelTable) -> None:
+    def __init__(self, launches: GraphLaunches, events: Ints, table: LabelTable) -> None:
         self.launches, self.events, self.table = launches, events, table
         self.start, self.exec_id = launches.trace.gpu.start[events], launches.trace.gpu.graph_id[events]
         self.label, self.graph, self.row = filled(len(events)), filled(len(events)), filled(len(events))
         self.candidates = filled(len(events), 0)
 
-    def consider(self, rows: Ints, verdicts: Verdicts, into: Attribution) -> None:
+    def consider(self, rows: Ints, decisions: Decisions, into: Attribution) -> None:
         """`rows` are the replays of one executable, or where there are no ids, of one choice of graphs."""
         launches = self.launches
         ours = (self.exec_id == launches.exec_id[rows[0]]) | (self.exec_id < 0)
@@ -58,7 +58,7 @@ class _Bodies:
         if launches.exec_id[rows[0]] > 0:
             previous[1:], following[:-1] = launches.last_start[rows[:-1]], launches.start[rows[1:]]
         else:
-            known = np.append(verdicts.choice >= 0, True)
+            known = np.append(decisions.choice >= 0, True)
             previous = np.where(
                 known[rows - 1], np.append(launches.last_start, -_FOREVER)[rows - 1], launches.start[rows]
             )
@@ -67,7 +67,7 @@ class _Bodies:
             )
         previous = np.minimum(previous, launches.start[rows])
         following = np.maximum(following, launches.last_start[rows])
-        for index in verdicts.choices[verdicts.choice[rows[0]]]:
+        for index in decisions.choices[decisions.choice[rows[0]]]:
             graph = self.table.labels.graphs[index]
             for position, parents, children in _conditionals(graph):
                 begin = np.maximum(previous, self._starts(rows, parents, into, np.maximum, -_FOREVER))

@@ -20,7 +20,7 @@ _MAX_BRIDGED_EDGES = 2_000_000
 
 
 @dataclass
-class Cover:
+class ChainCover:
     """The vertices, split into chains in which each one depends on the one before."""
 
     chains: list[list[int]]
@@ -91,11 +91,11 @@ class Dag:
         return parents, np.repeat(np.arange(len(self)), [len(parents) for parents in self.parents])
 
     @cached_property
-    def cover(self) -> Cover:
+    def cover(self) -> ChainCover:
         return _cover(self.parents)
 
     @cached_property
-    def _mirrored_cover(self) -> Cover:
+    def _mirrored_cover(self) -> ChainCover:
         last = len(self) - 1
         children: list[list[int]] = [[] for _ in self.parents]
         for child, parents in enumerate(self.parents):
@@ -119,7 +119,7 @@ class Dag:
         return self._relatives[key]
 
 
-def _cover(all_parents: list[tuple[int, ...]]) -> Cover:
+def _cover(all_parents: list[tuple[int, ...]]) -> ChainCover:
     widest = max(8, _MAX_CLOCK_ENTRIES // max(1, len(all_parents)))
     chains: list[list[int]] = []
     clocks: list[tuple[int, ...]] = []
@@ -143,4 +143,4 @@ def _cover(all_parents: list[tuple[int, ...]]) -> Cover:
             tails[vertex] = chain
             clock[chain] += 1
         clocks.append(tuple(clock))
-    return Cover(chains, clocks)
+    return ChainCover(chains, clocks)

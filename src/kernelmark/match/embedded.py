@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from kernelmark.match import unverified
-from kernelmark.match.graphs import GraphMatcher, Verdicts
-from kernelmark.match.launches import Census, Launches
+from kernelmark.match.graphs import Decisions, GraphMatcher
+from kernelmark.match.launches import GraphLaunches, RecordSet
 from kernelmark.match.table import LabelTable
 from kernelmark.model.arrays import filled, gather
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import RECORDED_TYPES
 
 
-def adopt(embedded: Attribution, launches: Launches) -> Attribution:
+def adopt(embedded: Attribution, launches: GraphLaunches) -> Attribution:
     """A copy in which eager work can still be labelled."""
     label, match = embedded.label.astype(np.int32), embedded.match.astype(np.int8)
     # Another tool's file does not say why it left a graph's event out.
@@ -22,11 +22,11 @@ def adopt(embedded: Attribution, launches: Launches) -> Attribution:
     return Attribution(embedded.labels, embedded.table, label, np.array(embedded.graph), embedded.node, match)
 
 
-def earlier_verdicts(launches: Launches, censuses: list[Census], attribution: Attribution) -> Verdicts:
+def earlier_decisions(launches: GraphLaunches, record_sets: list[RecordSet], attribution: Attribution) -> Decisions:
     """What the earlier match decided about each replay, read back from its events."""
     labels, events, offset = attribution.labels, launches.events, launches.offset
     if not len(launches) or not labels.graphs or unverified.is_unverifiable(labels):
-        return Verdicts.none(len(launches))
+        return Decisions.none(len(launches))
     graph = np.maximum.reduceat(attribution.graph[events], offset).astype(np.int32)
     match = attribution.match[events]
     found = np.add.reduceat(match != Match.EXTRA_RECORD, offset, dtype=np.int32)
@@ -38,14 +38,17 @@ def earlier_verdicts(launches: Launches, censuses: list[Census], attribution: At
     whole = found >= gather(np.clip(fullest[:-1], kernels, recorded), graph)
     whole &= np.logical_and.reduceat(launches.trace.gpu.duration[events] >= 0, offset)
     ran, choice = np.unique(np.append(graph, -1), return_inverse=True)
-    verdicts = Verdicts(choice[:-1] - 1, [(index,) for index in ran[1:].tolist()], whole)
+    decisions = Decisions(choice[:-1] - 1, [(index,) for index in ran[1:].tolist()], whole)
 
     # The events of look-alike graphs do not say which graphs those were, so they are found again.
     alike = (graph < 0) & np.logical_or.reduceat(match == Match.AMBIGUOUS, offset)
     if alike.any():
-        unsure = [census for census in censuses if alike[census.rows].any()]
+        unsure = [record_set for record_set in record_sets if alike[record_set.rows].any()]
         again = GraphMatcher(launches, unsure, LabelTable(labels), launches.unlabelled(labels)).run(same_process=True)
         alike &= np.array([len(graphs) > 1 for graphs in again.choices] + [False])[again.choice]
-        verdicts.choice[alike], verdicts.whole[alike] = again.choice[alike] + len(verdicts.choices), again.whole[alike]
-        verdicts.choices += again.choices
-    return verdicts
+        decisions.choice[alike], decisions.whole[alike] = (
+            again.choice[alike] + len(decisions.choices),
+            again.whole[alike],
+        )
+        decisions.choices += again.choices
+    return decisions

@@ -22,7 +22,7 @@ class Evidence:
 
     identified: bool
     """The launch names the graph, or another replay of the same executable fits it exactly."""
-    witnessed: bool
+    fitted_exactly: bool
     """Another replay fits the graph exactly."""
     repeated: bool
     """Another replay differs from the graph in the same way."""
@@ -41,13 +41,13 @@ def convincing(fit: Fit, slack: int, evidence: Evidence) -> bool:
         return True
     if evidence.repeated or fit.pattern.nameless:
         return False
-    if evidence.witnessed:
+    if evidence.fitted_exactly:
         return missing + extra <= max(1, size // 4) or (evidence.lossy and extra <= matched // 10)
     if matched < 3 or (missing and extra):
         return False
     return missing + extra <= max(1, size // 10) or (evidence.lossy and not extra and 2 * matched >= size)
 
 
-def most_strangers(records: int) -> int:
+def most_unknown_kernels(records: int) -> int:
     """With more unknown signatures than this, a graph is neither `convincing` nor a rival, unless it is identified."""
     return max(1, records // 4) + MAX_SLACK

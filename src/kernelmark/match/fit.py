@@ -1,4 +1,4 @@
-"""How the records of a census relate to a pattern's nodes, before their order is looked at."""
+"""How a set of records relates to a pattern's nodes, before their order is considered."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from kernelmark.match.dag import CONDITIONAL
-from kernelmark.match.launches import Census
+from kernelmark.match.launches import RecordSet
 from kernelmark.match.pattern import Pattern, work_type
 from kernelmark.model.labels import UNKNOWN_ID
 from kernelmark.model.trace import Bools, Ints, Trace
@@ -17,13 +17,15 @@ from kernelmark.model.trace import Bools, Ints, Trace
 class Records:
     """What the comparison needs to know of a trace's signatures."""
 
-    def __init__(self, trace: Trace, censuses: list[Census]) -> None:
+    def __init__(self, trace: Trace, record_sets: list[RecordSet]) -> None:
         self.signatures = trace.signatures
         self.work = [work_type(signature) for signature in trace.signatures]
         self.is_copy = np.array([work == "memcpy" for work in self.work], bool)
         self.is_kernel = np.array([work == "kernel" for work in self.work], bool)
         self.recorded_types = {signature.type for signature in trace.signatures}
-        self.recorded_types.update(self.work[index] for census in censuses for index in census.signature.tolist())
+        self.recorded_types.update(
+            self.work[index] for record_set in record_sets for index in record_set.signature.tolist()
+        )
 
 
 @dataclass
@@ -31,14 +33,14 @@ class Fit:
     """Vertices of one *kind* cannot be told apart by any record. A *family* joins the kinds that one record fits."""
 
     pattern: Pattern
-    census: Census
+    record_set: RecordSet
     records: Records
     kind: Ints
     """Per vertex."""
     kinds: list[tuple[int, ...]]
-    """Per symbol, the kinds that it fits."""
+    """Per entry, the kinds that it fits."""
     claimed: Ints
-    """Per symbol, the vertex that its node id names and its signature confirms; else -1."""
+    """Per entry, the vertex that its node id names and its signature confirms; else -1."""
     contradicted: bool = False
     """A node id names a node with another signature."""
 
@@ -65,13 +67,15 @@ class Fit:
         return self._families[0]
 
     @property
-    def symbol_family(self) -> Ints:
+    def entry_family(self) -> Ints:
         return self._families[1]
 
     @cached_property
     def is_body(self) -> Bools:
         """Per vertex, whether it is a conditional node, whose body leaves any records."""
-        return np.array([look.type == CONDITIONAL for look in self.pattern.looks])[self.pattern.look]
+        return np.array([node_signature.type == CONDITIONAL for node_signature in self.pattern.node_signatures])[
+            self.pattern.node_signature
+        ]
 
     @cached_property
     def members(self) -> Ints:
@@ -84,11 +88,11 @@ class Fit:
 
     @cached_property
     def timed_count(self) -> Ints:
-        return self._per_family(self.symbol_family, self.census.counts * self.census.timed)
+        return self._per_family(self.entry_family, self.record_set.counts * self.record_set.timed)
 
     @cached_property
     def record_count(self) -> Ints:
-        return self._per_family(self.symbol_family, self.census.counts)
+        return self._per_family(self.entry_family, self.record_set.counts)
 
     def _per_family(self, family: Ints, weights: Ints | Bools) -> Ints:
         return np.bincount(family, weights, int(self.vertex_family.max()) + 1).astype(np.int64)
@@ -110,11 +114,12 @@ class Fit:
         """Nodes without a record, less the copies and memsets that may be empty or were not being recorded."""
         optional = np.array(
             [
-                look.type in ("memcpy", "memset") and (not look.bytes or look.type not in self.records.recorded_types)
-                for look in self.pattern.looks
+                node_signature.type in ("memcpy", "memset")
+                and (not node_signature.bytes or node_signature.type not in self.records.recorded_types)
+                for node_signature in self.pattern.node_signatures
             ]
         )
-        needed = self.vertex_count - self._per_family(self.vertex_family, optional[self.pattern.look])
+        needed = self.vertex_count - self._per_family(self.vertex_family, optional[self.pattern.node_signature])
         return int(np.maximum(needed - self.record_count, 0).sum())
 
     @cached_property
@@ -123,7 +128,9 @@ class Fit:
         if self.pattern.conditional:
             return 0
         surplus = np.maximum(self.record_count - self.vertex_count, 0)
-        copies = self._per_family(self.symbol_family, self.census.counts * self.records.is_copy[self.census.signature])
+        copies = self._per_family(
+            self.entry_family, self.record_set.counts * self.records.is_copy[self.record_set.signature]
+        )
         return int(surplus.sum()) - min(int(np.minimum(surplus, copies).sum()), self.pattern.copies)
 
     @property
@@ -132,68 +139,91 @@ class Fit:
         return bool((self.record_count == self.vertex_count).all()) and not self.pattern.conditional
 
     @property
-    def excused(self) -> bool:
+    def needs_allowances(self) -> bool:
         """An exact fit only thanks to second records, unrecorded types, or a body that is most of the replay."""
         if self.pattern.conditional:
-            return 2 * self.matched < int(self.census.counts.sum())
-        unsized = any(look.type in ("memcpy", "memset") and not look.bytes for look in self.pattern.looks)
+            return 2 * self.matched < int(self.record_set.counts.sum())
+        unsized = any(
+            node_signature.type in ("memcpy", "memset") and not node_signature.bytes
+            for node_signature in self.pattern.node_signatures
+        )
         return not (self.perfect or unsized)
 
     @cached_property
     def _pairs(self) -> Ints:
-        return np.array([symbol << 32 | kind for symbol, kinds in enumerate(self.kinds) for kind in sorted(kinds)])
+        return np.array([entry << 32 | kind for entry, kinds in enumerate(self.kinds) for kind in sorted(kinds)])
 
-    def allows(self, symbols: Ints, vertices: Ints) -> Bools:
+    def allows(self, entries: Ints, vertices: Ints) -> Bools:
         """Element by element, whether the vertex could have left the record."""
-        wanted = symbols.astype(np.int64) << 32 | self.kind[vertices]
+        wanted = entries.astype(np.int64) << 32 | self.kind[vertices]
         allowed: Bools = self._pairs.take(np.searchsorted(self._pairs, wanted), mode="clip") == wanted
         return allowed
 
-    def vertices_of(self, symbol: int) -> Ints:
-        return np.flatnonzero(np.isin(self.kind, self.kinds[symbol]))
+    def vertices_of(self, entry: int) -> Ints:
+        return np.flatnonzero(np.isin(self.kind, self.kinds[entry]))
 
 
-def compare(pattern: Pattern, census: Census, records: Records, *, use_ids: bool) -> Fit:
-    signatures = census.signature.tolist()
-    looks = [pattern.fitting(signature) for signature in signatures]
-    if census.counts[records.is_copy[census.signature]].sum() > pattern.copies:
-        _admit_split_copies(pattern, records, signatures, looks)
+def compare(pattern: Pattern, record_set: RecordSet, records: Records, *, use_ids: bool) -> Fit:
+    signatures = record_set.signature.tolist()
+    node_signatures = [pattern.fitting(signature) for signature in signatures]
+    if record_set.counts[records.is_copy[record_set.signature]].sum() > pattern.copies:
+        _admit_split_copies(pattern, records, signatures, node_signatures)
     if not use_ids:
-        return Fit(pattern, census, records, pattern.look, looks, np.full(len(looks), -1))
-    return _pin_by_id(pattern, census, records, looks)
+        return Fit(
+            pattern, record_set, records, pattern.node_signature, node_signatures, np.full(len(node_signatures), -1)
+        )
+    return _pin_by_id(pattern, record_set, records, node_signatures)
 
 
 def _admit_split_copies(
-    pattern: Pattern, records: Records, signatures: list[int], looks: list[tuple[int, ...]]
+    pattern: Pattern, records: Records, signatures: list[int], node_signatures: list[tuple[int, ...]]
 ) -> None:
     """Let a copy that has no record of its full size account for smaller ones."""
-    seen = {look for fitting in looks for look in fitting}
-    unseen = [(n, look.bytes or 0) for n, look in enumerate(pattern.looks) if look.type == "memcpy" and n not in seen]
-    for symbol, signature in enumerate(signatures):
+    seen = {node_signature for fitting in node_signatures for node_signature in fitting}
+    unseen = [
+        (n, node_signature.bytes or 0)
+        for n, node_signature in enumerate(pattern.node_signatures)
+        if node_signature.type == "memcpy" and n not in seen
+    ]
+    for entry, signature in enumerate(signatures):
         size = records.signatures[signature].bytes
-        if not looks[symbol] and records.work[signature] == "memcpy" and size is not None:
-            looks[symbol] = tuple(look for look, full in unseen if size < full)
+        if not node_signatures[entry] and records.work[signature] == "memcpy" and size is not None:
+            node_signatures[entry] = tuple(node_signature for node_signature, full in unseen if size < full)
 
 
-def _pin_by_id(pattern: Pattern, census: Census, records: Records, looks: list[tuple[int, ...]]) -> Fit:
+def _pin_by_id(
+    pattern: Pattern, record_set: RecordSet, records: Records, node_signatures: list[tuple[int, ...]]
+) -> Fit:
     """Make each vertex that an id names a kind of its own. The others stay open to records with no id that we know."""
-    look = pattern.look.tolist()
-    ids = census.node_id.tolist()
+    node_signature = pattern.node_signature.tolist()
+    ids = record_set.node_id.tolist()
     named = [pattern.vertex_by_id.get(node_id, -1) for node_id in ids]
-    claimed = np.array([v if v >= 0 and look[v] in fitting else -1 for v, fitting in zip(named, looks, strict=True)])
-    unclaimed, unnumbered = len(look), len(look) + len(pattern.looks)
-    kind = pattern.look + np.where(np.array(pattern.ids) == UNKNOWN_ID, unnumbered, unclaimed)
+    claimed = np.array(
+        [
+            v if v >= 0 and node_signature[v] in fitting else -1
+            for v, fitting in zip(named, node_signatures, strict=True)
+        ]
+    )
+    unclaimed, unnumbered = len(node_signature), len(node_signature) + len(pattern.node_signatures)
+    kind = pattern.node_signature + np.where(np.array(pattern.ids) == UNKNOWN_ID, unnumbered, unclaimed)
     kind[claimed[claimed >= 0]] = claimed[claimed >= 0]
     present = set(kind.tolist())
     kinds: list[tuple[int, ...]] = []
-    types = [records.signatures[signature].type for signature in census.signature.tolist()]
+    types = [records.signatures[signature].type for signature in record_set.signature.tolist()]
     # A profiler gives ids to all the records of a type or to none, so a lone record without one is not a node's.
     with_ids = {kind for kind, node_id in zip(types, ids, strict=True) if node_id >= 0}
-    for record_type, vertex, confirmed, fitting in zip(types, named, claimed.tolist(), looks, strict=True):
+    for record_type, vertex, confirmed, fitting in zip(types, named, claimed.tolist(), node_signatures, strict=True):
         if vertex >= 0:
             kinds.append((vertex,) if confirmed >= 0 else ())
         else:
             bases = (unnumbered,) if record_type in with_ids else (unclaimed, unnumbered)
-            kinds.append(tuple(base + look for base in bases for look in fitting if base + look in present))
+            kinds.append(
+                tuple(
+                    base + node_signature
+                    for base in bases
+                    for node_signature in fitting
+                    if base + node_signature in present
+                )
+            )
     contradicted = not pattern.conditional and bool((claimed != named).any())
-    return Fit(pattern, census, records, kind, kinds, claimed, contradicted)
+    return Fit(pattern, record_set, records, kind, kinds, claimed, contradicted)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.graphs import Verdicts
-from kernelmark.match.launches import Census, Launches
+from kernelmark.match.graphs import Decisions
+from kernelmark.match.launches import GraphLaunches, RecordSet
 from kernelmark.model.arrays import distinct_values, filled, gather
 from kernelmark.model.labelled import Replays
 from kernelmark.model.labels import Labels
@@ -19,12 +19,18 @@ from kernelmark.model.trace import Bools, Ints
 _MOST_COMPARED = 200
 
 
-def group_replays(launches: Launches, censuses: list[Census], verdicts: Verdicts, labels: Labels) -> Replays:
-    graph = gather(np.array([only if not rest else -1 for only, *rest in verdicts.choices], np.int32), verdicts.choice)
-    shape, whole = _shapes(launches, [c for c in censuses if (verdicts.choice[c.rows] < 0).any()])
+def group_replays(
+    launches: GraphLaunches, record_sets: list[RecordSet], decisions: Decisions, labels: Labels
+) -> Replays:
+    graph = gather(
+        np.array([only if not rest else -1 for only, *rest in decisions.choices], np.int32), decisions.choice
+    )
+    shape, whole = _shapes(launches, [c for c in record_sets if (decisions.choice[c.rows] < 0).any()])
     # Executables tell graphs apart even where the labels cannot say which is which.
     exec_id = np.where(graph >= 0, -1, launches.exec_id)
-    keys, group = distinct_values(verdicts.choice, exec_id, np.where((verdicts.choice >= 0) | (exec_id > 0), -1, shape))
+    keys, group = distinct_values(
+        decisions.choice, exec_id, np.where((decisions.choice >= 0) | (exec_id > 0), -1, shape)
+    )
     by_start = np.argsort(np.unique(group, return_index=True)[1])
     names, unnamed = [], 0
     for choice, executable, _ in (keys[index] for index in by_start):
@@ -32,9 +38,9 @@ def group_replays(launches: Launches, censuses: list[Census], verdicts: Verdicts
             unnamed += 1
             names.append(f"graph {executable}" if executable > 0 else f"graph {_letters(unnamed)}")
         else:
-            name = either([labels.graphs[index].name for index in verdicts.choices[choice]])
+            name = either([labels.graphs[index].name for index in decisions.choices[choice]])
             names.append(f"{name} (graph {executable})" if executable > 0 else name)
-    whole = np.where(verdicts.choice >= 0, verdicts.whole, whole)
+    whole = np.where(decisions.choice >= 0, decisions.whole, whole)
     group = np.argsort(by_start).astype(np.int32)[group]
     return Replays(launches.correlation, launches.call, graph, group, whole, _numbered(names))
 
@@ -53,13 +59,13 @@ class _Shape(NamedTuple):
     replays: int
 
 
-def _shapes(launches: Launches, censuses: list[Census]) -> tuple[Ints, Bools]:
+def _shapes(launches: GraphLaunches, record_sets: list[RecordSet]) -> tuple[Ints, Bools]:
     """A number per set of records, and whether the replay has them all, judged by the other replays alone."""
     alike: dict[tuple[int, bytes], list[int]] = {}
     whole = np.ones(len(launches), bool)
-    for census in censuses:
-        alike.setdefault((census.exec_id, census.content), []).extend(census.rows.tolist())
-        whole[census.rows] = census.timed.all()
+    for record_set in record_sets:
+        alike.setdefault((record_set.exec_id, record_set.content), []).extend(record_set.rows.tolist())
+        whole[record_set.rows] = record_set.timed.all()
     shape, cut_off = filled(len(launches)), launches.cut_off()
     usual: dict[int, list[_Shape]] = {}
     by_use = sorted(alike.items(), key=lambda item: (-len(item[1]), -len(item[0][1])))

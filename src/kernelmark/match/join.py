@@ -10,10 +10,10 @@ import numpy as np
 from kernelmark.match import embedded, messages, unverified
 from kernelmark.match.bodies import attach_bodies
 from kernelmark.match.eager import label_eager
-from kernelmark.match.graphs import FOREIGN, GraphMatcher, Verdicts
+from kernelmark.match.graphs import FOREIGN, Decisions, GraphMatcher
 from kernelmark.match.groups import group_replays
 from kernelmark.match.host import Nesting
-from kernelmark.match.launches import Launches, find_launches, take_census
+from kernelmark.match.launches import GraphLaunches, find_launches, find_record_sets
 from kernelmark.match.table import LabelTable, used_only
 from kernelmark.model.arrays import filled, gather
 from kernelmark.model.errors import KernelmarkError
@@ -34,11 +34,11 @@ def label_trace(
     Labels that fit no replay are refused, or only warned of."""
     launches = find_launches(trace, launched or {})
     named, same_process = _named_graphs(launches, labels or Labels(), launched or {})
-    censuses = take_census(launches, named)
-    verdicts, warnings = Verdicts.none(len(launches)), list(trace.warnings)
+    record_sets = find_record_sets(launches, named)
+    decisions, warnings = Decisions.none(len(launches)), list(trace.warnings)
     if labels is None and trace.embedded is not None:
         attribution = embedded.adopt(trace.embedded, launches)
-        verdicts = embedded.earlier_verdicts(launches, censuses, attribution)
+        decisions = embedded.earlier_decisions(launches, record_sets, attribution)
     else:
         attribution = launches.unlabelled(labels or Labels())
     table = LabelTable(attribution.labels, attribution.table)
@@ -49,32 +49,32 @@ def label_trace(
         elif labels is not None and unverified.is_unverifiable(labels):
             warnings.append(unverified.join_by_id(launches, table, attribution))
         elif labels is not None:
-            verdicts = GraphMatcher(launches, censuses, table, attribution).run(same_process=same_process)
-            if not verdicts.choices:
-                raise KernelmarkError(messages.misfit(launches, labels, verdicts))
+            decisions = GraphMatcher(launches, record_sets, table, attribution).run(same_process=same_process)
+            if not decisions.choices:
+                raise KernelmarkError(messages.misfit(launches, labels, decisions))
             if not same_process and any(graph.marker for graph in labels.graphs):
                 warnings.append(messages.other_captures(launches, labels))
     except KernelmarkError as refusal:
         if refuse_misfit:
             raise
         warnings.append(str(refusal))
-    attach_bodies(launches, verdicts, table, attribution)
+    attach_bodies(launches, decisions, table, attribution)
     label_eager(trace, launches.replay, launch_calls(trace), table, attribution)
     attribution.table, attribution.label = used_only(table.rows, attribution.label)
-    replays = group_replays(launches, censuses, verdicts, attribution.labels)
+    replays = group_replays(launches, record_sets, decisions, attribution.labels)
     earlier = trace.verdict if labels is None else None
     if earlier is not None and np.array_equal(earlier.replays.correlation, replays.correlation):
         replays = dataclasses.replace(earlier.replays, call=replays.call)
         warnings += earlier.warnings
-    elif verdicts.choices:
-        warnings += messages.shortfalls(launches, verdicts, attribution)
+    elif decisions.choices:
+        warnings += messages.shortfalls(launches, decisions, attribution)
     elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
         warnings.append(unverified.warning(trace.name))
     return Labelled(trace, attribution, launches.replay, replays, warnings)
 
 
-def _named_graphs(launches: Launches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:
-    """Per replay, `Census.named`; and whether the labels can be from the process that was profiled."""
+def _named_graphs(launches: GraphLaunches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:
+    """Per replay, `RecordSet.named`; and whether the labels can be from the process that was profiled."""
     trace = launches.trace
     named, same_process = filled(len(launches)), True
     is_marker = trace.ranges.kind == RangeKind.REPLAY_MARKER

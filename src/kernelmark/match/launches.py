@@ -20,7 +20,7 @@ _NEVER = 1 << 62
 
 
 @dataclass
-class Launches:
+class GraphLaunches:
     """One row per replay, by start time."""
 
     trace: Trace
@@ -69,11 +69,11 @@ class Launches:
         return cut
 
 
-def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
+def find_launches(trace: Trace, known: Collection[int] = ()) -> GraphLaunches:
     """Group events by correlation. `known` holds correlations that are graph launches for certain."""
     gpu, correlation = trace.gpu, _correlations(trace)
     if not len(gpu):
-        return Launches(trace, *[filled(0)] * 10)
+        return GraphLaunches(trace, *[filled(0)] * 10)
     # The last entries are for no call at all.
     launches_graph = np.append(trace.calls.kind == CallKind.GRAPH_LAUNCH, False)
     unexplained = np.append(trace.calls.kind == CallKind.UNKNOWN, True)
@@ -109,7 +109,7 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> Launches:
     row[chosen] = np.arange(len(chosen))
     run_row[suspect] = row[owner]
     replay, size = np.repeat(run_row, lengths), size[chosen]
-    return Launches(
+    return GraphLaunches(
         trace,
         correlation=np.where(values >= 0, gpu.correlation[runs[suspect][first]], -1)[chosen].astype(np.int64),
         call=call[chosen],
@@ -140,12 +140,12 @@ def _correlations(trace: Trace) -> Ints:
 
 
 @dataclass
-class Census:
-    """The replays that left the same records, in whatever order. A *symbol* is one distinct record."""
+class RecordSet:
+    """The replays that left the same records, in whatever order. An *entry* is one distinct record."""
 
     rows: Ints
     keys: Ints
-    """Sorted, one per symbol. See `record_keys`."""
+    """Sorted, one per entry. See `record_keys`."""
     counts: Ints
     exec_id: int
     named: int
@@ -165,10 +165,10 @@ class Census:
 
     @cached_property
     def content(self) -> bytes:
-        """Equal for censuses with the same records, timed or not."""
+        """Equal for sets with the same records, timed or not."""
         return np.repeat(self.keys >> 1, self.counts).tobytes()
 
-    def symbols(self, trace: Trace, events: Ints) -> Ints:
+    def entries(self, trace: Trace, events: Ints) -> Ints:
         return np.searchsorted(self.keys, record_keys(trace, events, self.exec_id > 0)).astype(np.int32)
 
 
@@ -184,8 +184,8 @@ def record_keys(trace: Trace, events: Ints, with_ids: bool) -> Ints:
     return keys
 
 
-def take_census(launches: Launches, named: Ints) -> list[Census]:
-    """Sort the replays by what they left. `named` gives each row's `Census.named`."""
+def find_record_sets(launches: GraphLaunches, named: Ints) -> list[RecordSet]:
+    """Sort the replays by what they left. `named` gives each row's `RecordSet.named`."""
     found: dict[tuple[int, int, bytes], list[Ints]] = {}
     for alike in split_by(np.arange(len(launches)), launches.size * 2 + (launches.exec_id > 0)):
         for rows, events in launches.chunks(alike):
@@ -194,8 +194,8 @@ def take_census(launches: Launches, named: Ints) -> list[Census]:
             for at, same in zip(first, split_by(rows, which), strict=True):
                 key = int(launches.exec_id[same[0]]), int(named[same[0]]), keys[at].tobytes()
                 found.setdefault(key, []).append(same)
-    censuses = []
+    record_sets = []
     for (exec_id, graph, content), parts in found.items():
         keys, counts = np.unique(np.frombuffer(content, np.int64), return_counts=True)
-        censuses.append(Census(np.concatenate(parts), keys, counts, exec_id, graph))
-    return censuses
+        record_sets.append(RecordSet(np.concatenate(parts), keys, counts, exec_id, graph))
+    return record_sets

@@ -1,4 +1,4 @@
-"""What the matcher tells the user: why labels say less than they could, and how to mend it."""
+"""What the matcher tells the user: why labels say less than they could, and what to do about it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelmark.match.graphs import Verdicts
+from kernelmark.match.graphs import Decisions
 from kernelmark.match.groups import either
-from kernelmark.match.launches import Launches
+from kernelmark.match.launches import GraphLaunches
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Labels
 from kernelmark.model.text import counted
@@ -16,54 +16,54 @@ from kernelmark.model.text import counted
 _MOST_NOTES = 10
 
 
-def no_replays(launches: Launches, labels: Labels) -> str:
+def no_replays(launches: GraphLaunches, labels: Labels) -> str:
     return (
         f"{launches.trace.name} has no graph replays for {labels.source} to label. "
         "Profile while a graph replays, or leave the labels out to report eager work alone."
     )
 
 
-def misfit(launches: Launches, labels: Labels, verdicts: Verdicts) -> str:
+def misfit(launches: GraphLaunches, labels: Labels, decisions: Decisions) -> str:
     replays = f"{counted(len(launches), 'replay')} in {launches.trace.name}"
     if not labels.graphs:
         return f"There is no graph in {labels.source} for the {replays}. Capture under kernelmark.graph() or enable()."
     return (
         f"No graph in {labels.source} fits {'any of ' * (len(launches) > 1)}the {replays}."
-        f"{_nearest(labels, verdicts)} "
+        f"{_nearest(labels, decisions)} "
         "Use labels saved by the run that was profiled, after its captures."
     )
 
 
-def other_captures(launches: Launches, labels: Labels) -> str:
+def other_captures(launches: GraphLaunches, labels: Labels) -> str:
     return (
         f"The graphs that ran in {launches.trace.name} come from other captures than those in {labels.source}, so they "
         "were matched by their kernels alone. If the program has changed since, save the labels again."
     )
 
 
-def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution) -> Iterator[str]:
+def shortfalls(launches: GraphLaunches, decisions: Decisions, attribution: Attribution) -> Iterator[str]:
     labels = attribution.labels
-    if unknown := int((verdicts.choice < 0).sum()):
+    if unknown := int((decisions.choice < 0).sum()):
         yield (
             f"No graph in {labels.source} fits {unknown:,} of the {len(launches):,} replays, which stay unlabelled."
-            f"{_nearest(labels, verdicts)} Watch every capture with kernelmark.enable(), and save labels afterwards."
+            f"{_nearest(labels, decisions)} Watch every capture with kernelmark.enable(), and save labels afterwards."
         )
-    alike = [choice for choice, graphs in enumerate(verdicts.choices) if len(graphs) > 1]
-    if replays := int(np.isin(verdicts.choice, alike).sum()):
-        names = either([labels.graphs[index].name for index in verdicts.choices[alike[0]]])
+    alike = [choice for choice, graphs in enumerate(decisions.choices) if len(graphs) > 1]
+    if replays := int(np.isin(decisions.choice, alike).sum()):
+        names = either([labels.graphs[index].name for index in decisions.choices[alike[0]]])
         yield (
             f"The graph of {counted(replays, 'replay')} is ambiguous ({names}), so their events get only what the "
             "possible graphs share. To tell graphs that look the same apart, capture them under kernelmark.enable() "
             "or kernelmark.graph(), and profile in that process."
         )
     unsure = launches.replay[(attribution.match == Match.AMBIGUOUS) & (attribution.graph >= 0)]
-    if twins := int(verdicts.whole[unsure].sum()):
+    if twins := int(decisions.whole[unsure].sum()):
         yield (
             f"The node of {counted(twins, 'event')} is ambiguous, because parallel branches or extra records look the "
             "same, so they get only what the possible nodes share. Node ids tell them apart: profile with "
             "kernelmark.profile(), or with PyTorch 2.12 or later."
         )
-    damaged = int(((verdicts.choice >= 0) & ~verdicts.whole).sum())
+    damaged = int(((decisions.choice >= 0) & ~decisions.whole).sum())
     if damaged:
         effect = f", which leaves {counted(len(unsure) - twins, 'event')} ambiguous" if len(unsure) > twins else ""
         yield (
@@ -81,7 +81,7 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
             "unlabelled. The body of a conditional node leaves such events."
         )
     notes: dict[str, list[str]] = {}
-    for index in sorted({graph for graphs in verdicts.choices for graph in graphs}):
+    for index in sorted({graph for graphs in decisions.choices for graph in graphs}):
         for note in labels.graphs[index].notes:
             notes.setdefault(note, []).append(labels.graphs[index].name)
     for note, (name, *others) in list(notes.items())[:_MOST_NOTES]:
@@ -90,8 +90,8 @@ def shortfalls(launches: Launches, verdicts: Verdicts, attribution: Attribution)
         yield f"See {labels.source} for {counted(len(notes) - _MOST_NOTES, 'more note')} on what was not labelled."
 
 
-def _nearest(labels: Labels, verdicts: Verdicts) -> str:
-    if (option := verdicts.near_miss) is None:
+def _nearest(labels: Labels, decisions: Decisions) -> str:
+    if (option := decisions.near_miss) is None:
         return ""
     fit = option.fit
     differences = []

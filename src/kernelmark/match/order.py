@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernelmark.match.fit import Fit
-from kernelmark.match.launches import Launches
+from kernelmark.match.launches import GraphLaunches
 from kernelmark.model.arrays import split_by
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.trace import Bools, Ints
@@ -14,7 +14,7 @@ _ROUNDING_NS = 512
 """A program that sorts epoch times as floats can leave them out of order by this much."""
 
 
-def in_arrival_order(launches: Launches) -> bool:
+def in_arrival_order(launches: GraphLaunches) -> bool:
     """Whether the file is in the profiler's own order. Where its source cannot tell, the file has to prove it.
 
     Sorting by time would leave every replay in order of start or of end, and sorting by track would keep each
@@ -37,16 +37,16 @@ def in_arrival_order(launches: Launches) -> bool:
     return False
 
 
-def follows_record_order(fit: Fit, symbols: Ints, start: Ints) -> Bools:
+def follows_record_order(fit: Fit, entries: Ints, start: Ints) -> Bools:
     """Which replays, given in file order, agree with the pattern's record order in signatures and in edges."""
     order = fit.pattern.record_order
-    if order is None or len(order) != symbols.shape[1] or not fit.matched:
-        return np.zeros(len(symbols), bool)
+    if order is None or len(order) != entries.shape[1] or not fit.matched:
+        return np.zeros(len(entries), bool)
     column = np.unique(order, return_index=True)[1]
     parents, children = (column[end] for end in fit.pattern.dag.edges)
-    timed = fit.census.timed[symbols]
+    timed = fit.record_set.timed[entries]
     too_early = (start[:, children] < start[:, parents]) & timed[:, children] & timed[:, parents]
-    agrees = np.asarray(fit.allows(symbols, order[None, :]).all(axis=1) & ~too_early.any(axis=1))
+    agrees = np.asarray(fit.allows(entries, order[None, :]).all(axis=1) & ~too_early.any(axis=1))
     # The true order holds on every replay. One that often fails passes the other times by luck.
     return agrees if 4 * agrees.sum() > 3 * len(agrees) else np.zeros_like(agrees)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.match.fit import Fit
-from kernelmark.match.launches import Launches
+from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.order import follows_record_order, in_arrival_order
 from kernelmark.match.structure import Solver
 from kernelmark.match.table import LabelTable
@@ -32,32 +32,32 @@ class Outcome:
     node: Ints
     match: Ints
     slack: Ints
-    """Per row. See `Placement.slack`."""
+    """Per row. See `Candidates.slack`."""
 
 
 class Labeller:
-    def __init__(self, launches: Launches, table: LabelTable) -> None:
+    def __init__(self, launches: GraphLaunches, table: LabelTable) -> None:
         self._trace = launches.trace
         self._table = table
         self._solver = Solver()
         self._arrival_order = bool((launches.exec_id <= 0).any()) and in_arrival_order(launches)
         self._vertex_labels: dict[tuple[int, ...], Ints] = {}
 
-    def outcome(self, option: Option, events: Ints, symbols: Ints, max_slack: int) -> Outcome:
+    def outcome(self, option: Option, events: Ints, entries: Ints, max_slack: int) -> Outcome:
         fit = option.fit
         if fit.by_id_alone:
-            return self._known(option, fit.claimed[symbols], Match.NODE_ID)
+            return self._known(option, fit.claimed[entries], Match.NODE_ID)
         start = self._trace.gpu.start[events]
         order = fit.pattern.record_order
-        if order is None or not self._arrival_order or fit.census.exec_id > 0:
-            return self._by_structure(option, symbols, start, max_slack)
-        ordered = follows_record_order(fit, symbols, start)
+        if order is None or not self._arrival_order or fit.record_set.exec_id > 0:
+            return self._by_structure(option, entries, start, max_slack)
+        ordered = follows_record_order(fit, entries, start)
         if not ordered.any():
-            return self._by_structure(option, symbols, start, max_slack)
+            return self._by_structure(option, entries, start, max_slack)
         how = Match.STRUCTURE if fit.pattern.graph.record_order is None else Match.RECORD_ORDER
         outcome = self._known(option, np.tile(order, (len(events), 1)), how)
         if not ordered.all():
-            rest = self._by_structure(option, symbols[~ordered], start[~ordered], max_slack)
+            rest = self._by_structure(option, entries[~ordered], start[~ordered], max_slack)
             outcome.label[~ordered], outcome.node[~ordered] = rest.label, rest.node
             outcome.match[~ordered], outcome.slack[~ordered] = rest.match, rest.slack
         return outcome
@@ -78,15 +78,15 @@ class Labeller:
         label = gather(self._labels(option), vertices)
         return Outcome(label, gather(positions, vertices), match, filled(len(vertices), 0))
 
-    def _by_structure(self, option: Option, symbols: Ints, start: Ints, max_slack: int) -> Outcome:
-        fit, row = option.fit, np.arange(len(symbols))[:, None]
-        start = np.where(fit.census.timed[symbols], start, np.int64(np.iinfo(np.int64).max))
+    def _by_structure(self, option: Option, entries: Ints, start: Ints, max_slack: int) -> Outcome:
+        fit, row = option.fit, np.arange(len(entries))[:, None]
+        start = np.where(fit.record_set.timed[entries], start, np.int64(np.iinfo(np.int64).max))
         by_start = np.argsort(start, axis=1, kind="stable")
-        symbols, start = symbols[row, by_start], start[row, by_start][:, : int(fit.timed_count.sum())]
+        entries, start = entries[row, by_start], start[row, by_start][:, : int(fit.timed_count.sum())]
         ticks = np.cumsum(np.diff(start, axis=1, prepend=start[:, :1]) > 0, axis=1, dtype=np.int32)
-        shapes, shape = distinct_rows(np.hstack([symbols, ticks]))
-        symbols = symbols[shapes]
-        placed = self._solver.place(fit, symbols, ticks[shapes], max_slack)
+        shapes, shape = distinct_rows(np.hstack([entries, ticks]))
+        entries = entries[shapes]
+        placed = self._solver.place(fit, entries, ticks[shapes], max_slack)
 
         label = self._table.shared_in_runs(self._labels(option)[placed.pool], placed.first, placed.last)
         label[placed.doubtful] = -1
@@ -94,7 +94,7 @@ class Labeller:
         certain = (placed.first == placed.last) & ~placed.doubtful
         node = np.where(certain & ~fit.is_body[vertex], np.array(fit.pattern.dag.positions, np.int32)[vertex], -1)
         match = np.select(
-            [certain & (fit.claimed[symbols] == vertex), certain, placed.first <= placed.last],
+            [certain & (fit.claimed[entries] == vertex), certain, placed.first <= placed.last],
             [Match.NODE_ID, Match.STRUCTURE, Match.AMBIGUOUS],
             Match.EXTRA_RECORD,
         )

@@ -17,7 +17,7 @@ _DRIVER_KERNEL = re.compile(
 )
 
 
-class Look(NamedTuple):
+class NodeSignature(NamedTuple):
     """A node's signature. A part that is None fits anything."""
 
     type: str
@@ -54,19 +54,21 @@ class Pattern:
         return Dag(self.graph, bodies=self.conditional)
 
     @cached_property
-    def _numbered(self) -> tuple[dict[Look, int], Ints]:
-        numbers: dict[Look, int] = {}
+    def _numbered(self) -> tuple[dict[NodeSignature, int], Ints]:
+        numbers: dict[NodeSignature, int] = {}
         nodes = map(self.graph.nodes.__getitem__, self.dag.positions)
-        column = [numbers.setdefault(Look(n.type, n.name, n.grid, n.block, n.bytes), len(numbers)) for n in nodes]
+        column = [
+            numbers.setdefault(NodeSignature(n.type, n.name, n.grid, n.block, n.bytes), len(numbers)) for n in nodes
+        ]
         return numbers, np.array(column, np.int64)
 
     @cached_property
-    def looks(self) -> list[Look]:
+    def node_signatures(self) -> list[NodeSignature]:
         return list(self._numbered[0])
 
     @property
-    def look(self) -> Ints:
-        """Per vertex, an index into `looks`."""
+    def node_signature(self) -> Ints:
+        """Per vertex, an index into `node_signatures`."""
         return self._numbered[1]
 
     @cached_property
@@ -94,15 +96,19 @@ class Pattern:
 
     @cached_property
     def _index(self) -> dict[tuple[str, str | None], dict[Dim3 | int | None, list[int]]]:
-        """Looks by type and name, then by grid or bytes."""
+        """Node signatures by type and name, then by grid or bytes."""
         index: dict[tuple[str, str | None], dict[Dim3 | int | None, list[int]]] = {}
-        for number, look in enumerate(self.looks):
-            name, size = (look.name, look.grid) if look.type == "kernel" else (None, look.bytes)
-            index.setdefault((look.type, name), {}).setdefault(size, []).append(number)
+        for number, node_signature in enumerate(self.node_signatures):
+            name, size = (
+                (node_signature.name, node_signature.grid)
+                if node_signature.type == "kernel"
+                else (None, node_signature.bytes)
+            )
+            index.setdefault((node_signature.type, name), {}).setdefault(size, []).append(number)
         return index
 
     def fitting(self, signature: int) -> tuple[int, ...]:
-        """The looks of the nodes that could have left a record with this signature."""
+        """The signatures of the nodes that could have left a record with this signature."""
         if signature not in self._fitting:
             record = self._signatures[signature]
             if record.type != "kernel":
@@ -112,14 +118,18 @@ class Pattern:
                 found = self._sized("kernel", record.name, record.grid)
                 found += self._sized(work, None, record.grid if work == "kernel" else None)
                 if record.block is not None:
-                    found = [look for look in found if self.looks[look].block in (None, record.block)]
+                    found = [
+                        node_signature
+                        for node_signature in found
+                        if self.node_signatures[node_signature].block in (None, record.block)
+                    ]
             self._fitting[signature] = tuple(found)
         return self._fitting[signature]
 
     def _sized(self, kind: str, name: str | None, size: Dim3 | int | None) -> list[int]:
         by_size = self._index.get((kind, name), {})
         if size is None:
-            return [look for looks in by_size.values() for look in looks]
+            return [node_signature for node_signatures in by_size.values() for node_signature in node_signatures]
         return by_size.get(size, []) + by_size.get(None, [])
 
 
@@ -144,7 +154,7 @@ class Patterns:
                 self._by_kernel.setdefault(name, {}).setdefault(grid, []).append(number)
         self._holders: dict[int, Ints] = {}
 
-    def strangers(self, signatures: Ints, counts: Ints) -> Ints:
+    def unknown_kernels(self, signatures: Ints, counts: Ints) -> Ints:
         """Per pattern, how many of these kernels it lacks for certain."""
         holders = [self._holding(signature) for signature in signatures.tolist()]
         weights = np.repeat(counts, [len(numbers) for numbers in holders])

@@ -18,10 +18,10 @@ _FORBIDDEN = 1 << 40
 Progress = tuple[int, ...]
 """How much of each chain is behind us."""
 State = tuple[Progress, int, int, tuple[int, ...]]
-"""The progress, the nodes lost and the records skipped so far, and the symbols left in the present tie."""
+"""The progress, the nodes lost and the records skipped so far, and the entries left in the present tie."""
 
 
-class TooManyWays(Exception):
+class OverBudgetError(Exception):
     """The search ran out of steps."""
 
 
@@ -32,7 +32,7 @@ class Budget:
     def spend(self, steps: int) -> None:
         self.steps -= steps
         if self.steps < 0:
-            raise TooManyWays
+            raise OverBudgetError
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Search:
     def __init__(self, fit: Fit, slack: int) -> None:
         cover = fit.pattern.dag.cover
         if not cover.complete:
-            raise TooManyWays
+            raise OverBudgetError
         self.chains, self.clocks = cover.chains, cover.clocks
         self.kind, self.is_body = fit.kind.tolist(), fit.is_body.tolist()
         self.kinds = [frozenset(kinds) for kinds in fit.kinds]
@@ -59,7 +59,7 @@ class Search:
         surplus = np.maximum(balance, 0) * (not fit.pattern.conditional)
         self.may_lose = int(np.maximum(-balance, 0).sum()) + slack
         self.may_skip = int(surplus.sum()) + slack
-        self.skippable = ((surplus > 0) | (slack > 0))[fit.symbol_family].tolist()
+        self.skippable = ((surplus > 0) | (slack > 0))[fit.entry_family].tolist()
         losable = ((balance < 0) | (slack > 0))[fit.vertex_family]
         self.cost = np.where(fit.is_body, 0, np.where(losable, 1, _FORBIDDEN)).tolist()
         self.cost_up_to = [[0, *accumulate(self.cost[vertex] for vertex in chain)] for chain in self.chains]
@@ -71,13 +71,13 @@ class Search:
         ]
 
     def run(
-        self, symbols: list[int], ticks: list[int], bounds: tuple[list[int], list[int]] | None, budget: Budget
+        self, entries: list[int], ticks: list[int], bounds: tuple[list[int], list[int]] | None, budget: Budget
     ) -> Found | None:
         """None if there is no way. `bounds` gives each vertex's earliest and latest tick, where they are known."""
         layers: list[tuple[int, list[tuple[State, State, int, int]]]] = []
         states: set[State] = {((0,) * len(self.chains), 0, 0, ())}
-        for tick, group in groupby(zip(ticks, symbols, strict=True), key=lambda pair: pair[0]):
-            tie = tuple(sorted(symbol for _, symbol in group))
+        for tick, group in groupby(zip(ticks, entries, strict=True), key=lambda pair: pair[0]):
+            tie = tuple(sorted(entry for _, entry in group))
             for _ in tie:
                 arcs = []
                 for state in states:
@@ -97,11 +97,11 @@ class Search:
         for tick, arcs in reversed(layers):
             arcs = [arc for arc in arcs if arc[1] in alive]
             alive = {arc[0] for arc in arcs}
-            for before, after, symbol, vertex in arcs:
-                found.setdefault((tick, symbol), set()).add(vertex)
+            for before, after, entry, vertex in arcs:
+                found.setdefault((tick, entry), set()).add(vertex)
                 if after[1] > before[1]:
                     lost.update(passed for passed in self._between(before[0], after[0]) if passed != vertex)
-        return Found([found[record] for record in zip(ticks, symbols, strict=True)], lost)
+        return Found([found[record] for record in zip(ticks, entries, strict=True)], lost)
 
     def _moves(
         self, state: State, tie: tuple[int, ...], tick: int, bounds: tuple[list[int], list[int]] | None, budget: Budget
@@ -121,22 +121,22 @@ class Search:
                 passed += self.cost[vertex]
                 done += 1
         budget.spend(len(reachable) // 8)
-        for at, symbol in enumerate(tie):
-            if at and symbol == tie[at - 1]:
+        for at, entry in enumerate(tie):
+            if at and entry == tie[at - 1]:
                 continue
             rest = tie[:at] + tie[at + 1 :]
             for vertex in reachable:
-                if self.kind[vertex] in self.kinds[symbol] or self.is_body[vertex]:
+                if self.kind[vertex] in self.kinds[entry] or self.is_body[vertex]:
                     budget.spend(1 + len(progress) // 8)
                     clock = self.clocks[vertex]
                     after = (*map(max, progress, clock), *progress[len(clock) :])
                     now_lost = lost + self._lost_between(progress, after) - self.cost[vertex]
                     if now_lost <= self.may_lose:
-                        yield (after, now_lost, skipped, rest), symbol, vertex
+                        yield (after, now_lost, skipped, rest), entry, vertex
             for vertex in self._running_bodies(progress):
-                yield (progress, lost, skipped, rest), symbol, vertex
-            if self.skippable[symbol] and skipped < self.may_skip:
-                yield (progress, lost, skipped + 1, rest), symbol, NO_NODE
+                yield (progress, lost, skipped, rest), entry, vertex
+            if self.skippable[entry] and skipped < self.may_skip:
+                yield (progress, lost, skipped + 1, rest), entry, NO_NODE
 
     def _between(self, before: Progress, after: Progress) -> Iterator[int]:
         for chain, first, stop in zip(self.chains, before, after, strict=True):
@@ -154,37 +154,37 @@ class Search:
                     yield vertex
 
 
-def along_chain(fit: Fit, symbols: list[int], ticks: list[int]) -> tuple[list[int], list[int]] | None:
+def along_chain(fit: Fit, entries: list[int], ticks: list[int]) -> tuple[list[int], list[int]] | None:
     """For a chain that lost any number of records: each record's first and last possible vertex, in linear time.
 
     Records that fit no node get NO_NODE."""
-    vertices = {symbol: fit.vertices_of(symbol) for symbol in set(symbols)}
+    vertices = {entry: fit.vertices_of(entry) for entry in set(entries)}
     last = len(fit.kind) - 1
-    leftmost = _pack_left({s: found.tolist() for s, found in vertices.items()}, symbols, ticks)
+    leftmost = _pack_left({s: found.tolist() for s, found in vertices.items()}, entries, ticks)
     mirrored = _pack_left(
-        {s: (last - found[::-1]).tolist() for s, found in vertices.items()}, symbols[::-1], ticks[::-1]
+        {s: (last - found[::-1]).tolist() for s, found in vertices.items()}, entries[::-1], ticks[::-1]
     )
     if leftmost is None or mirrored is None:
         return None
     return leftmost, [NO_NODE if vertex == NO_NODE else last - vertex for vertex in reversed(mirrored)]
 
 
-def _pack_left(vertices: dict[int, list[int]], symbols: list[int], ticks: list[int]) -> list[int] | None:
+def _pack_left(vertices: dict[int, list[int]], entries: list[int], ticks: list[int]) -> list[int] | None:
     placed = []
     free = next_free = 0
     tie: Counter[int] = Counter()
-    for at, symbol in enumerate(symbols):
+    for at, entry in enumerate(entries):
         if at and ticks[at] != ticks[at - 1]:
             free = next_free
             tie.clear()
-        options = vertices[symbol]
+        options = vertices[entry]
         if not options:
             placed.append(NO_NODE)
             continue
         first = bisect_left(options, free)
-        if first + tie[symbol] >= len(options):
+        if first + tie[entry] >= len(options):
             return None
         placed.append(options[first])
-        next_free = max(next_free, options[first + tie[symbol]] + 1)
-        tie[symbol] += 1
+        next_free = max(next_free, options[first + tie[entry]] + 1)
+        tie[entry] += 1
     return placed

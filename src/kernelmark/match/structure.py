@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelmark.match.fit import Fit
 from kernelmark.match.pattern import Pattern
-from kernelmark.match.search import NO_NODE, Budget, Found, Search, TooManyWays, along_chain
+from kernelmark.match.search import NO_NODE, Budget, Found, OverBudgetError, Search, along_chain
 from kernelmark.match.windows import narrow
 from kernelmark.model.arrays import filled
 from kernelmark.model.trace import Bools, Ints
@@ -25,7 +25,7 @@ _FRUITLESS_SEARCHES = 8
 
 
 @dataclass
-class Placement:
+class Candidates:
     """One row per replay. A record's candidates are the vertices `pool[first : last + 1]`."""
 
     pool: Ints
@@ -60,25 +60,25 @@ class Solver:
         self._for_detail, self._for_damage = Budget(_STEPS_PER_TRACE), Budget(_STEPS_PER_TRACE)
         self._fruitless: Counter[Pattern] = Counter()
 
-    def place(self, fit: Fit, symbols: Ints, ticks: Ints, max_slack: int) -> Placement:
-        """`symbols` holds each replay's records by start, the untimed ones last. `ticks` covers the timed ones."""
+    def place(self, fit: Fit, entries: Ints, ticks: Ints, max_slack: int) -> Candidates:
+        """`entries` holds each replay's records by start, the untimed ones last. `ticks` covers the timed ones."""
         rows, timed = ticks.shape
-        shape = symbols.shape
-        placement = Placement(fit.members, filled(shape, 0), filled(shape), np.zeros(shape, bool), filled(rows, 0))
+        shape = entries.shape
+        placement = Candidates(fit.members, filled(shape, 0), filled(shape), np.zeros(shape, bool), filled(rows, 0))
         if timed:
-            self._place_timed(fit, symbols[:, :timed], ticks, max_slack, placement)
+            self._place_timed(fit, entries[:, :timed], ticks, max_slack, placement)
         if timed < shape[1]:
             for row in np.flatnonzero(placement.slack != NO_FIT).tolist():
-                _place_untimed(fit, symbols[row], timed, placement, row)
+                _place_untimed(fit, entries[row], timed, placement, row)
         if not fit.pattern.conditional:
             # A copy's surplus record is its second one, so it has a node after all.
-            placement.doubtful &= ~fit.records.is_copy[fit.census.signature][symbols]
+            placement.doubtful &= ~fit.records.is_copy[fit.record_set.signature][entries]
         return placement
 
-    def _place_timed(self, fit: Fit, symbols: Ints, ticks: Ints, max_slack: int, placement: Placement) -> None:
-        pattern, width = fit.pattern, symbols.shape[1]
+    def _place_timed(self, fit: Fit, entries: Ints, ticks: Ints, max_slack: int, placement: Candidates) -> None:
+        pattern, width = fit.pattern, entries.shape[1]
         first, last, doubtful = placement.first[:, :width], placement.last[:, :width], placement.doubtful[:, :width]
-        narrowed = narrow(fit, symbols, ticks)
+        narrowed = narrow(fit, entries, ticks)
         first[:], last[:], doubtful[:], possible = narrowed.first, narrowed.last, narrowed.doubtful, narrowed.possible
         unsettled = ((first < last) | (doubtful & (first == last))).any(axis=1) | pattern.conditional
         # Windows that have closed have not yet been checked across nodes that lost their records.
@@ -86,9 +86,9 @@ class Solver:
         surplus = (fit.timed_count > fit.vertex_count)[1:].any()
         if pattern.dag.is_chain and not pattern.conditional and not surplus:
             place = np.argsort(fit.members)
-            plain = fit.census.timed.all() and all(len(kinds) <= 1 for kinds in fit.kinds)
+            plain = fit.record_set.timed.all() and all(len(kinds) <= 1 for kinds in fit.kinds)
             for row in np.flatnonzero(possible & unsettled).tolist():
-                ends = along_chain(fit, symbols[row].tolist(), ticks[row].tolist())
+                ends = along_chain(fit, entries[row].tolist(), ticks[row].tolist())
                 possible[row] = ends is not None
                 if ends is not None:
                     placed = np.array(ends[0]) != NO_NODE
@@ -100,15 +100,15 @@ class Solver:
 
         for row in np.flatnonzero(np.where(possible, unsettled, max_slack > 0)).tolist():
             for_detail = possible[row] and not pattern.conditional and (fit.vertex_count == fit.timed_count).all()
-            fund = self._for_detail if for_detail else self._for_damage
-            if fund.steps <= 0 or (for_detail and self._fruitless[pattern] >= _FRUITLESS_SEARCHES):
+            shared = self._for_detail if for_detail else self._for_damage
+            if shared.steps <= 0 or (for_detail and self._fruitless[pattern] >= _FRUITLESS_SEARCHES):
                 continue
             bounds = narrowed.earliest[row].tolist(), narrowed.latest[row].tolist()
             slacks = range(0 if possible[row] else 1, max_slack + 1)
             open_before = int(((first[row] != last[row]) | doubtful[row]).sum())
             try:
-                slack, found = _search(fit, symbols[row].tolist(), ticks[row].tolist(), bounds, slacks, fund)
-            except TooManyWays:
+                slack, found = _search(fit, entries[row].tolist(), ticks[row].tolist(), bounds, slacks, shared)
+            except OverBudgetError:
                 self._fruitless[pattern] += 1
                 continue
             placement.slack[row] = slack
@@ -121,31 +121,31 @@ class Solver:
 
 
 def _search(
-    fit: Fit, symbols: list[int], ticks: list[int], bounds: tuple[list[int], list[int]], slacks: range, fund: Budget
+    fit: Fit, entries: list[int], ticks: list[int], bounds: tuple[list[int], list[int]], slacks: range, shared: Budget
 ) -> tuple[int, Found | None]:
-    allowed = min(fund.steps, _STEPS_PER_REPLAY + _STEPS_PER_RECORD * len(symbols))
+    allowed = min(shared.steps, _STEPS_PER_REPLAY + _STEPS_PER_RECORD * len(entries))
     budget = Budget(allowed)
     try:
         for slack in slacks:
             # The windows assume that no record is out of order, and that no body imitates a node that was lost.
             known = bounds if slack == 0 and not fit.pattern.conditional else None
-            found = Search(fit, slack).run(symbols, ticks, known, budget)
+            found = Search(fit, slack).run(entries, ticks, known, budget)
             if found is not None:
                 return slack, found
         return NO_FIT, None
     finally:
-        fund.steps -= allowed - budget.steps
+        shared.steps -= allowed - budget.steps
 
 
-def _place_untimed(fit: Fit, symbols: Ints, timed: int, placement: Placement, row: int) -> None:
+def _place_untimed(fit: Fit, entries: Ints, timed: int, placement: Candidates, row: int) -> None:
     """A record with no time is of any node that fits it and has no record yet."""
     first, last = placement.first[row, :timed], placement.last[row, :timed]
     taken = placement.pool[first[(first == last) & ~placement.doubtful[row, :timed]]]
     if row in placement.lost:
         taken = np.setdiff1d(fit.members, list(placement.lost[row]))
-    untimed = symbols[timed:].tolist()
+    untimed = entries[timed:].tolist()
     bodies = np.flatnonzero(fit.is_body)
     free = {s: tuple(np.union1d(np.setdiff1d(fit.vertices_of(s), taken), bodies).tolist()) for s in set(untimed)}
     crowded = (fit.record_count > fit.vertex_count) & (not fit.pattern.conditional) | (placement.slack[row] > 0)
-    candidates = {column: free[symbol] for column, symbol in enumerate(untimed, timed)}
-    placement.assign(row, candidates, crowded[fit.symbol_family[untimed]].tolist())
+    candidates = {column: free[entry] for column, entry in enumerate(untimed, timed)}
+    placement.assign(row, candidates, crowded[fit.entry_family[untimed]].tolist())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.match.launches import Launches
+from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.table import LabelTable
 from kernelmark.model.arrays import find, gather, split_by
 from kernelmark.model.errors import KernelmarkError
@@ -17,7 +17,7 @@ def is_unverifiable(labels: Labels) -> bool:
     return any(g.nodes for g in labels.graphs) and all(n.type == UNDESCRIBED for g in labels.graphs for n in g.nodes)
 
 
-def join_by_id(launches: Launches, table: LabelTable, into: Attribution) -> str:
+def join_by_id(launches: GraphLaunches, table: LabelTable, into: Attribution) -> str:
     """Label what the ids name, and return the warning that says so. Raises where they name nothing."""
     trace, labels = launches.trace, table.labels
     events = np.flatnonzero((trace.gpu.graph_id > 0) & (trace.gpu.node_id >= 0))

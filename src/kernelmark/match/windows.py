@@ -32,20 +32,20 @@ class Narrowed:
     """Per vertex, the ticks between which it starts."""
 
 
-def narrow(fit: Fit, symbols: Ints, ticks: Ints) -> Narrowed:
-    """`symbols` holds each replay's timed records by start. `ticks` counts up from 0, and is equal within a tie."""
-    return _Windows(fit, symbols, ticks).solve()
+def narrow(fit: Fit, entries: Ints, ticks: Ints) -> Narrowed:
+    """`entries` holds each replay's timed records by start. `ticks` counts up from 0, and is equal within a tie."""
+    return _Windows(fit, entries, ticks).solve()
 
 
 class _Windows:
     """Records are in *columns*: family by family, and by start within each. That layout is the same in every row."""
 
-    def __init__(self, fit: Fit, symbols: Ints, ticks: Ints) -> None:
+    def __init__(self, fit: Fit, entries: Ints, ticks: Ints) -> None:
         self.fit = fit
-        rows, self.width = symbols.shape
+        rows, self.width = entries.shape
         self.row = np.arange(rows)[:, None]
-        self.order = np.argsort(fit.symbol_family.astype(np.int32)[symbols], axis=1, kind="stable")
-        self.symbols, self.tick = symbols[self.row, self.order], ticks[self.row, self.order]
+        self.order = np.argsort(fit.entry_family.astype(np.int32)[entries], axis=1, kind="stable")
+        self.entries, self.tick = entries[self.row, self.order], ticks[self.row, self.order]
         edge = np.diff(ticks, axis=1, prepend=-1, append=self.width) != 0
         self.alone = (edge[:, :-1] & edge[:, 1:])[self.row, self.order]
 
@@ -106,9 +106,9 @@ class _Windows:
         last_free = np.maximum.accumulate(np.where(owner < 0, columns, -1), axis=1)
         low, high = np.clip(self.low, 0, self.width - 1), np.clip(self.high, 0, self.width - 1)
         vertices = np.arange(self.low.shape[1])
-        homeless = (self.low <= self.high) & (owner[self.row, low] != vertices)
-        self.low = np.where(homeless, next_free[self.row, low], self.low)
-        self.high = np.where(homeless, last_free[self.row, high], self.high)
+        unplaced = (self.low <= self.high) & (owner[self.row, low] != vertices)
+        self.low = np.where(unplaced, next_free[self.row, low], self.low)
+        self.high = np.where(unplaced, last_free[self.row, high], self.high)
         row, column = np.nonzero((owner < 0) & (first == last) & (self.surplus[self.column_family] == 0))
         vertex = self.fit.members[first[row, column]]
         self.low[row, vertex] = np.maximum(self.low[row, vertex], column)
@@ -153,7 +153,7 @@ class _Windows:
         # The kinds of one family may still differ in what they fit.
         certain = (first == last) & ~doubtful
         if certain.any():
-            possible &= ~(certain & ~self.fit.allows(self.symbols, self.fit.members.take(first, mode="clip"))).any(
+            possible &= ~(certain & ~self.fit.allows(self.entries, self.fit.members.take(first, mode="clip"))).any(
                 axis=1
             )
         back = np.empty_like(self.order)

@@ -53,6 +53,8 @@ class Node(msgspec.Struct, omit_defaults=True, gc=False):
     """The capture stream: 0 is the one on which the capture began, and the others count up from there."""
     id: int | None = None
     """The id that a replay reports, where it is not the node's position. UNKNOWN_ID where it cannot be derived."""
+    body_of: int | None = None
+    """For a node in the body of a conditional node, that node's position. It leaves any number of records."""
 
 
 UNKNOWN_ID = -1
