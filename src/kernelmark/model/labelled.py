@@ -9,7 +9,25 @@ from kernelmark.model.attribution import Attribution, Label, Match, Replays, Ver
 from kernelmark.model.kinds import CallKind
 from kernelmark.model.trace import Trace
 
-__all__ = ["Attribution", "Label", "Labelled", "Match", "Replays", "Verdict"]
+__all__ = ["Attribution", "Label", "Labelled", "Match", "ReplayGroup", "Replays", "Verdict"]
+
+
+@dataclass(frozen=True)
+class ReplayGroup:
+    """What the replays of one group are, as far as their labels show it."""
+
+    model: str
+    """Shared by all sizes and pieces of one pass through one model. For any other graph, the group's name."""
+    variant: str
+    """Shared by the pieces of one size, which run one after another. For any other graph, the group's name."""
+    size: int | None = None
+    """What differs among the variants of `model`, such as the batch size."""
+    size_name: str = "size"
+    """The user's field that holds `size`, if there is one."""
+    piece: int | None = None
+    """Counts from 1, in the order of capture."""
+    aliases: tuple[str, ...] = ()
+    """Further names that select the group, such as the one that its graph has in the labels."""
 
 
 @dataclass
@@ -21,6 +39,16 @@ class Labelled:
     replays: Replays
     warnings: list[str] = field(default_factory=list)
     """The trace's warnings, then the matcher's."""
+    groups: list[ReplayGroup] = field(default_factory=list)
+    """One for each of `replays.group_names`."""
+
+    def __post_init__(self) -> None:
+        self.groups = self.groups or [ReplayGroup(name, name) for name in self.replays.group_names]
+
+    def groups_named(self, name: str) -> list[int]:
+        """The groups that a user means by a name: that of a group, a variant or a model, or an alias."""
+        named = zip(self.replays.group_names, self.groups, strict=True)
+        return [at for at, (own, each) in enumerate(named) if name in (own, each.variant, each.model, *each.aliases)]
 
     @property
     def shows_only_a_capture(self) -> bool:
