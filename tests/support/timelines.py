@@ -47,7 +47,7 @@ def labelled_from(kernels, graph=None, *, origin_ns=10**9, header=None):
         start=each(lambda k: k.start),
         duration=each(lambda k: k.duration),
         signature=each(lambda k: names.index(k.name)),
-        track=each(lambda k: tracks.index((k.device, k.stream, k.device, k.stream))),
+        track=each(lambda k: tracks.index(Track(k.device, k.stream, k.device, k.stream))),
         correlation=column(correlations),
         graph_id=each(lambda k: -1),
         node_id=each(lambda k: -1),
