@@ -8,10 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from kernelmark.analyse import communication, critical, idle, launches, parts
+from kernelmark.analyse.amounts import Amounts, amounts
 from kernelmark.analyse.columns import extent, sums
 from kernelmark.analyse.grouping import PATH, Grouping, group
 from kernelmark.analyse.parts import Part
-from kernelmark.analyse.table import Amounts, TableSize, TimeTable, place, tabulate
+from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.launches import launch_calls
@@ -104,14 +105,14 @@ class Analysis:
         raise KernelmarkError(f"{trace} has {cause}. Name one of: {known}.")
 
     @cached_property
-    def _amounts(self) -> Amounts:
-        return Amounts(self.labelled)
+    def amounts(self) -> Amounts:
+        return amounts(self.labelled)
 
     def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
         if wanted is not None:
-            return tabulate(part, self.grouping(by), self._amounts, shape, wanted)
+            return tabulate(part, self.grouping(by), self.amounts, shape, wanted)
         if (part, by, shape) not in self._tables:
-            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self._amounts, shape)
+            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self.amounts, shape)
         return self._tables[part, by, shape]
 
     def schedule(self, part: Part) -> critical.Schedule | None:

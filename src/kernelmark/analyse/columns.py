@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelmark.model.arrays import BLOCK, blocks, changes
 from kernelmark.model.trace import Bools, Ints
+
+Floats = NDArray[np.float64]
 
 _MOST_SLICES = 16
 _SAMPLE_STRIDE = 61

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from kernelmark.analyse.analysis import Analysis
-from kernelmark.analyse.columns import compact, quartiles, sums
+from kernelmark.analyse.columns import Floats, compact, quartiles, sums
 from kernelmark.analyse.grouping import KERNEL
-from kernelmark.analyse.noise import Floats, noise
+from kernelmark.analyse.noise import noise
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.table import Placement, thinned
 from kernelmark.analyse.tree import Path, Tree

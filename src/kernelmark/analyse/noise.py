@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kernelmark.analyse.columns import quartiles
+from kernelmark.analyse.columns import Floats, quartiles
 from kernelmark.model.trace import Ints
-
-Floats = NDArray[np.float64]
 
 _DEVIATIONS = 5.0
 """Four standard errors, because thousands of labels are tested at once, and a median's is 1.25 times a mean's."""

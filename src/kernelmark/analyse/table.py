@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.analyse.columns import compact, median, narrow, quartiles, sums
+from kernelmark.analyse.amounts import Amount, Amounts
+from kernelmark.analyse.columns import compact, firsts, median, narrow, quartiles, sums
 from kernelmark.analyse.grouping import PATH, Grouping
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
 from kernelmark.model import fields
 from kernelmark.model.arrays import blocks
-from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, Ints
 
 SHORT_TABLE = 20
@@ -92,21 +91,6 @@ class TimeTable:
     """The median time from the end of one sample to the end of the next."""
 
 
-class Amounts:
-    """What labels say of an event besides its place. Each column is per label, with a last entry for "no label"."""
-
-    def __init__(self, labelled: Labelled) -> None:
-        self.label = labelled.attribution.label
-        table = [label.fields for label in labelled.attribution.table]
-        self.backward: Bools = np.array([*(each.get(fields.PHASE) == fields.BACKWARD for each in table), False])
-        self.flops = np.array([*(_amount(each.get(fields.FLOPS)) for each in table), math.nan])
-        self.bytes = np.array([*(_amount(each.get(fields.MOVED_BYTES)) for each in table), math.nan])
-
-
-def _amount(value: Any) -> float:
-    return float(value) if type(value) in (int, float) and 0 <= value < 1e30 else math.nan
-
-
 @dataclass
 class Placement:
     """Events placed in the nodes of a tree."""
@@ -156,7 +140,9 @@ def tabulate(
     shown = part if wanted is None else part.only(wanted, part.name)
     duration = shown.durations()
     placed = place(grouping, shown.events, duration, shape)
-    rows = _rows(shown, duration, placed, amounts)
+    rows = _rows(
+        shown, duration, placed, amounts, part.events[:0] if wanted is None else part.events[~wanted[part.events]]
+    )
     weight = [-1 if row.rest else row.sum_ns for row in rows]
     filtered = np.zeros(part.samples, np.int64)
     if wanted is not None:
@@ -193,8 +179,8 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
     return used, part.sample[used] // stride, -(-part.samples // stride)
 
 
-def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts) -> list[TimeRow]:
-    """One for each node. The root's has only its own events: the unlabelled ones."""
+def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts, hidden: Ints) -> list[TimeRow]:
+    """One for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
     tree, size = placed.tree, len(placed.tree)
 
     def total(own: NDArray[Any]) -> NDArray[Any]:
@@ -202,19 +188,20 @@ def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts) -> li
         rolled[0] = own[0]
         return rolled
 
-    def rates(amount: NDArray[np.float64]) -> list[float | None]:
-        known = ~np.isnan(amount)
-        if not known.any():
+    def rates(amount: Amount | None) -> list[float | None]:
+        if amount is None:
             return [None] * size
-        done, amount = np.zeros(size), np.nan_to_num(amount)
-        for block in blocks(len(label)):
-            done += np.bincount(placed.node[block], amount[label[block]], size)
-        columns = total(done).tolist(), total(sums(placed.node, duration * known[label], size)).tolist()
-        return [1e9 * work / time if work > 0 and time else None for work, time in zip(*columns, strict=True)]
+        value, pool = amount.value[part.events], amount.pool[part.events]
+        done = total(np.bincount(placed.node, value, size))
+        done[total(_split_pools(placed, pool, amount.pool[hidden])) > 0] = 0
+        time = total(sums(placed.node, duration * ((value > 0) | (pool >= 0)), size))
+        return [
+            1e9 * work / ns if work > 0.5 and ns else None
+            for work, ns in zip(done.tolist(), time.tolist(), strict=True)
+        ]
 
-    label = amounts.label[part.events]
     own = sums(placed.node, duration, size)
-    backward = amounts.backward[label]
+    backward = amounts.backward[part.events]
     used, sample, samples = thinned(part, size)
     if samples == 1:
         matrix = total(own)[:, None]
@@ -231,8 +218,27 @@ def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts) -> li
         *(column.tolist() for column in counts),
         total(sums(placed.node[backward], duration[backward], size)).tolist(),
         rates(amounts.flops),
-        rates(amounts.bytes),
+        rates(amounts.moved_bytes),
         [placed.folded.get(path, 0) for path in tree.paths],
         [path in placed.rests for path in tree.paths],
     )
     return [TimeRow(*values) for values in zip(*columns, strict=True)]
+
+
+def _split_pools(placed: Placement, pool: Ints, hidden_pools: Ints) -> Ints:
+    """Per node, a number whose sum over a subtree is positive just where that holds only part of a shared amount."""
+    size = len(placed.tree)
+    pools, nodes = np.divmod(np.unique(pool[pool >= 0].astype(np.int64) * size + placed.node[pool >= 0]), size)
+    count = sums(nodes, None, size)
+    begins = firsts(pools)
+    ends = np.append(begins, len(pools))[1:]
+    whole = ~np.isin(pools[begins], hidden_pools)
+    # Nodes are numbered depth first, so the subtree that holds the first and the last holds them all.
+    for first, last, held in zip(
+        *(each[whole].tolist() for each in (nodes[begins], nodes[ends - 1], ends - begins)), strict=True
+    ):
+        ancestor = placed.tree.common_ancestor(first, last)
+        # The root's row has only its own events.
+        if ancestor or not last:
+            count[ancestor] -= held
+    return count

@@ -42,6 +42,12 @@ class Tree:
     def nodes(self, paths: Iterable[Path]) -> Ints:
         return np.array([self.index[path] for path in paths], np.int32)
 
+    def common_ancestor(self, first: int, last: int) -> int:
+        """The deepest node that is at or above both. `first` is the lower number."""
+        while self._end[first] <= last:
+            first = self.parent[first]
+        return first
+
     def roll_up(self, own: _Array) -> _Array:
         """Add to each node's value, or row of values, those of its descendants."""
         through = np.cumsum(own, axis=0)

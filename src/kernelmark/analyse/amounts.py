@@ -1,0 +1,225 @@
+"""Work per GPU event, such as FLOPs or bytes.
+
+Labels only declare work: on a node, or once for all that one entry into a scope or a host range launches. Where
+declarations nest, the inner ones count first, and the outer one's other events share what is left of it.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.analyse.columns import Floats, innermost
+from kernelmark.analyse.tree import Path
+from kernelmark.model import fields
+from kernelmark.model.kinds import OP_KINDS, among
+from kernelmark.model.labelled import Attribution, Label, Labelled
+from kernelmark.model.labels import RECORDED_TYPES, Fields, Graph, Labels
+from kernelmark.model.launches import launch_calls
+from kernelmark.model.trace import Bools, Ints, Trace
+
+
+@dataclass
+class Amount:
+    """One value per GPU event in each column."""
+
+    value: Floats
+    """0 where it is not known."""
+    pool: Ints
+    """Events with one number share an amount, and only their sum is known. -1 where the value is the event's own."""
+
+
+@dataclass
+class Amounts:
+    """What is known of each GPU event besides its time and place. An amount that no event has is None."""
+
+    backward: Bools
+    flops: Amount | None
+    moved_bytes: Amount | None
+
+
+def amounts(labelled: Labelled) -> Amounts:
+    table, label = labelled.attribution.table, labelled.attribution.label
+    backward = np.array([*(_is_backward(each.fields) for each in table), False])[label]
+    return Amounts(backward, *(_amount(labelled, name, backward) for name in (fields.FLOPS, fields.MOVED_BYTES)))
+
+
+def _is_backward(known: Fields) -> bool:
+    return known.get(fields.PHASE) == fields.BACKWARD
+
+
+def _declared(known: Fields, name: str) -> float | None:
+    value = known.get(name)
+    return float(value) if isinstance(value, int | float) and value is not True and 0 <= value < 1e30 else None
+
+
+def _amount(labelled: Labelled, name: str, backward: Bools) -> Amount | None:
+    table, label = labelled.attribution.table, labelled.attribution.label
+    declared = [_declared(each.fields, name) for each in table]
+    if not any(declared):
+        return None
+    scopes = _ScopeShares(labelled.attribution.labels, name)
+    # The first kernel of an op carries its amount, and the others carry 0.
+    ops = {_without_amounts(each) for each, value in zip(table, declared, strict=True) if value == 0}
+    pools: dict[Hashable, int] = {}
+    rows = []
+    for each, value, on_node in zip(table, declared, _on_nodes(labelled.attribution, name), strict=True):
+        if value is None:
+            rows.append((0.0, -1))
+        elif not on_node and (found := scopes.of(each, value)):
+            rows.append((found[0], pools.setdefault(found[1], len(pools))))
+        else:
+            op = _without_amounts(each) if ops else None
+            rows.append((value, pools.setdefault(op, len(pools)) if op in ops else -1))
+    share, pool = map(np.array, zip(*rows, (0.0, -1), strict=True))
+    amount = Amount(share[label], pool.astype(np.int32)[label])
+    in_label = np.array([*declared, None], np.float64)[label]
+    _share_ranges(labelled, name, in_label, backward, amount, len(pools))
+    return amount
+
+
+def _on_nodes(attribution: Attribution, name: str) -> list[bool]:
+    """Per label, whether the field is known to be a node's own."""
+    example = np.full(len(attribution.table) + 1, -1)
+    known = np.flatnonzero((attribution.graph >= 0) & (attribution.node >= 0))
+    example[attribution.label[known]] = known
+    graphs = attribution.labels.graphs
+    return [
+        event >= 0 and name in graphs[attribution.graph[event]].nodes[attribution.node[event]].fields
+        for event in example[:-1].tolist()
+    ]
+
+
+def _without_amounts(label: Label) -> Hashable:
+    others = {key: value for key, value in label.fields.items() if key not in (fields.FLOPS, fields.MOVED_BYTES)}
+    return label.path, label.scopes, json.dumps(others, sort_keys=True, default=str)
+
+
+class _ScopeShares:
+    """Each node's share of what the scopes of a capture declare."""
+
+    def __init__(self, labels: Labels, name: str) -> None:
+        self._scopes, self._name = labels.scopes, name
+        self._chain = functools.cache(labels.chain)
+        values = {index: _declared(scope.fields, name) for index, scope in enumerate(labels.scopes)}
+        self._value = {index: value for index, value in values.items() if value is not None}
+        backward = {
+            index for index in self._value if any(_is_backward(self._scopes[at].fields) for at in self._chain(index))
+        }
+        self._forward: dict[float, set[Path]] = defaultdict(set)
+        for index in self._value.keys() - backward:
+            self._forward[self._value[index]].add(self._path(index))
+        # A backward pass runs in copies of the forward scopes, which repeat their fields but declare no more work.
+        for index in backward:
+            if self._value[index] in self._forward:
+                del self._value[index]
+        self._left: dict[Hashable, float] = defaultdict(float)
+        self._nodes: dict[Hashable, float] = defaultdict(float)
+        for graph in labels.graphs if self._value else ():
+            self._add(graph)
+
+    def _path(self, scope: int) -> Path:
+        return tuple(name for at in self._chain(scope) if (name := self._scopes[at].name))
+
+    def _declaring(self, scope: int | None) -> list[int]:
+        return [at for at in self._chain(scope) if at in self._value]
+
+    def _add(self, graph: Graph) -> None:
+        inner: dict[int, float] = defaultdict(float)
+        nodes: dict[int, float] = defaultdict(float)
+        around: set[int] = set()
+        for node in graph.nodes:
+            if declaring := self._declaring(node.scope):
+                around.update(declaring)
+                if node.type in RECORDED_TYPES:
+                    inner[declaring[-1]] += _declared(node.fields, self._name) or 0
+                    nodes[declaring[-1]] += self._name not in node.fields
+                elif node.type == "conditional":
+                    # It leaves any number of events, so no share would be right.
+                    nodes[declaring[-1]] = math.inf
+        for scope in sorted(around, key=lambda scope: -len(self._chain(scope))):
+            value, path = self._value[scope], self._path(scope)
+            for outer in self._declaring(scope)[-2:-1]:
+                inner[outer] += max(value, inner[scope])
+            entry = next((at for at in reversed(self._chain(scope)) if self._scopes[at].name), -1)
+            # The label of an event that fits several nodes may lack the entry, or the end of the path too.
+            for key in {(path, value, entry), (path, value, -1), value}:
+                self._left[key] += max(value - inner[scope], 0)
+                self._nodes[key] += nodes[scope]
+
+    def of(self, label: Label, value: float) -> tuple[float, Hashable] | None:
+        """An event's share and its pool; None unless the value in its label comes from a scope."""
+        paths = [label.path[:depth] for depth in range(len(label.path), -1, -1)]
+        if _is_backward(label.fields) and (forward := self._forward.get(value)):
+            return 0.0, (next((path for path in paths if path in forward), min(forward)), value)
+        entries = (-1, *(label.scopes or [-1] * len(label.path)))
+        for path, key in [*((path, (path, value, entries[len(path)])) for path in paths), (label.path, value)]:
+            if nodes := self._nodes.get(key):
+                return self._left[key] / nodes, (path, value)
+        return None
+
+
+def _share_ranges(labelled: Labelled, name: str, in_label: Floats, backward: Bools, amount: Amount, pools: int) -> None:
+    """Divide what host ranges declare among the eager events launched in them. `pools` numbers are in use."""
+    trace = labelled.trace
+    value = np.array([*(_declared(each, name) for each in trace.field_sets), None], np.float64)[trace.ranges.fields]
+    rows = np.flatnonzero(~np.isnan(value) & (trace.ranges.duration >= 0))
+    if not len(rows):
+        return
+    rows = rows[np.lexsort((-trace.ranges.duration[rows], trace.ranges.start[rows], trace.ranges.track[rows]))]
+    value, eager = value[rows], labelled.replay < 0
+    holder = _holders(trace, rows, backward)
+    # Backward work is labelled with its forward ranges' fields, long after they have closed.
+    amount.value[eager & backward & np.isin(in_label, value)] = 0
+    inside = np.flatnonzero(holder >= 0)
+    holder = holder[inside]
+    has_none = (amount.value[inside] == 0) & (backward[inside] | among(trace.ranges.kind[rows], OP_KINDS)[holder])
+    shares = eager[inside] & ((in_label[inside] == value[holder]) | has_none)
+    inner = np.bincount(holder, amount.value[inside] * ~shares, len(rows))
+    # The events of a replay do not lie under the range in any table, so its amount fits no row.
+    has_replay = np.bincount(holder, ~eager[inside], len(rows)) > 0
+    for child, parent in reversed(_nested_pairs(trace, rows)):
+        inner[parent] += max(value[child], inner[child])
+        has_replay[parent] |= has_replay[child]
+    left = np.where(has_replay, 0, np.maximum(value - inner, 0))
+    inside, holder = inside[shares], holder[shares]
+    amount.value[inside] = left[holder] / np.bincount(holder)[holder]
+    amount.pool[inside] = pools + holder
+
+
+def _holders(trace: Trace, rows: Ints, backward: Bools) -> Ints:
+    """Per GPU event, the position in `rows` of the innermost range around its launch, or -1."""
+    call = launch_calls(trace)
+    holder = np.full(len(call), -1)
+    events = np.flatnonzero(call >= 0)
+    time, thread = trace.calls.start[call[events]], trace.calls.track[call[events]]
+    start = trace.ranges.start[rows].astype(np.int64)
+    end = start + trace.ranges.duration[rows]
+    for track in np.unique(trace.ranges.track[rows]).tolist():
+        own = np.flatnonzero(trace.ranges.track[rows] == track)
+        # Autograd launches from a thread of its own, while the thread that opened the range waits.
+        asked = (thread == track) | (backward[events] & (holder[events] < 0))
+        found = innermost(start[own], end[own], time[asked])
+        holder[events[asked][found >= 0]] = own[found[found >= 0]]
+    return holder
+
+
+def _nested_pairs(trace: Trace, rows: Ints) -> list[tuple[int, int]]:
+    """Positions in `rows`, which are by thread and start, of each range and the one directly around it."""
+    start, track = trace.ranges.start[rows].tolist(), trace.ranges.track[rows].tolist()
+    end = (trace.ranges.start[rows].astype(np.int64) + trace.ranges.duration[rows]).tolist()
+    pairs: list[tuple[int, int]] = []
+    open_now: list[int] = []
+    for row in range(len(rows)):
+        while open_now and (track[open_now[-1]] != track[row] or end[open_now[-1]] <= start[row]):
+            open_now.pop()
+        if open_now:
+            pairs.append((row, open_now[-1]))
+        open_now.append(row)
+    return pairs
