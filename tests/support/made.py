@@ -3,9 +3,11 @@
 import numpy as np
 
 from kernelmark.api.result import Result
+from kernelmark.match.steps.finding import with_steps
 from kernelmark.model.kinds import annotation_kind, call_kind
 from kernelmark.model.labelled import Attribution, Label, Labelled, Match, Replays
 from kernelmark.model.labels import Graph, Labels, Node
+from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Calls, GpuEvents, Ranges, Signature, Trace, Track
 
 HOST = Track(100, 1)
@@ -80,7 +82,8 @@ class Made:
         labels = Labels([], [each for each, _ in self.graphs])
         *launches, whole = _columns(self.launched, 5)
         replays = Replays(*launches, whole.astype(bool), [each.name for each in labels.graphs])
-        return Labelled(trace, Attribution(labels, self.table, label, graph, node, match), replay, replays)
+        labelled = Labelled(trace, Attribution(labels, self.table, label, graph, node, match), replay, replays)
+        return with_steps(labelled, launch_calls(trace))
 
     def result(self):
         return Result(self.labelled())

@@ -14,6 +14,7 @@ from kernelmark.match.graphs import FOREIGN, Decisions, GraphMatcher
 from kernelmark.match.groups import group_replays
 from kernelmark.match.host import Nesting
 from kernelmark.match.launches import GraphLaunches, find_launches, find_record_sets
+from kernelmark.match.steps.finding import with_steps
 from kernelmark.match.table import LabelTable, used_only
 from kernelmark.model.arrays import filled, gather
 from kernelmark.model.errors import KernelmarkError
@@ -59,7 +60,8 @@ def label_trace(
             raise
         warnings.append(str(refusal))
     attach_bodies(launches, decisions, table, attribution)
-    label_eager(trace, launches.replay, launch_calls(trace), table, attribution)
+    calls = launch_calls(trace)
+    label_eager(trace, launches.replay, calls, table, attribution)
     attribution.table, attribution.label = used_only(table.rows, attribution.label)
     replays = group_replays(launches, record_sets, decisions, attribution.labels)
     earlier = trace.verdict if labels is None else None
@@ -70,7 +72,7 @@ def label_trace(
         warnings += messages.shortfalls(launches, decisions, attribution)
     elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
         warnings.append(unverified.warning(trace.name))
-    return Labelled(trace, attribution, launches.replay, replays, warnings)
+    return with_steps(Labelled(trace, attribution, launches.replay, replays, warnings), calls)
 
 
 def _named_graphs(launches: GraphLaunches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:

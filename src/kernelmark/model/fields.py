@@ -8,6 +8,8 @@ DTYPES = "dtypes"
 SOURCE = "source"
 PHASE = "autograd_phase"
 BACKWARD = "backward"
+STEP_KIND = "step_kind"
+"""On a step range: what the producer calls this kind of step, such as prefill."""
 OWNERS = "owners"
 """The modules whose ops a compiler fused into one kernel."""
 

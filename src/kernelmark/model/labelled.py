@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from kernelmark.model.arrays import Ints
 from kernelmark.model.attribution import Attribution, Label, Match, Replays, Verdict
 from kernelmark.model.kinds import CallKind
-from kernelmark.model.trace import Trace
+from kernelmark.model.steps import Steps
+from kernelmark.model.trace import Trace, no_ints
 
 __all__ = ["Attribution", "Label", "Labelled", "Match", "ReplayGroup", "Replays", "Verdict"]
 
@@ -39,6 +40,9 @@ class Labelled:
     replays: Replays
     warnings: list[str] = field(default_factory=list)
     """The trace's warnings, then the matcher's."""
+    steps: Steps = field(default_factory=Steps)
+    step: Ints = field(default_factory=no_ints)
+    """Per GPU event, the row in `steps`; -1 for work in no step."""
     groups: list[ReplayGroup] = field(default_factory=list)
     """One for each of `replays.group_names`."""
 

@@ -1,0 +1,94 @@
+"""Sorting steps into kinds, whose times can be compared, and naming the kinds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.match.steps.boundaries import Boundaries
+from kernelmark.match.steps.sequence import LaunchSequence, sums_between
+from kernelmark.model.arrays import Bools, Ints, distinct
+
+ONLY_KIND = "step"
+_MOST_EAGER_KINDS = 12
+_MOST_NAMED_GRAPHS = 2
+
+
+class _Kind(NamedTuple):
+    named: str
+    groups: tuple[int, ...]
+    updates: bool
+    eager_work: int
+
+
+def name_kinds(sequence: LaunchSequence, boundaries: Boundaries, whole: Bools) -> list[str]:
+    """The name of each step's kind. A partial step cannot be told, and goes with the commonest kind."""
+    cuts, count = boundaries.cuts, len(whole)
+    step = np.repeat(np.arange(count, dtype=np.int32), np.diff(cuts))
+    group = sequence.group[cuts[0] : cuts[-1]]
+    # The pieces of one pass count as one graph.
+    numbers: dict[str, int] = {}
+    variant = np.array([numbers.setdefault(each.variant, len(numbers)) for each in sequence.labelled.groups], np.int32)
+    step, group, variants = step[group >= 0], variant[group[group >= 0]], list(numbers)
+    groups: list[list[int]] = [[] for _ in range(count)]
+    first = distinct(step, group)[0]
+    for at, index in zip(step[first].tolist(), group[first].tolist(), strict=True):
+        groups[at].append(index)
+    named = boundaries.named_kinds or [""] * count
+    updates = sums_between(sequence.in_optimizer, cuts) > 0
+    # A producer's word on the kind is not split by guesswork.
+    unsorted = whole & np.array([not (graphs or name) for graphs, name in zip(groups, named, strict=True)])
+    eager = _alike(sequence, cuts, unsorted)
+    kinds = list(map(_Kind, named, map(tuple, groups), updates.tolist(), eager.tolist()))
+    common = Counter(kind for kind, counts in zip(kinds, whole.tolist(), strict=True) if counts)
+    names = _names(list(common), variants)
+    usual = names[common.most_common(1)[0][0]] if common else ONLY_KIND
+    return [names.get(kind, usual) for kind in kinds]
+
+
+def _alike(sequence: LaunchSequence, cuts: Ints, wanted: Bools) -> Ints:
+    """Numbers the wanted steps so that those of one number spend most of their time in the same kernels."""
+    found, left = np.zeros(len(wanted), np.int32), wanted.copy()
+    if not left.any():
+        return found
+    time, size = sums_between(sequence.gpu_time, cuts), np.diff(cuts)
+    for number in range(min(_MOST_EAGER_KINDS, max(2, int(wanted.sum()) // 2))):
+        model = int(left.argmax())
+        in_model = np.isin(sequence.variant, sequence.variant[cuts[model] : cuts[model + 1]])
+        shared = sums_between(sequence.gpu_time * in_model, cuts)
+        alike = left & (2 * shared >= time) & (2 * size > size[model]) & (size < 2 * size[model])
+        found[alike], left[alike] = number, False
+        if not left.any():
+            return found
+    # Sizes that hardly ever recur make one kind, not one for each step.
+    return np.zeros_like(found)
+
+
+def _names(kinds: list[_Kind], graph_names: list[str]) -> dict[_Kind, str]:
+    """Each name says what sets its kind apart from the others."""
+    names = {}
+    for kind in kinds:
+        others = [other for other in kinds if other.named == kind.named]
+        words = [kind.named]
+        if len({other.updates for other in others}) > 1:
+            words.append("update" if kind.updates else "accumulation")
+            others = [other for other in others if other.updates == kind.updates]
+        if len({other.groups for other in others}) > 1:
+            shared = set.intersection(*(set(other.groups) for other in others))
+            own = [graph_names[group] for group in kind.groups if group not in shared]
+            words.append(_listed(own or [graph_names[group] for group in kind.groups]))
+        names[kind] = ", ".join(filter(None, words)) or ONLY_KIND
+    uses, seen = Counter(names.values()), Counter[str]()
+    for kind, name in names.items():
+        if uses[name] > 1:
+            seen[name] += 1
+            names[kind] = f"{name} #{seen[name]}"
+    return names
+
+
+def _listed(graphs: list[str]) -> str:
+    if len(graphs) > _MOST_NAMED_GRAPHS:
+        return f"{graphs[0]} and {len(graphs) - 1} more"
+    return " and ".join(graphs) or "eager"

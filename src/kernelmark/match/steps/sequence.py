@@ -1,0 +1,173 @@
+"""What a process launched, in the host's order. Steps are stretches of this sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from kernelmark.model import fields
+from kernelmark.model.arrays import Bools, Ints, distinct, filled, gather, split_by
+from kernelmark.model.kinds import CallKind, RangeKind
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import Calls, GpuEvents, Ranges
+
+NEVER = 1 << 62
+_DOWNLOAD = "DtoH"
+
+
+class LaunchSequence:
+    """One row per graph replay and per eager GPU event of one process."""
+
+    def __init__(self, labelled: Labelled, process: int, events: Ints, call: Ints) -> None:
+        """`events` has one GPU event of each launch, and `call` its row in the trace's calls."""
+        trace = labelled.trace
+        self.labelled, self.process = labelled, process
+        # Without its call, all that is known of a launch is that it was over when its work began.
+        start = np.where(call >= 0, gather(trace.calls.start, call), trace.gpu.start[events]).astype(np.int64)
+        if (call >= 0).any():
+            # Work that ran before all that the trace saw launched was launched before the trace began.
+            earlier = (call < 0) & (start < trace.gpu.start[events[call >= 0]].min())
+            start[earlier] = np.minimum(start[earlier], trace.ranges.start.min(initial=start[call >= 0].min()) - 1)
+        known = np.flatnonzero((call >= 0) | trace.gpu.timed[events])
+        order = known[np.argsort(start[known], kind="stable")]
+        self.event, self.call, self.start = events[order], call[order], start[order]
+        self.replay = labelled.replay[self.event]
+
+    @classmethod
+    def per_process(cls, labelled: Labelled, calls: Ints) -> Iterator[LaunchSequence]:
+        """`calls` gives each GPU event's launch call."""
+        trace, replayed = labelled.trace, np.flatnonzero(labelled.replay >= 0)
+        first_of_replay = filled(len(labelled.replays))
+        first_of_replay[labelled.replay[replayed[::-1]]] = replayed[::-1]
+        events = np.append(first_of_replay[first_of_replay >= 0], np.flatnonzero(labelled.replay < 0)).astype(np.int32)
+        process = np.array([track.process for track in trace.tracks], np.int32)[trace.gpu.track[events]]
+        for own, number in zip(split_by(events, process), np.unique(process).tolist(), strict=True):
+            if len(sequence := cls(labelled, number, own, calls[own])):
+                yield sequence
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+    def owns(self, rows: Calls | Ranges | GpuEvents) -> Bools:
+        """Which rows are this process's and have a time."""
+        own = np.array([track.process == self.process for track in self.labelled.trace.tracks], np.bool_)
+        return own[rows.track] & (rows.duration >= 0)
+
+    def end(self, launches: Ints) -> Ints:
+        """When each of these calls returned."""
+        return self.start[launches] + np.maximum(gather(self.labelled.trace.calls.duration, self.call[launches]), 0)
+
+    def per_launch(self, reduce: np.ufunc, column: Ints, initial: int) -> Ints:
+        """A column over all GPU events, reduced over the timed events of each launch."""
+        labelled, timed = self.labelled, self.labelled.trace.gpu.timed
+        per_replay = np.full(len(labelled.replays) + 1, initial, np.int64)
+        replayed = timed & (labelled.replay >= 0)
+        reduce.at(per_replay, labelled.replay[replayed], column[replayed].astype(np.int64))
+        return np.where((self.replay < 0) & timed[self.event], column[self.event], per_replay[self.replay])
+
+    @cached_property
+    def gpu_time(self) -> Ints:
+        return self.per_launch(np.add, self.labelled.trace.gpu.duration, 0)
+
+    @cached_property
+    def gpu_done(self) -> Ints:
+        """For each position and the end, when the GPU had finished all that was launched before it."""
+        gpu = self.labelled.trace.gpu
+        ends = self.per_launch(np.maximum, gpu.start.astype(np.int64, copy=False) + gpu.duration, -NEVER)
+        return np.maximum.accumulate(np.append(-NEVER, ends))
+
+    @cached_property
+    def group(self) -> Ints:
+        """The replay's group, or -1 for eager work."""
+        return gather(self.labelled.replays.group, self.replay)
+
+    @cached_property
+    def variant(self) -> Ints:
+        """Equal for launches of the same graph, or of the same kernel at the same size."""
+        signature = self.labelled.trace.gpu.signature[self.event]
+        return np.where(self.group >= 0, self.group + len(self.labelled.trace.signatures), signature)
+
+    @cached_property
+    def work(self) -> Ints:
+        """Equal for launches that do the same job in the program, at whatever size."""
+        trace, attribution = self.labelled.trace, self.labelled.attribution
+        label = np.where(self.replay < 0, attribution.label[self.event], -1)
+        first, which = distinct(self.variant, label)
+        numbers: dict[Hashable, int] = {}
+        found = []
+        for group, signature, row in zip(
+            self.group[first].tolist(),
+            trace.gpu.signature[self.event[first]].tolist(),
+            label[first].tolist(),
+            strict=True,
+        ):
+            key: Hashable = trace.signatures[signature].name
+            if group >= 0:
+                key = self._scopes_of_group[group] or group
+            elif row >= 0:
+                # Libraries pick other kernels for other sizes, so the op is the steadier name.
+                known = attribution.table[row]
+                key = known.path, str(known.fields.get(fields.PHASE)), str(known.fields.get(fields.OP, key))
+            found.append(numbers.setdefault(key, len(numbers)))
+        return np.array(found, np.int32)[which]
+
+    @cached_property
+    def _scopes_of_group(self) -> list[frozenset[Hashable]]:
+        labelled = self.labelled
+        events = np.flatnonzero((labelled.replay >= 0) & (labelled.attribution.label >= 0))
+        group, label = labelled.replays.group[labelled.replay[events]], labelled.attribution.label[events]
+        first = distinct(group, label)[0]
+        scopes: list[set[Hashable]] = [set() for _ in labelled.replays.group_names]
+        for index, row in zip(group[first].tolist(), label[first].tolist(), strict=True):
+            if (known := labelled.attribution.table[row]).path:
+                scopes[index].add((known.path, str(known.fields.get(fields.PHASE))))
+        return list(map(frozenset, scopes))
+
+    @cached_property
+    def in_module(self) -> Bools:
+        """Eager work of a known module, which tells one layer from the next."""
+        attribution = self.labelled.attribution
+        known = np.array([fields.CLASS in label.fields for label in attribution.table] + [False])
+        return known[attribution.label[self.event]] & (self.replay < 0)
+
+    @cached_property
+    def of_known_graph(self) -> Bools:
+        """Replays that cannot be of another graph that looks the same."""
+        labelled = self.labelled
+        known: Bools = (gather(labelled.replays.graph, self.replay) >= 0) | (
+            labelled.trace.gpu.graph_id[self.event] > 0
+        )
+        return known & (self.replay >= 0)
+
+    @cached_property
+    def awaited(self) -> Bools:
+        """The host asked for a result from the GPU between this launch and the next."""
+        trace = self.labelled.trace
+        downloads = np.array([each.type == "memcpy" and _DOWNLOAD in each.name for each in trace.signatures], np.bool_)
+        found: Bools = downloads[trace.gpu.signature[self.event]] & (self.replay < 0)
+        waits = trace.calls.start[self.owns(trace.calls) & (trace.calls.kind == CallKind.SYNCHRONIZE)]
+        before = np.searchsorted(self.start, waits, "right") - 1
+        found[before[before >= 0]] = True
+        return found
+
+    @cached_property
+    def in_optimizer(self) -> Bools:
+        ranges = self.labelled.trace.ranges
+        rows = np.flatnonzero(self.owns(ranges) & (ranges.kind == RangeKind.OPTIMIZER))
+        start = ranges.start[rows].astype(np.int64)
+        begun = np.searchsorted(np.sort(start), self.start, "right")
+        inside: Bools = begun > np.searchsorted(np.sort(start + ranges.duration[rows]), self.start)
+        return inside
+
+
+def sums_between(values: Ints | Bools, cuts: Ints) -> Ints:
+    """The sum of `values` from each cut to the next."""
+    return np.diff(np.append(0, np.cumsum(values, dtype=np.int64))[cuts])
+
+
+def fingerprints(tokens: Ints) -> Ints:
+    """Running sums of a random number per token. Stretches with the same tokens, in any order, differ by the same."""
+    weights = np.random.default_rng(0).integers(-NEVER, NEVER, int(tokens.max(initial=0)) + 1)
+    return np.append(0, np.cumsum(weights[tokens]))

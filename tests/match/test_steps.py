@@ -1,0 +1,210 @@
+"""Steps are found where a program repeats, by the best evidence, and nowhere else."""
+
+import random
+
+import numpy as np
+import pytest
+
+from kernelmark.api.loading import load
+from kernelmark.model.kinds import RangeKind
+from tests.support.environment import DATA
+from tests.support.made import Made
+
+US = 1000
+
+
+class Program(Made):
+    """A host that launches work in 2 µs, and a GPU that runs it in order."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = self.gpu_free = 0
+
+    def _next(self, duration):
+        call, start = (self.now, 2 * US), max(self.now + 3 * US, self.gpu_free)
+        self.now, self.gpu_free = self.now + 2 * US, start + duration
+        return call, start
+
+    def kernel(self, name, duration=10 * US, path="", **options):
+        call, start = self._next(duration)
+        self.eager(path, start, duration, kernel=name, call=call, **options)
+
+    def launch(self, graph, duration=100 * US):
+        call, start = self._next(duration)
+        self.replay(graph, [(start, duration)], call=call)
+
+    def download(self):
+        self.kernel("Memcpy DtoH (Device -> Pageable)", US, api="cudaMemcpyAsync", type="memcpy")
+        self.now = self.gpu_free
+
+    def model(self, layers=4, *, modules=False, size=""):
+        for path, name in [
+            ("embed", "embed"),
+            *[(f"layers.{n}", k) for n in range(layers) for k in "abc"],
+            ("head", "head"),
+        ]:
+            labels = {"path": path, "fields": {"class": "Layer"}} if modules else {}
+            self.kernel(name + size, **labels)
+
+    def within(self, name, work, kind=RangeKind.ANNOTATION):
+        start = self.now
+        work()
+        self.range(name, start, self.now - start - 1, kind)
+
+    def steps(self):
+        """How they were found, and the times of the whole steps of each kind."""
+        steps = self.labelled().steps
+        times = (steps.end - steps.start) // US
+        return steps.found_by, {
+            name: times[steps.whole & (steps.kind == kind)].tolist() for kind, name in enumerate(steps.kind_names)
+        }
+
+
+@pytest.mark.parametrize("modules", [False, True])
+def test_passes_of_a_model_are_steps_and_its_layers_are_not(modules):
+    program = Program()
+    for _ in range(5):
+        program.model(modules=modules)
+    assert program.steps() == ("repetition", {"step": [143, 140, 140, 140, 140]})
+
+
+@pytest.mark.parametrize("modules", [False, True])
+def test_one_pass_has_no_steps_however_many_layers(modules):
+    program = Program()
+    program.model(32, modules=modules)
+    assert program.steps() == (None, {})
+
+
+def test_layers_that_wait_for_the_gpu_are_no_steps_where_modules_are_known():
+    program = Program()
+    for _ in range(4):
+        for layer in range(6):
+            program.kernel("route", path=f"layers.{layer}", fields={"class": "Experts"})
+            program.download()
+    assert len(program.labelled().steps) == 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_launches_have_no_steps(seed):
+    program, rng = Program(), random.Random(seed)
+    for _ in range(rng.choice([100, 400])):
+        program.kernel(f"kernel{rng.randrange(12)}")
+    assert program.steps() == (None, {})
+
+
+def test_a_step_has_the_wait_for_its_input_and_the_first_whose_wait_is_unseen_is_not_whole():
+    program = Program()
+    for _ in range(4):
+        program.now += 500 * US
+        program.model()
+        program.download()
+    assert program.steps() == ("repetition", {"step": [644] * 3})
+
+
+def test_each_graph_of_a_server_is_a_kind_of_step():
+    program, rng = Program(), random.Random(0)
+    graphs = [program.graph(name, [""]) for name in ("small", "medium", "large")]
+    for _ in range(40):
+        graph = rng.choice(graphs)
+        program.launch(graph, (graph + 1) * 100 * US)
+        program.kernel("sample")
+        program.download()
+    found_by, times = program.steps()
+    assert (found_by, sum(map(len, times.values()))) == ("repetition", 40)
+    assert {name: set(each) for name, each in times.items()} == {"small": {114}, "medium": {214}, "large": {314}}
+
+
+def test_tokens_are_the_steps_of_several_generations_and_prefill_is_a_kind():
+    program = Program()
+    decode = program.graph("decode", ["model"])
+    for _ in range(4):
+        program.model()
+        for token in range(9):
+            if token:
+                program.launch(decode, 200 * US)
+            program.kernel("sample")
+            program.download()
+    assert program.steps() == ("repetition", {"eager": [154] * 4, "decode": [214] * 32})
+
+
+def test_eager_steps_of_other_sizes_are_other_kinds():
+    program = Program()
+    for size in "1", "8", "1", "1", "8", "1":
+        program.within("step", lambda size=size: program.model(size=size))
+    assert {name: len(times) for name, times in program.steps()[1].items()} == {"step #1": 4, "step #2": 2}
+
+
+@pytest.mark.parametrize(
+    ("passes", "expected"),
+    [(1, ("optimizer", {"step": 4})), (3, ("repetition", {"accumulation": 8, "update": 4}))],
+)
+def test_the_optimizer_ends_a_step_and_accumulation_is_a_kind(passes, expected):
+    program = Program()
+    for _ in range(4):
+        for _ in range(passes):
+            program.model(modules=True)
+        program.within("Optimizer.step#SGD.step", lambda: program.kernel("update"), RangeKind.OPTIMIZER)
+    found_by, times = program.steps()
+    assert (found_by, {name: len(each) for name, each in times.items()}) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "found_by"),
+    [
+        *[(name, "marks") for name in ("step", "train_step", "Iteration 5", "step_bs8", "TrainStep")],
+        *[(name, None) for name in ("optimizer_step", "timestep_embedding", "iterate", "forward")],
+    ],
+)
+def test_a_mark_is_a_step_if_its_name_says_so(name, found_by):
+    program = Program()
+    for _ in range(2):
+        program.within(name, program.model)
+    assert program.steps()[0] == found_by
+
+
+def test_a_mark_named_step_around_a_small_part_is_no_step():
+    program = Program()
+    for _ in range(2):
+        program.model()
+        program.within("step", lambda: program.kernel("update"))
+    assert program.steps()[0] is None
+
+
+def test_steps_end_on_the_gpu_however_far_the_host_runs_ahead():
+    program = Program()
+    graph = program.graph("graph", ["model"])
+    for number in range(4):
+        program.within(f"ProfilerStep#{number}", lambda: program.launch(graph, 900 * US), RangeKind.STEP)
+    assert program.steps() == ("ranges", {"step": [903, 900, 900, 900]})
+
+
+def test_a_long_wait_between_a_servers_ranges_is_in_no_step():
+    program = Program()
+    for pause in 20, 20, 100_000, 20:
+        program.within("execute", lambda: (program.model(), program.download()), RangeKind.STEP)
+        program.now += pause * US
+    assert program.steps() == ("ranges", {"step": [164, 164, 144, 144]})
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_stretch_of_a_loop_gives_its_period(seed):
+    program, rng = Program(), random.Random(seed)
+    layer = [f"kernel{rng.randrange(5)}" for _ in range(rng.randint(1, 4))]
+    body = ["first", *layer * rng.randint(1, 6), "last"]
+    durations = {name: rng.randint(5, 50) * US for name in body}
+    launches = (body * rng.randint(5, 9))[rng.randrange(len(body)) : -rng.randint(1, len(body))]
+    for name in launches:
+        program.kernel(name, durations[name])
+    labelled = program.labelled()
+    steps, period = labelled.steps, sum(map(durations.get, body))
+    assert set((steps.end - steps.start)[steps.whole].tolist()) <= {period, period + 3 * US}
+    assert steps.whole.sum() >= len(launches) // len(body) - 1
+    assert (steps.start[1:] == steps.end[:-1]).all()
+    gpu = labelled.trace.gpu
+    assert ((steps.start[labelled.step] <= gpu.start) & (gpu.start + gpu.duration <= steps.end[labelled.step])).all()
+
+
+def test_a_saved_training_run_with_nothing_marked():
+    steps = load(DATA / "steps" / "gpt.json.gz").steps
+    assert (steps.found_by, len(steps), steps.whole.sum(), len(steps.kind_names)) == ("repetition", 10, 8, 1)
+    assert np.median((steps.end - steps.start)[steps.whole]) == pytest.approx(24.6e6, rel=0.01)
