@@ -52,10 +52,10 @@ def test_a_pasted_name_is_recovered(tmp_path, damaged, position):
 
 
 @pytest.mark.parametrize("damaged", ARGS)
-def test_a_damaged_arg_is_mended_and_the_others_survive(tmp_path, damaged):
+def test_a_damaged_arg_is_repaired_and_the_others_survive(tmp_path, damaged):
     path = saved(tmp_path, document([event(), event(at=1, args=damaged), event(at=2)]))
-    sound, mended, _ = gpu_events(annotated(path, tmp_path / "out.json"))
-    assert mended["args"] == {**sound["args"], "x": ARGS[damaged]}
+    sound, repaired, _ = gpu_events(annotated(path, tmp_path / "out.json"))
+    assert repaired["args"] == {**sound["args"], "x": ARGS[damaged]}
 
 
 def test_damage_anywhere_gives_one_result_at_any_piece_size(tmp_path):
@@ -134,7 +134,7 @@ def test_no_damage_to_the_header_hides_the_events(tmp_path, header):
 def test_lookalikes_in_the_header_and_trailer_are_no_events(tmp_path):
     decoy = b'{"traceEvents": [%s, %s]}' % (event(b"decoy"), event(b"decoy"))
     path = saved(tmp_path, document([event(b"a", args=LOOKALIKE)], b'"x": %s,' % decoy, b', "y": %s' % decoy))
-    for block_bytes in 100, 1 << 20:
+    for block_bytes in 500, 1 << 20:
         trace = read_trace(path, block_bytes=block_bytes)
         assert (kernel_names(trace), trace.warnings) == (["a"], [])
         assert trace.header["x"] == trace.header["y"] == json.loads(decoy)

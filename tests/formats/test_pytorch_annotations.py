@@ -116,7 +116,7 @@ REFUSED = {
     "come to more than": {EXEC: doubled(30)},
     "holds itself": {EXEC: holding_itself()},
     "nested more than": b"\x80\x04}K\x01" + b"]" * 20_000 + b"a" * 19_999 + b"s.",
-    "a key that is neither": b"\x80\x04})" + b"\x85" * 20_000 + b"Ns.",
+    "is nested more than": b"\x80\x04})" + b"\x85" * 2000 + b"Ns.",
     "damaged or cut": pickle.dumps(MAPPING)[:-9],
     "damaged": b"\x80\x04\x8d" + (1 << 60).to_bytes(8, "little"),
     "builtins.range": {EXEC: [range(3)]},

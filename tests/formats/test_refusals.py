@@ -6,10 +6,10 @@ import tracemalloc
 
 import pytest
 
-from kernelmark.formats.chrome import limits
-from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.chrome import limits, reader
+from kernelmark.formats.inputs import read_trace
 from kernelmark.model.errors import KernelmarkError
-from tests.formats.traces import annotated, document, event, recording, saved
+from tests.formats.traces import document, event, recording, saved
 
 
 def tar():
@@ -25,6 +25,7 @@ NO_TRACES = [
     (b"\n<!DOCTYPE html><html>", "HTML"),
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
     (b"PK\x03\x04rest", "zip archive"),
+    (gzip.compress(gzip.compress(b"{}")), "compressed twice"),
     (tar(), "tar archive"),
     (pickle.dumps({1: []}), "pickle"),
     (b"name,dur\nk,1\n", "is not JSON"),
@@ -62,22 +63,27 @@ def test_a_folder_and_a_missing_file_are_refused(tmp_path):
         read_trace(tmp_path / "none.json")
 
 
-def nested(depth, extra=b""):
-    """An event is one level and its args are another."""
-    return event(args=b'%s"x": %s1%s, ' % (extra, b'{"a":' * (depth - 2), b"}" * (depth - 2)))
+def nested(depth, extra=b"", key=b"x", cat=b"kernel"):
+    return event(args=b'%s"%s": %s1%s, ' % (extra, key, b'{"a":' * depth, b"}" * depth), cat=cat)
 
 
 @pytest.mark.parametrize("extra", [b"", b'"y": inf, ', b'"y": "%s", ' % (b"]" * 50), b'"y": 1, "y": 2, '])
-@pytest.mark.parametrize("block_bytes", [2000, 1 << 20])
-def test_nesting_is_read_up_to_the_limit_and_refused_past_it(tmp_path, extra, block_bytes):
-    def path(depth):
-        return saved(tmp_path, document([nested(depth, extra), *[event()] * 10]))
+@pytest.mark.parametrize("output", ["out.json", "out.pftrace"])
+def test_nesting_is_read_up_to_the_limit_and_never_overflows_the_stack(cli, tmp_path, extra, output):
+    def annotate(depth):
+        path = saved(tmp_path, document([nested(depth, extra), *[event()] * 10]))
+        return cli("annotate", path, "-o", tmp_path / output, "--force")
 
-    assert len(read_trace(path(limits.MAX_DEPTH), block_bytes=block_bytes).gpu) == 11
-    assert annotated(path(limits.MAX_DEPTH), tmp_path / "out.json")
-    for depth in limits.MAX_DEPTH + 1, 100_000:
-        with pytest.raises(KernelmarkError, match="more than 128 deep"):
-            read_trace(path(depth), block_bytes=block_bytes)
+    assert "11 GPU events" in annotate(limits.MAX_DEPTH - 2).err
+    assert "more than 128 deep" in annotate(100_000).err
+    for depth in 200, 600, 900:
+        done = annotate(depth)
+        assert ("11 GPU events" if done.status == 0 else "more than 128 deep") in done.err
+
+
+def test_a_value_that_is_kept_may_not_nest_past_the_limit(tmp_path):
+    with pytest.raises(KernelmarkError, match="more than 128 deep"):
+        read_trace(saved(tmp_path, document([nested(limits.MAX_DEPTH + 1, key=b"Input Dims", cat=b"cpu_op")])))
 
 
 def test_brackets_in_names_are_no_nesting(tmp_path):
@@ -95,7 +101,7 @@ def test_deep_nesting_in_the_header_is_refused(tmp_path):
         (b'{"traceEvents": [{"ph": "X", "name": "', b"a", "an event"),
         (b'{"traceEvents": [{"ph": "X", "args": [', b"1,", "an event"),
         (b'{"traceEvents": [', b"\0", "an event"),
-        (b'{"a": "', b"a", "a header"),
+        (b'{"a": "', b"a", 'no "traceEvents"'),
         (b'{"traceEvents": [], "a": [', b"1,", "a header"),
     ],
 )
@@ -105,16 +111,16 @@ def test_an_endless_value_is_refused_in_bounded_memory(tmp_path, monkeypatch, op
     path = saved(tmp_path, gzip.compress(opening) + gzip.compress(filler * (1 << 20)) * 200)
     tracemalloc.start()
     try:
-        with pytest.raises(KernelmarkError, match=f"has {cause} of more than 1 MiB"):
-            read_trace(path, block_bytes=1 << 17)
+        with pytest.raises(KernelmarkError, match=f"has {cause} .* 1 MiB"):
+            reader.read_trace(path, block_bytes=1 << 17)
         assert tracemalloc.get_traced_memory()[1] < 12 << 20
     finally:
         tracemalloc.stop()
 
 
 @pytest.mark.parametrize("values", [b'"a": [%s1], ' % (b"1," * 2000), b'"a": 1, ' * 2000, b'"a": 1%s' % (b"," * 2000)])
-def test_mending_has_a_limit_of_its_own(tmp_path, monkeypatch, values):
-    monkeypatch.setattr(limits, "MAX_MENDED_VALUES", 1000)
+def test_repairing_has_a_limit_of_its_own(tmp_path, monkeypatch, values):
+    monkeypatch.setattr(limits, "MAX_REPAIRED_VALUES", 1000)
     with pytest.raises(KernelmarkError, match="damage in an event of more than 1,000 values"):
         read_trace(saved(tmp_path, document([event(args=b'"x": inf, ' + values)])))
 

@@ -23,7 +23,6 @@ SPELLINGS = {
     "utf-16-be": TEXT.encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
     "gzip": gzip.compress(DATA),
-    "gzip twice": gzip.compress(gzip.compress(DATA)),
     "gzip members": gzip.compress(DATA[:12]) + gzip.compress(b"") + gzip.compress(DATA[12:]),
     "gzip padded": gzip.compress(DATA) + bytes(100),
     "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelmark.formats.chrome.reader import read_trace
+from kernelmark.formats.inputs import identify, read_trace
 from kernelmark.formats.labels.pytorch_annotations import find_annotation_files
 from kernelmark.formats.labels.reader import TraceGivenError, read_labels
 from kernelmark.formats.output import StrPath
@@ -24,7 +24,7 @@ def load(
 
     With `may_be_eager`, labels are not refused for a trace that has no replays, as when two runs share one file."""
     # Labels come first, so that a bad file is refused before a long read.
-    labels, remarks = (None, []) if labels_path is None else _read_any_labels(labels_path, progress)
+    labels, remarks = (None, []) if labels_path is None else _read_any_labels(identify(labels_path), progress)
     trace = read_trace(trace_path, progress=progress)
     if labels is None and trace.embedded is None:
         labels, remarks = _discover(trace_path, trace)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from kernelmark.api.loading import load
 from kernelmark.api.survey import RankFile, Survey, rank_in_header, survey
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.timelines import Written, write_merged
+from kernelmark.formats.workers import cores, process_pool
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
@@ -52,7 +51,7 @@ def report_ranks(
     """Each label's spread across the ranks in some files or folders, and the straggler.
 
     labels: one file for all, one for each trace, or a name in which `{rank}` stands for the rank.
-    jobs: how many processes read. With more than one, call this under `if __name__ == "__main__":`.
+    jobs: how many processes read.
     scheduler: the address of a Dask scheduler, whose workers then do the reading.
     The other arguments are those of `Result.report`.
     """
@@ -121,8 +120,7 @@ def _died(file: RankFile, error: BaseException) -> _Failure:
 
 
 def _here(files: list[RankFile], view: View, jobs: int | None) -> Iterator[tuple[int, _Outcome]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes = min(jobs or min(cores, _MOST_PROCESSES), len(files))
+    processes = min(jobs or min(cores(), _MOST_PROCESSES), len(files))
     if processes <= 1:
         yield from enumerate(_read(file, view) for file in files)
         return
@@ -134,9 +132,7 @@ def _here(files: list[RankFile], view: View, jobs: int | None) -> Iterator[tuple
 
 
 def _in_pool(files: dict[int, RankFile], view: View, processes: int) -> Iterator[tuple[int, _Outcome | BaseException]]:
-    # A fork would copy the threads and the CUDA state of a program that calls this.
-    context = multiprocessing.get_context("spawn")
-    pool = futures.ProcessPoolExecutor(processes, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
+    pool = process_pool(processes)
     try:
         started = {pool.submit(_read, file, view): index for index, file in files.items()}
         for future in futures.as_completed(started):

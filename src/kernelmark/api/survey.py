@@ -10,14 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelmark.formats.stream import open_stream, peek
+from kernelmark.formats import inputs
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.render.ranks import LeftOut
 
-_HEAD_BYTES = 1 << 16
-_TRACE_KEYS = re.compile(rb'"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
-_LABEL_FILE = re.compile(rb'"kernelmark"\s*:\s*\d')
 _RANK_IN_HEAD = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
 _RANK_IN_NAME = re.compile(r"rank[-_.= ]?(\d{1,9})", re.IGNORECASE)
 _JSON_SUFFIX = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
@@ -45,12 +42,11 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
     stems = {_JSON_SUFFIX.sub("", path) for path in candidates}
     for path in candidates:
         try:
-            with open_stream(path, _HEAD_BYTES) as stream:
-                head = peek(stream, _HEAD_BYTES)[0]
+            file = inputs.identify(path)
         except KernelmarkError as error:
             found.unreadable.append(LeftOut(path, str(error)))
             continue
-        reason, stem = _why_no_rank(path, head), _JSON_SUFFIX.sub("", path)
+        reason, stem = _why_no_rank(file), _JSON_SUFFIX.sub("", path)
         if not labels and f"{stem}.annotated" in stems:
             reason = "has an annotated copy beside it"
         elif labels and stem.endswith(".annotated") and stem.removesuffix(".annotated") in stems:
@@ -58,7 +54,7 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
         if reason:
             found.skipped.append(LeftOut(path, f"{path} {reason}."))
         else:
-            numbers = _RANK_IN_HEAD.findall(head) or _RANK_IN_NAME.findall(path)
+            numbers = _RANK_IN_HEAD.findall(file.head) or _RANK_IN_NAME.findall(path)
             found.files.append(RankFile(path, None, int(numbers[-1]) if numbers else len(found.files)))
     _give_labels(found, paths, labels)
     return found
@@ -86,20 +82,20 @@ def _files(given: str) -> Iterator[str]:
             return
 
 
-def _why_no_rank(path: str, head: bytes) -> str | None:
+def _why_no_rank(file: inputs.Input) -> str | None:
     """A damaged file is left for the reader, which says what is wrong with it."""
-    if b'"kernelmarkMerged"' in head:
-        return "is a merged timeline"
-    if _TRACE_KEYS.search(head) and head.lstrip()[:1] in (b"{", b"["):
+    if file.kind is inputs.MERGED_TIMELINE:
+        return f"is {file.kind.title}"
+    if file.kind.reader and file.kind is not inputs.OTHER_JSON:
         return None
-    if not _JSON_SUFFIX.search(path):
+    if not _JSON_SUFFIX.search(file.name):
         return "is no trace"
-    if _LABEL_FILE.search(head):
-        return "is a label file"
-    if len(head) >= _HEAD_BYTES:
-        return "is JSON, but no trace" if head.lstrip()[:1] in (b"{", b"[") and b"trace" not in head else None
+    if file.kind is inputs.LABEL_FILE:
+        return f"is {file.kind.title}"
+    if len(file.head) >= inputs.HEAD_BYTES:
+        return "is JSON, but no trace" if file.kind is inputs.OTHER_JSON and b"trace" not in file.head else None
     try:
-        json.loads(head)
+        json.loads(file.head)
     except (ValueError, RecursionError):
         return None
     return "is JSON, but no trace"

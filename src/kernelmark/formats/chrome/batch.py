@@ -137,11 +137,9 @@ def _sound_events(text: bytes) -> list[Event] | None:
     if len(text) > limits.MAX_EVENT_BYTES or not is_utf8(text):
         return None
     try:
-        events = decode_events(text)
+        return decode_events(text)
     except (msgspec.DecodeError, RecursionError):
         return None
-    limits.check_depth(text, outer=1)
-    return events
 
 
 class _Events:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kernelmark.formats.chrome import limits
-from kernelmark.formats.chrome.repair import Hopeless, Incomplete, Repair, Repairs, strict_value
+from kernelmark.formats.chrome.repair import Incomplete, Repair, Repairs, Unreadable, strict_value
 
 _EVENT_START = rb'\{\s*"(?:ph|name|cat|args|bp|pid|tid|ts|dur|id)"\s*:'
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=%s)" % _EVENT_START)
@@ -88,14 +88,14 @@ def salvage(piece: bytes, *, final: bool) -> Salvaged:
             return found
         try:
             if not piece.startswith(b"{", start):
-                raise Hopeless
+                raise Unreadable
             event, found.used = strict_value(piece, start, _AFTER_EVENT, found.repairs, final=final)
-        except (Hopeless, Incomplete) as failure:
+        except (Unreadable, Incomplete) as failure:
             if isinstance(failure, Incomplete) and not final:
                 return found
             if resume := _RESUME.search(piece, start + 1):
                 found.used = resume.end() - 1
-            elif final and isinstance(failure, Hopeless) and (end := _list_end(piece, start)):
+            elif final and isinstance(failure, Unreadable) and (end := _list_end(piece, start)):
                 found.used = end
             else:
                 return found

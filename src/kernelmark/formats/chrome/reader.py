@@ -8,14 +8,16 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from kernelmark.formats.chrome import embedded, foreign, health, helper, limits, pieces
+from kernelmark.formats.chrome import embedded, foreign, health, limits, pieces
 from kernelmark.formats.chrome.batch import Batch, parse
 from kernelmark.formats.chrome.columns import Columns
-from kernelmark.formats.chrome.header import Envelope
+from kernelmark.formats.chrome.header import TopLevel
 from kernelmark.formats.chrome.repair import Repair, Repairs
 from kernelmark.formats.chrome.source import Extent, Frames, Slices, Source, stamp_of
+from kernelmark.formats.inputs import Input, identify
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import BLOCK_BYTES, Stream, open_stream
+from kernelmark.formats.workers import work_ahead
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kinds import call_kinds
 from kernelmark.model.progress import Progress, silent
@@ -25,26 +27,22 @@ from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
 
 def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int = BLOCK_BYTES) -> Trace:
     """The file must stay as it is for as long as a timeline may be written from the result."""
-    with open_stream(path, block_bytes) as stream:
-        reading = _Reading(path, stream, progress)
-        try:
-            reading.read()
-        except limits.LimitError as error:
-            raise KernelmarkError(
-                f"{path} {error}, which is past the limit and far beyond any profiler's output. Export it again."
-            ) from None
-    return reading.trace()
+    file = identify(path)
+    with open_stream(file, block_bytes) as stream, limits.enforced(file):
+        reading = _Reading(file, stream, progress)
+        reading.read()
+        return reading.trace()
 
 
 class _Reading:
-    def __init__(self, path: StrPath, stream: Stream, progress: Progress) -> None:
-        self.name = os.fspath(path)
-        self.location = os.path.abspath(path)
+    def __init__(self, file: Input, stream: Stream, progress: Progress) -> None:
+        self.name = file.name
+        self.location = file.location
         self.stamp = stamp_of(self.location)
         self.stream = stream
         self.progress = functools.partial(progress, f"Reading {os.path.basename(self.name)}")
         self.repairs = Repairs()
-        self.envelope = Envelope(path, self.repairs)
+        self.top_level = TopLevel(file.name, self.repairs)
         self.columns = Columns()
         self.extents: list[Extent] = []
         self.parsed_bytes = 0
@@ -54,19 +52,18 @@ class _Reading:
 
     def read(self) -> None:
         try:
-            blocks = self.envelope.open(self.stream)
+            blocks = self.top_level.open(self.stream)
         except KernelmarkError:
-            if self.stream.fault:
-                raise KernelmarkError(f"{self.name} is damaged: {self.stream.fault}. Copy it again.") from None
+            self.stream.check()
             raise
-        work = functools.partial(parse, inline_annotated=bool(self.envelope.header.get(foreign.INLINE_FLAG)))
+        work = functools.partial(parse, inline_annotated=bool(self.top_level.header.get(foreign.INLINE_FLAG)))
         jobs = ((piece, None) for piece in pieces.cut(blocks))
-        with contextlib.closing(helper.work_ahead(work, jobs, self._likely_size)) as done:
+        with contextlib.closing(work_ahead(work, jobs, self._likely_size)) as done:
             parsed = ((piece, batch) for piece, _, batch in done)
             if (rest := self._events(parsed, work)) is not None:
-                self.envelope.close(itertools.chain([rest], (piece for piece, _ in parsed)))
-        if self.envelope.bare and not self.phased:
-            raise self.envelope.no_trace()
+                self.top_level.close(itertools.chain([rest], (piece for piece, _ in parsed)))
+        if self.top_level.bare and not self.phased:
+            raise self.top_level.no_trace()
         self.progress(self.stream.size, self.stream.size)
 
     def _likely_size(self) -> float:
@@ -97,7 +94,7 @@ class _Reading:
         if batch.closed:
             return piece[batch.used :]
         # The format lets a bare list stay open, for writers that may be killed.
-        self.cut = batch.used < len(piece) or not self.envelope.bare
+        self.cut = batch.used < len(piece) or not self.top_level.bare
         return None
 
     def _keep(self, batch: Batch, piece: bytes, *, final: bool) -> None:
@@ -116,7 +113,7 @@ class _Reading:
         source = Source(
             self.location,
             self.stamp,
-            self.envelope.events_offset,
+            self.top_level.events_offset,
             self.extents,
             list(columns.side_names),
             list(columns.side_tracks),
@@ -138,7 +135,7 @@ class _Reading:
             names=list(columns.names),
             field_sets=columns.field_sets,
             origin_ns=origin,
-            header=self.envelope.header,
+            header=self.top_level.header,
             partial=self.cut or bool(self.stream.fault) or bool(self.repairs[Repair.DROPPED]),
             # No program but the profiler lays events out its way, and one that sorts them saves them again.
             arrival_order=self.kineto_layout or None,
@@ -146,7 +143,7 @@ class _Reading:
         )
         trace.calls.kind = call_kinds(trace.names)[trace.calls.name]
         trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
-        embedded.restore(trace, self.envelope.own, own, annotation, [text for text in columns.annotations if text])
+        embedded.restore(trace, self.top_level.own, own, annotation, [text for text in columns.annotations if text])
         trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)
         return trace
 

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from kernelmark.formats.chrome import limits
+from kernelmark.formats.labels.check import nests_deeper
 
 
 class Repair(enum.Enum):
@@ -39,7 +40,7 @@ class Incomplete(Exception):
     """The data ends inside the value."""
 
 
-class Hopeless(Exception):
+class Unreadable(Exception):
     """No reading of the text gives a value."""
 
 
@@ -80,12 +81,10 @@ def strict_value(
     """The value at `start` as strict JSON, and where it ends. `final` says that no more data will come."""
     end = _sound_end(data, start, final)
     if end is not None and follows.match(data, end) and is_utf8(text := data[start:end].rstrip()):
-        if text.count(b"[") + text.count(b"{") > limits.MAX_DEPTH:
-            limits.check_depth(text)
         return text, start + len(text)
-    mender = _Mender(data, final)
-    text, end = mender.value(start, _IN_OBJECT, 1)
-    repairs.update(mender.repairs)
+    repairer = _Repairer(data, final)
+    text, end = repairer.value(start, _IN_OBJECT, 1)
+    repairs.update(repairer.repairs)
     return text, end
 
 
@@ -110,9 +109,12 @@ def _deduplicated(value: msgspec.Raw) -> object:
 def loads(text: bytes | msgspec.Raw) -> Any:
     """Decode strict JSON. A number that Python cannot hold stays text."""
     try:
-        return msgspec.json.decode(text)
+        value = msgspec.json.decode(text)
     except msgspec.DecodeError:
-        return json.loads(bytes(text), parse_float=_float_or_text, parse_int=_int_or_text)
+        value = json.loads(bytes(text), parse_float=_float_or_text, parse_int=_int_or_text)
+    if len(text) > 2 * limits.MAX_DEPTH and nests_deeper([value], limits.MAX_DEPTH):
+        raise limits.too_deep()
+    return value
 
 
 def _float_or_text(text: str) -> float | str:
@@ -134,11 +136,9 @@ def is_utf8(data: bytes) -> bool:
 
 def _sound_end(data: bytes, start: int, final: bool) -> int | None:
     # msgspec cannot stop after one value, but its error says where the next begins. Were that message to change,
-    # the mender would get sound values too, and give the same result more slowly.
+    # the repairer would get sound values too, and give the same result more slowly.
     try:
         _skim(memoryview(data)[start:])
-    except RecursionError:
-        raise limits.too_deep() from None
     except msgspec.DecodeError as error:
         if found := _TRAILING.search(str(error)):
             return start + int(found[1]) - 1
@@ -148,7 +148,7 @@ def _sound_end(data: bytes, start: int, final: bool) -> int | None:
     return len(data)
 
 
-class _Mender:
+class _Repairer:
     def __init__(self, data: bytes, final: bool) -> None:
         self.data = data
         self.final = final
@@ -157,8 +157,8 @@ class _Mender:
 
     def _step(self, count: int = 1) -> None:
         self._steps += count
-        if self._steps > limits.MAX_MENDED_VALUES:
-            raise limits.LimitError(f"has damage in an event of more than {limits.MAX_MENDED_VALUES:,} values")
+        if self._steps > limits.MAX_REPAIRED_VALUES:
+            raise limits.LimitError(f"has damage in an event of more than {limits.MAX_REPAIRED_VALUES:,} values")
 
     def value(self, position: int, after_string: re.Pattern[bytes], depth: int) -> tuple[bytes, int]:
         first = self._byte(position)
@@ -171,7 +171,7 @@ class _Mender:
             return self._string(self.data[position + 1 : end]), end + 1
         word = _WORD.match(self.data, position)
         if not word:
-            raise Hopeless
+            raise Unreadable
         if word.end() == len(self.data):
             raise Incomplete
         if _SCALAR.fullmatch(word[0]):
@@ -207,7 +207,7 @@ class _Mender:
             self._step(sound.count(b","))
             key = _KEY.match(self.data, position)
             if not key:
-                raise Incomplete if _KEY_SO_FAR.match(self.data, position) else Hopeless
+                raise Incomplete if _KEY_SO_FAR.match(self.data, position) else Unreadable
             position = key.end()
             if self._byte(position) in b",}":
                 self.repairs[Repair.MISSING_VALUE] += 1
@@ -236,7 +236,7 @@ class _Mender:
             part = data[previous + 1 : end]
             unclosed += part.count(b"{") + part.count(b"[") - part.count(b"}") - part.count(b"]")
             if b"\n" in part and _LEFT_THE_EVENT.search(data, previous, end + len(b'"ph" :')):
-                raise Hopeless
+                raise Unreadable
             if _BEFORE_EVENT_KEY.match(data, end + 1):
                 return end
             if (len(part) - len(part.rstrip(b"\\"))) % 2:
@@ -246,7 +246,7 @@ class _Mender:
             if not self.final and len(data) - end < _LOOKAHEAD_BYTES and not data.rstrip().endswith(b","):
                 raise Incomplete
             inner_quotes += 1
-        raise Hopeless
+        raise Unreadable
 
     def _string(self, content: bytes) -> bytes:
         try:

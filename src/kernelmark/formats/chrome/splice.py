@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from kernelmark.formats.chrome.columns import track_of
 from kernelmark.formats.chrome.emit import SEPARATOR, TIME, UNDRAWN, microseconds
 from kernelmark.formats.chrome.gpu_edits import GpuEdits
-from kernelmark.formats.chrome.helper import work_ahead
 from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, one_time
 from kernelmark.formats.chrome.repair import without_duplicates
 from kernelmark.formats.chrome.reread import Members, Piece, args_of, iter_pieces, times_of, unlabel
@@ -21,6 +20,7 @@ from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_eve
 from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.formats.chrome.source import Source
 from kernelmark.formats.chrome.splice_points import SplicePoints, hashes_of, splice_points
+from kernelmark.formats.workers import work_ahead
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.timeline.layout import GpuRange, Layout, PlacedRange

@@ -15,12 +15,8 @@ MAX_VALUE_DEPTH = 32
 _MAX_NUMBER = 2**32 - 1
 
 
-def find_fault(labels: Labels) -> str | None:
-    """The first broken rule, in words."""
-    return next(_faults(labels), None)
-
-
-def _faults(labels: Labels) -> Iterator[str]:
+def faults(labels: Labels) -> Iterator[str]:
+    """The broken rules, in words. Take only the first: each check relies on those before it."""
     yield from _scope_faults(labels)
     for index, graph in enumerate(labels.graphs):
         for fault in _graph_faults(graph, len(labels.scopes)):
@@ -34,7 +30,7 @@ def _scope_faults(labels: Labels) -> Iterator[str]:
             yield f"scopes[{index}].parent is {scope.parent}, and there are {len(scopes)} scopes"
         if isinstance(scope.lane, int) and abs(scope.lane) > _MAX_NUMBER:
             yield f"scopes[{index}].lane is too large a number"
-        if _too_deep(scope.fields):
+        if nests_deeper(scope.fields, MAX_VALUE_DEPTH):
             yield f"scopes[{index}].fields is nested more than {MAX_VALUE_DEPTH} deep"
     depths: dict[int | None, int] = {None: 0}
     for index in range(len(scopes)):
@@ -62,7 +58,7 @@ def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
             yield f"nodes[{position}].scope is {node.scope}, and there are {scopes} scopes"
         if node.stream is not None and not 0 <= node.stream <= _MAX_NUMBER:
             yield f"nodes[{position}].stream is out of range"
-        if node.fields and _too_deep(node.fields):
+        if node.fields and nests_deeper(node.fields, MAX_VALUE_DEPTH):
             yield f"nodes[{position}].fields is nested more than {MAX_VALUE_DEPTH} deep"
         node_id = position if node.id is None else node.id
         if not UNKNOWN_ID <= node_id <= _MAX_NUMBER:
@@ -78,13 +74,14 @@ def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
         yield "edges form a cycle"
     if graph.record_order is not None:
         # Nodes whose ids could not be derived still report some, so an order may hold ids that we do not know.
-        strangers = [] if UNKNOWN_ID in ids else [node_id for node_id in graph.record_order if node_id not in ids]
-        if strangers:
-            yield f"record_order holds {strangers[0]}, which is no node's id"
+        unknown = [] if UNKNOWN_ID in ids else [node_id for node_id in graph.record_order if node_id not in ids]
+        if unknown:
+            yield f"record_order holds {unknown[0]}, which is no node's id"
 
 
-def _too_deep(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, dict | list) and (not room or _too_deep(item, room - 1)):
+def nests_deeper(container: Any, levels: int) -> bool:
+    """Whether the lists and dicts inside a list or dict go more than `levels` deep."""
+    for item in container.values() if isinstance(container, dict) else container:
+        if isinstance(item, dict | list) and (not levels or nests_deeper(item, levels - 1)):
             return True
     return False

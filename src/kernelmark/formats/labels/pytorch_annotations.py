@@ -48,7 +48,7 @@ def labels_from_annotations(mapping: Any, source: str) -> Labels:
     for key, value in mapping.items():
         number = int(key) if isinstance(key, str) and key.isdecimal() and len(key) <= 20 else key
         if type(number) is not int or not 0 <= number < 1 << 64:
-            raise _refusal(source, f"the key {str(key)[:40]!r} is no node id")
+            raise _refusal(source, f"the key {str(plain.copy(key))[:40]!r} is no node id")
         annotations = plain.copy(value)
         name, lane, fields = _merge(annotations if isinstance(annotations, list) else [annotations])
         node = Node(UNDESCRIBED, fields=fields, id=number & 0xFFFFFFFF)
@@ -98,8 +98,8 @@ class _Plain:
         if isinstance(value, str):
             return value if value.isascii() else value.encode(errors="replace").decode()
         if isinstance(value, dict):
-            return {str(self.copy(key)): self.copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+            return {str(self.copy(key, depth + 1)): self.copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
             return [self.copy(item, depth + 1) for item in value]
         if value is None or isinstance(value, bool) or (isinstance(value, float) and math.isfinite(value)):
             return value

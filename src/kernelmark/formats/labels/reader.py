@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 import msgspec
 
+from kernelmark.formats import inputs
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.labels import pytorch_pickle
-from kernelmark.formats.labels.check import find_fault
+from kernelmark.formats.labels.check import faults
 from kernelmark.formats.labels.pytorch_annotations import labels_from_annotations
 from kernelmark.formats.output import StrPath
-from kernelmark.formats.stream import open_stream, peek, read_bytes, refuse_other_formats
+from kernelmark.formats.stream import read_bytes
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import FORMAT_VERSION, Labels
 
-_HEAD_BYTES = 1 << 20
-_TRACE_HEAD = re.compile(rb'\s*\[\s*\{.*?"ph"\s*:|\s*\{.*?[{,]\s*"traceEvents"\s*:\s*\[', re.DOTALL)
-_LABELS_HEAD = re.compile(rb'"kernelmark"\s*:\s*["\d]')
 _SAVE_AGAIN = "Write it again with kernelmark.save_labels()."
 
 
@@ -31,16 +28,12 @@ class TraceGivenError(KernelmarkError):
 
 
 def read_labels(path: StrPath) -> Labels:
-    with open_stream(path) as stream:
-        head, _ = peek(stream, _HEAD_BYTES)
-    if not stream.fault:
-        refuse_other_formats(path, head)
-    if pytorch_pickle.is_pickle(head):
-        return labels_from_annotations(pytorch_pickle.load(read_bytes(path), str(path)), str(path))
-    # A trace can be gigabytes, so it is told by its beginning where that is possible.
-    if _TRACE_HEAD.match(head[:_HEAD_BYTES]) and not _LABELS_HEAD.search(head, 0, head.find(b'"traceEvents"')):
-        raise TraceGivenError(path)
-    return parse_labels(read_bytes(path), str(path))
+    file = inputs.identify(path)
+    if file.kind is inputs.PICKLE:
+        return labels_from_annotations(pytorch_pickle.load(read_bytes(file), file.name), file.name)
+    if file.kind in (inputs.LABEL_FILE, inputs.OTHER_JSON, inputs.UNKNOWN):
+        return parse_labels(read_bytes(file), file.name)
+    raise file.refusal() if file.kind.reader is None else TraceGivenError(file)
 
 
 def parse_labels(data: bytes, source: str) -> Labels:
@@ -95,7 +88,7 @@ def _from_document(document: Any, source: str) -> Labels:
         labels = msgspec.convert(content, Labels)
     except msgspec.ValidationError:
         labels = _convert_leniently(content, source)
-    if fault := find_fault(labels):
+    if fault := next(faults(labels), None):
         raise _damaged(source, fault)
     return labels
 

@@ -1,0 +1,124 @@
+"""Worker processes, for the pieces of a large trace and for many ranks. Threads would only pass the GIL around."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent import futures
+from importlib.machinery import ModuleSpec
+from multiprocessing.context import SpawnContext, SpawnProcess
+from typing import TypeVar
+
+LARGE_BYTES = 48 << 20
+"""Below this, the work is done before a worker is ready."""
+_MAX_WORKERS = 4
+"""More would wait for this process, which also unpacks the file and takes their results."""
+_JOBS_PER_WORKER = 3
+
+_Tag = TypeVar("_Tag")
+_Result = TypeVar("_Result")
+
+
+class _Process(SpawnProcess):
+    """A fresh interpreter, since a fork would copy the program's threads and CUDA state."""
+
+    def start(self) -> None:
+        # Spawning runs the user's script again, unless that passes for a package's `__main__`. It also fixes the
+        # default start method, which the program may yet want to set.
+        main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+        spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+        try:
+            super().start()
+        finally:
+            main.__spec__ = spec
+            multiprocessing.set_start_method(method, force=True)
+
+    def run(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        _keep_buffers_mapped()
+        super().run()
+
+
+class _Context(SpawnContext):
+    Process = _Process
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def process_pool(workers: int) -> futures.Executor:
+    return futures.ProcessPoolExecutor(workers, _Context())
+
+
+def work_ahead(
+    work: Callable[[bytes], _Result], jobs: Iterable[tuple[bytes, _Tag]], total_bytes: Callable[[], float]
+) -> Generator[tuple[bytes, _Tag, _Result | None], None, None]:
+    """Each job in order, with the result of `work`, or with None if that failed or is left to the caller.
+
+    `work` is pickled with each job. Workers start once `total_bytes`, which may be an estimate, shows that they pay."""
+    _keep_buffers_mapped()
+    remaining, workers = iter(jobs), _worker_count()
+    for data, tag in remaining:
+        yield data, tag, None
+        if workers > 1 and total_bytes() > LARGE_BYTES:
+            break
+    else:
+        return
+    waiting: collections.deque[tuple[bytes, _Tag, futures.Future[_Result] | None]] = collections.deque()
+
+    def oldest() -> tuple[bytes, _Tag, _Result | None]:
+        data, tag, future = waiting.popleft()
+        return data, tag, None if future is None or future.exception() else future.result()
+
+    with contextlib.ExitStack() as stack:
+        ready = None
+        # No pool can start where there are no semaphores, or while the interpreter shuts down.
+        with contextlib.suppress(OSError, RuntimeError):
+            pool = process_pool(workers)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            ready = [pool.submit(_import, getattr(work, "func", work).__module__) for _ in range(workers)]
+        for data, tag in remaining:
+            future = None
+            if ready and ready[0].done():
+                with contextlib.suppress(futures.BrokenExecutor):
+                    future = pool.submit(work, data)
+            waiting.append((data, tag, future))
+            while waiting and (waiting[0][2] is None or len(waiting) > workers * _JOBS_PER_WORKER):
+                yield oldest()
+        while waiting:
+            yield oldest()
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)
+
+
+def _worker_count() -> int:
+    if multiprocessing.parent_process() is not None:
+        return 0  # A pool's worker, whose siblings have the other cores.
+    if not os.path.basename(sys.executable or "").lower().startswith("python"):
+        return 0  # Where Python is embedded or frozen, the executable is the application.
+    return min(cores(), _MAX_WORKERS)
+
+
+def _keep_buffers_mapped() -> None:
+    """Stop glibc from handing each piece's buffers back to the kernel, which costs a quarter of the time.
+
+    Freeing one block that it had to map raises its thresholds to that size: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(8 << 20)
