@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from kernelmark.formats.chrome.columns import Column
+from kernelmark.formats.chrome.columns import GrowingColumn
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.model.trace import RangeKind, Signature, Track
 from tests.formats.traces import START, by_time, complete, recording, resaved, saved, totals
@@ -165,7 +165,7 @@ def test_launches_without_kernels_are_a_failed_profile(tmp_path, events, failed)
 
 
 def test_a_column_widens_when_it_must():
-    column, parts = Column(), [[3, 3], [], [3], [4], [1 << 40, -1]]
+    column, parts = GrowingColumn(), [[3, 3], [], [3], [4], [1 << 40, -1]]
     for part in parts:
         column.extend(np.array(part, np.int64))
     assert column.finish().tolist() == [3, 3, 3, 4, 1 << 40, -1]

@@ -42,68 +42,23 @@ class Keyed(NamedTuple):
     keys: list[Any]
 
 
-class GpuPart(NamedTuple):
+class Part(NamedTuple):
+    """The events of one role."""
+
     start: Ints
     duration: Ints
-    shape: Keyed
-    """Category, name, grid, block and bytes; then pid, tid, device and stream."""
-    correlation: Ints
-    graph_id: Ints
-    node_id: Ints
-    own: Ints
-    extra: Keyed | None
-    """The collective fields, and PyTorch's annotation, each as JSON."""
-
-
-class CallPart(NamedTuple):
-    start: Ints
-    duration: Ints
-    shape: Keyed
-    """Name, pid and tid; then kernel, grid, block, bytes and size."""
-    correlation: Ints
-
-
-class RangePart(NamedTuple):
-    start: Ints
-    duration: Ints
-    shape: Keyed
-    """Name, pid, tid and category."""
-    sequence: Ints
-    fields: Keyed
-    """Input dimensions in both spellings, input types and collective fields, each as JSON."""
-
-
-class SlicePart(NamedTuple):
-    start: Ints
-    duration: Ints
-    shape: Keyed
-    """Name, pid, tid, and the tid that it had before kernelmark moved it."""
-    external_id: Ints
-
-
-class FramePart(NamedTuple):
-    start: Ints
-    duration: Ints
-    shape: Keyed
-    """pid and tid."""
-
-
-class ArrowPart(NamedTuple):
-    start: Ints
-    shape: Keyed
-    """pid and tid."""
+    shared: Keyed
+    """What many events have in common, such as the name and the thread."""
+    ids: dict[str, Ints]
+    fields: Keyed | None = None
+    """Args, as JSON."""
 
 
 @dataclass
 class Batch:
     roles: bytes
     """A `Role` for each event."""
-    gpu: GpuPart
-    calls: CallPart
-    ranges: RangePart
-    slices: SlicePart
-    frames: FramePart
-    loose_arrows: ArrowPart
+    parts: dict[Role, Part]
     phased: bool
     """Some event has a "ph", as all do in a trace."""
     used: int = 0
@@ -153,21 +108,25 @@ class _Events:
     def batch(self, inline_annotated: bool) -> Batch:
         roles = Role.CALL, Role.SLICE, Role.FRAME, Role.LOOSE_ARROW
         calls, slices, frames, arrows = (self._pick(self._rows(role)) for role in roles)
-        call_shapes = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
-        return Batch(
-            self.roles.tobytes(),
-            self._gpu(inline_annotated),
-            CallPart(*_times(calls), _keyed(call_shapes), ids([e.args.correlation for e in calls])),
-            self._ranges(),
-            SlicePart(
-                *_times(slices),
-                _keyed([(e.name, e.pid, e.tid, e.args.own) for e in slices]),
-                ids([e.args.external_id for e in slices]),
+        launches = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
+        parts = {
+            Role.GPU: self._gpu(inline_annotated),
+            Role.CALL: _part(calls, launches, correlation=ids([e.args.correlation for e in calls])),
+            Role.RANGE: self._ranges(),
+            Role.SLICE: _part(
+                slices,
+                [(e.name, e.pid, e.tid, e.args.own) for e in slices],
+                external_id=ids([e.args.external_id for e in slices]),
             ),
-            FramePart(*_times(frames), _keyed([(e.pid, e.tid) for e in frames])),
-            ArrowPart(nanoseconds([e.ts for e in arrows]), _keyed([(e.pid, e.tid) for e in arrows])),
-            phased=any(event.ph for event in self._events),
-        )
+            Role.FRAME: _part(frames, [(e.pid, e.tid) for e in frames]),
+            Role.LOOSE_ARROW: Part(
+                nanoseconds([e.ts for e in arrows]),
+                np.ones(len(arrows), np.int32),
+                _keyed([(e.pid, e.tid) for e in arrows]),
+                {},
+            ),
+        }
+        return Batch(self.roles.tobytes(), parts, phased=any(event.ph for event in self._events))
 
     def _rows(self, role: Role) -> list[int]:
         rows: list[int] = np.flatnonzero(self.roles == role.value).tolist()
@@ -199,11 +158,11 @@ class _Events:
     def _all_args(self, row: int) -> dict[str, msgspec.Raw]:
         return split_object(split_object(self._texts[row])["args"])
 
-    def _gpu(self, inline_annotated: bool) -> GpuPart:
+    def _gpu(self, inline_annotated: bool) -> Part:
         rows = self._rows(Role.GPU)
         events = self._pick(rows)
         args = [e.args for e in events]
-        shapes = [
+        shared = [
             (e.cat, e.name, (a := e.args).grid, a.block, a.bytes, e.pid, e.tid, a.device, a.stream) for e in events
         ]
         special = [a for a in args if a.collective or a.name or a.annotation or a.old_name]
@@ -211,21 +170,20 @@ class _Events:
         extra = None
         if spliced or special:
             extra = _keyed(
-                _extra(self._all_args(row), spliced)
+                self._extra(row, spliced)
                 if a.own == -1 and (a.collective or (spliced and a.node_id != -1))
                 else None
                 for row, a in zip(rows, args, strict=True)
             )
-        return GpuPart(
-            *_times(events),
-            _keyed(shapes),
-            ids([a.correlation for a in args]),
-            *_node_ids([a.graph_id for a in args], [a.node_id for a in args]),
-            ids([a.own for a in args]),
-            extra,
-        )
+        graph, node = _node_ids([a.graph_id for a in args], [a.node_id for a in args])
+        correlation, own = ids([a.correlation for a in args]), ids([a.own for a in args])
+        return _part(events, shared, extra, correlation=correlation, graph_id=graph, node_id=node, own=own)
 
-    def _ranges(self) -> RangePart:
+    def _extra(self, row: int, spliced: bool) -> tuple[bytes, bytes]:
+        args = self._all_args(row)
+        return _collective(args), foreign.annotation_args(args) if spliced else b""
+
+    def _ranges(self) -> Part:
         modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_PREFIX)]
         rows = sorted(self._rows(Role.RANGE) + modules)
         events = self._pick(rows)
@@ -237,8 +195,13 @@ class _Events:
             [_collective(self._all_args(row)) if a.collective else b"" for row, a in zip(rows, args, strict=True)],
             strict=True,
         )
-        shapes = [(e.name, e.pid, e.tid, e.cat) for e in events]
-        return RangePart(*_times(events), _keyed(shapes), ids([a.sequence for a in args]), _keyed(fields))
+        shared = [(e.name, e.pid, e.tid, e.cat) for e in events]
+        return _part(events, shared, _keyed(fields), sequence=ids([a.sequence for a in args]))
+
+
+def _part(events: Sequence[Event], shared: Iterable[Hashable], fields: Keyed | None = None, **numbers: Ints) -> Part:
+    start, duration = nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
+    return Part(start, duration, _keyed(shared), numbers, fields)
 
 
 def _keyed(values: Iterable[Hashable]) -> Keyed:
@@ -248,10 +211,6 @@ def _keyed(values: Iterable[Hashable]) -> Keyed:
 
 def _as_bytes(values: Sequence[msgspec.Raw]) -> list[bytes]:
     return b"\0".join(values).split(b"\0") if values else []
-
-
-def _times(events: Sequence[Event]) -> tuple[Ints, Ints]:
-    return nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
 
 
 def _node_ids(graph_ids: Sequence[object], node_ids: Sequence[object]) -> tuple[Ints, Ints]:
@@ -268,5 +227,3 @@ def _collective(args: dict[str, msgspec.Raw]) -> bytes:
     return msgspec.json.encode({key: args[key] for key in COLLECTIVE_FIELDS if key in args})
 
 
-def _extra(args: dict[str, msgspec.Raw], spliced: bool) -> tuple[bytes, bytes]:
-    return _collective(args), foreign.annotation_args(args) if spliced else b""

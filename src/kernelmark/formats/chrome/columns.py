@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from kernelmark.formats.chrome.batch import Batch, Keyed
+from kernelmark.formats.chrome.batch import Batch, Keyed, Part
 from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
 from kernelmark.formats.chrome.repair import loads
-from kernelmark.formats.chrome.schema import GPU_TYPES, Dims, Scalar
+from kernelmark.formats.chrome.schema import GPU_TYPES, Dims, Role, Scalar
 from kernelmark.formats.kineto import range_kind
 from kernelmark.model.fields import DTYPES, SHAPES
 from kernelmark.model.kinds import CallKind, call_kind
@@ -25,7 +25,7 @@ _FAR_NS = 60 * 10**9
 """A start of 0 means "not recorded" where every other start is later than this."""
 
 
-class Column:
+class GrowingColumn:
     """Integers that grow in place. One value throughout takes no room, and 32 bits serve while they can."""
 
     def __init__(self, *, times: bool = False) -> None:
@@ -61,21 +61,22 @@ class Table(dict[_Key, int], Generic[_Key]):
         return -1 if key is None else self.setdefault(key, len(self))
 
 
-class Group:
+class EventColumns:
     """The columns of one kind of event."""
 
     def __init__(self) -> None:
-        self._start = Column(times=True)
-        self._columns: dict[str, Column] = defaultdict(Column)
+        self._start = GrowingColumn(times=True)
+        self._columns: dict[str, GrowingColumn] = defaultdict(GrowingColumn)
         self.earliest: int | None = None
         """The first valid start after 0."""
 
-    def add(self, start: Ints, duration: Ints, **columns: Ints) -> None:
+    def add(self, part: Part, **columns: Ints) -> None:
+        start, duration = part.start, part.duration
         timed = (start != NO_TIME) & (duration >= 0) & ((start != 0) | (duration > 0))
         if len(known := start[timed & (start != 0)]):
             self.earliest = int(known.min() if self.earliest is None else known.min(initial=self.earliest))
         self._start.extend(np.where(start == NO_TIME, 0, start))
-        for name, values in {"duration": np.where(timed, duration, UNTIMED), **columns}.items():
+        for name, values in {"duration": np.where(timed, duration, UNTIMED), **part.ids, **columns}.items():
             self._columns[name].extend(values)
 
     def finish(self, origin: int) -> dict[str, Ints]:
@@ -91,7 +92,8 @@ class Group:
 
 class Columns:
     def __init__(self) -> None:
-        self.gpu, self.calls, self.ranges, self.slices, self.frames, self.loose_arrows = (Group() for _ in range(6))
+        self.gpu, self.calls, self.ranges = EventColumns(), EventColumns(), EventColumns()
+        self.slices, self.frames, self.loose_arrows = EventColumns(), EventColumns(), EventColumns()
         self.signatures: Table[Signature | None] = Table()
         self.tracks: Table[Track] = Table()
         self.names: Table[str] = Table()
@@ -101,42 +103,33 @@ class Columns:
         self.annotations: Table[bytes | None] = Table()
         self.field_sets: list[Fields] = []
         # Batch after batch brings the same keys.
-        self._gpu_shape = functools.lru_cache(1 << 16)(self._new_gpu_shape)
-        self._call_shape = functools.lru_cache(1 << 16)(self._new_call_shape)
-        self._range_shape = functools.lru_cache(1 << 16)(self._new_range_shape)
+        self._gpu_row = functools.lru_cache(1 << 16)(self._new_gpu_row)
+        self._call_row = functools.lru_cache(1 << 16)(self._new_call_row)
+        self._range_row = functools.lru_cache(1 << 16)(self._new_range_row)
         self._fields = functools.cache(self._new_fields)
 
     def add(self, batch: Batch) -> None:
-        gpu, calls, ranges, slices, arrows = batch.gpu, batch.calls, batch.ranges, batch.slices, batch.loose_arrows
-        extra = gpu.extra or Keyed(np.zeros(len(gpu.start), np.int32), [None])
-        self.gpu.add(
-            gpu.start,
-            gpu.duration,
-            correlation=gpu.correlation,
-            graph_id=gpu.graph_id,
-            node_id=gpu.node_id,
-            own=gpu.own,
-            **_spread(gpu.shape, self._gpu_shape, "signature", "track"),
-            **_spread(extra, self._extra, "fields", "annotation"),
-        )
-        shape = _spread(calls.shape, self._call_shape, "name", "track", "signature")
-        self.calls.add(calls.start, calls.duration, correlation=calls.correlation, **shape)
-        shape = _spread(ranges.shape, self._range_shape, "name", "track", "kind")
-        fields = _spread(ranges.fields, self._fields, "fields")
-        self.ranges.add(ranges.start, ranges.duration, sequence=ranges.sequence, **shape, **fields)
-        shape = _spread(slices.shape, self._slice_shape, "name", "drawn", "track")
-        self.slices.add(slices.start, slices.duration, external_id=slices.external_id, **shape)
-        frames = batch.frames
-        self.frames.add(frames.start, frames.duration, **_spread(frames.shape, self._side_track, "track"))
-        shape = _spread(arrows.shape, self._side_track, "drawn")
-        self.loose_arrows.add(arrows.start, np.ones(len(arrows.start), np.int32), **shape)
+        part = batch.parts[Role.GPU]
+        extra = _spread(part, part.fields, self._extra, "fields", "annotation")
+        self.gpu.add(part, **_spread(part, part.shared, self._gpu_row, "signature", "track"), **extra)
+        part = batch.parts[Role.RANGE]
+        fields = _spread(part, part.fields, self._fields, "fields")
+        self.ranges.add(part, **_spread(part, part.shared, self._range_row, "name", "track", "kind"), **fields)
+        for role, columns, look_up, names in (
+            (Role.CALL, self.calls, self._call_row, ("name", "track", "signature", "kind")),
+            (Role.SLICE, self.slices, self._slice_row, ("name", "drawn", "track")),
+            (Role.FRAME, self.frames, self._side_track, ("track",)),
+            (Role.LOOSE_ARROW, self.loose_arrows, self._side_track, ("drawn",)),
+        ):
+            part = batch.parts[role]
+            columns.add(part, **_spread(part, part.shared, look_up, *names))
 
     def origin(self) -> int:
         starts = [group.earliest for group in (self.gpu, self.calls, self.ranges) if group.earliest is not None]
         first = min(starts, default=0)
         return first if first > _FAR_NS or first < 0 else 0
 
-    def _new_gpu_shape(self, key: tuple[Any, ...]) -> tuple[int, int]:
+    def _new_gpu_row(self, key: tuple[Any, ...]) -> tuple[int, int]:
         category, name, grid, block, size, pid, tid, device, stream = key
         kind = GPU_TYPES[category.lower()]
         if kind == "kernel":
@@ -148,21 +141,20 @@ class Columns:
         stream = _first_number(stream, str(track.tid).removeprefix("stream ").strip())
         return self.signatures[signature], self.tracks[track._replace(device=device or 0, stream=stream)]
 
-    def _new_call_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+    def _new_call_row(self, key: tuple[Any, ...]) -> tuple[int, int, int, int]:
         name, pid, tid, kernel, grid, block, size, old_size = key
-        size = _first_number(size, old_size)
-        signature = None
+        size, kind, signature = _first_number(size, old_size), call_kind(name), None
         if isinstance(kernel, str) and kernel:
             signature = Signature("kernel", kernel, _dims(grid), _dims(block))
-        elif size is not None and (kind := call_kind(name)) in (CallKind.MEMCPY, CallKind.MEMSET):
+        elif size is not None and kind in (CallKind.MEMCPY, CallKind.MEMSET):
             signature = Signature(kind.name.lower(), name, bytes=size)
-        return self.names[name], self.tracks[track_of(pid, tid)], self.signatures[signature]
+        return self.names[name], self.tracks[track_of(pid, tid)], self.signatures[signature], kind
 
-    def _new_range_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+    def _new_range_row(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, category = key
         return self.names[name], self.tracks[track_of(pid, tid)], range_kind(category.lower(), name)
 
-    def _slice_shape(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+    def _slice_row(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, first_tid = key
         home = track_of(pid, tid if first_tid == -1 else first_tid)
         return self.side_names[name], self.side_tracks[track_of(pid, tid)], self.side_tracks[home]
@@ -194,7 +186,9 @@ def _track_id(value: Scalar) -> int | str:
     return 0 if value is None else int(value) if value.is_integer() else str(value)
 
 
-def _spread(column: Keyed, look_up: Callable[[Any], tuple[int, ...]], *names: str) -> dict[str, Ints]:
+def _spread(part: Part, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str) -> dict[str, Ints]:
+    if column is None:
+        return dict.fromkeys(names, np.full(len(part.start), -1))
     table = np.array(list(map(look_up, column.keys)), np.int32).reshape(-1, len(names))
     return {name: table[column.rows, index] for index, name in enumerate(names)}
 
