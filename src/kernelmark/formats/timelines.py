@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmark.formats.chrome import limits
 from kernelmark.formats.chrome.writer import write_chrome
 from kernelmark.formats.drawing import Drawing
 from kernelmark.formats.merged import MergedJson, WallClock, first_start
@@ -38,7 +39,7 @@ def write_timeline(
     check_timeline_name(path)
     _protect(labelled.trace, path)
     layout, writing = Layout(labelled, options), functools.partial(progress, _stage(path))
-    with atomic_output(path) as file:
+    with limits.enforced(labelled.trace.name), atomic_output(path) as file:
         if not _is_native(path):
             write_chrome(labelled, layout, file, writing)
             return Written(_kept(layout), layout.warnings)
@@ -64,7 +65,8 @@ def write_merged(
             _protect(labelled.trace, path)
             layout = Layout(labelled, options)
             drawing = Drawing(labelled, layout, functools.partial(progress, f"{_stage(path)}: {title}"))
-            writer.add(drawing, clock.offset(labelled.trace, title), title)
+            with limits.enforced(labelled.trace.name):
+                writer.add(drawing, clock.offset(labelled.trace, title), title)
             events += _kept(layout)
             warnings += layout.warnings + drawing.warnings()
             del labelled, layout, drawing  # Before the generator reads the next.

@@ -6,6 +6,7 @@ Integer columns may be of any width that fits their values, and may be read-only
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -113,7 +114,7 @@ class Ranges:
 class SourceFile:
     """The file that a trace was read from. A reader may extend this with what its format's writer needs."""
 
-    path: str
+    path: str | os.PathLike[str]
 
 
 @dataclass

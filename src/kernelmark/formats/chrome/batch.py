@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.formats.chrome import foreign, limits, pieces
+from kernelmark.formats.chrome import limits, pieces, pytorch_labels
 from kernelmark.formats.chrome.numbers import ids, nanoseconds
 from kernelmark.formats.chrome.repair import Repairs, is_utf8
 from kernelmark.formats.chrome.schema import (
@@ -170,9 +170,7 @@ class _Events:
         extra = None
         if spliced or special:
             extra = _keyed(
-                self._extra(row, spliced)
-                if a.own == -1 and (a.collective or (spliced and a.node_id != -1))
-                else None
+                self._extra(row, spliced) if a.own == -1 and (a.collective or (spliced and a.node_id != -1)) else None
                 for row, a in zip(rows, args, strict=True)
             )
         graph, node = _node_ids([a.graph_id for a in args], [a.node_id for a in args])
@@ -181,7 +179,7 @@ class _Events:
 
     def _extra(self, row: int, spliced: bool) -> tuple[bytes, bytes]:
         args = self._all_args(row)
-        return _collective(args), foreign.annotation_args(args) if spliced else b""
+        return _collective(args), pytorch_labels.annotation_args(args) if spliced else b""
 
     def _ranges(self) -> Part:
         modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_PREFIX)]
@@ -225,5 +223,3 @@ def _collective(args: dict[str, msgspec.Raw]) -> bytes:
     if COLLECTIVE not in args:
         return b""
     return msgspec.json.encode({key: args[key] for key in COLLECTIVE_FIELDS if key in args})
-
-

@@ -54,7 +54,7 @@ class GrowingColumn:
         return np.broadcast_to(self._type(self._same or 0), self._count)
 
 
-class Table(dict[_Key, int], Generic[_Key]):
+class Numbering(dict[_Key, int], Generic[_Key]):
     """Numbers its keys in the order in which they are first looked up. None is -1."""
 
     def __missing__(self, key: _Key) -> int:
@@ -94,13 +94,13 @@ class Columns:
     def __init__(self) -> None:
         self.gpu, self.calls, self.ranges = EventColumns(), EventColumns(), EventColumns()
         self.slices, self.frames, self.loose_arrows = EventColumns(), EventColumns(), EventColumns()
-        self.signatures: Table[Signature | None] = Table()
-        self.tracks: Table[Track] = Table()
-        self.names: Table[str] = Table()
-        self.side_names: Table[str] = Table()
-        self.side_tracks: Table[Track] = Table()
+        self.signatures: Numbering[Signature | None] = Numbering()
+        self.tracks: Numbering[Track] = Numbering()
+        self.names: Numbering[str] = Numbering()
+        self.side_names: Numbering[str] = Numbering()
+        self.side_tracks: Numbering[Track] = Numbering()
         """These two serve slices, frames and arrows, which only writers look at."""
-        self.annotations: Table[bytes | None] = Table()
+        self.annotations: Numbering[bytes | None] = Numbering()
         self.field_sets: list[Fields] = []
         # Batch after batch brings the same keys.
         self._gpu_row = functools.lru_cache(1 << 16)(self._new_gpu_row)
@@ -186,7 +186,9 @@ def _track_id(value: Scalar) -> int | str:
     return 0 if value is None else int(value) if value.is_integer() else str(value)
 
 
-def _spread(part: Part, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str) -> dict[str, Ints]:
+def _spread(
+    part: Part, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str
+) -> dict[str, Ints]:
     if column is None:
         return dict.fromkeys(names, np.full(len(part.start), -1))
     table = np.array(list(map(look_up, column.keys)), np.int32).reshape(-1, len(names))

@@ -11,8 +11,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from kernelmark.formats.chrome import foreign
-from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome import pytorch_labels
+from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import Role, split_list, split_object
@@ -98,8 +98,8 @@ def restore(trace: Trace, text: bytes | None, own: Ints, annotation: Ints, annot
     elif own.max(initial=-1) >= 0:
         _restore_from_args(trace, own)
     elif annotations:
-        inline = bool(trace.header.get(foreign.INLINE_FLAG))
-        _restore_found(trace, [foreign.interpret(text, inline=inline) for text in annotations], annotation)
+        inline = bool(trace.header.get(pytorch_labels.INLINE_FLAG))
+        _restore_found(trace, [pytorch_labels.interpret(text, inline=inline) for text in annotations], annotation)
 
 
 def _source(trace: Trace) -> Source:
@@ -170,7 +170,7 @@ def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
         return track._replace(tid=source.threads.get(track[:2], track.tid))
 
     trace.tracks = list(map(rejoined, trace.tracks))
-    numbers: Table[Track] = Table()
+    numbers: Numbering[Track] = Numbering()
     renumbered = np.array([numbers[rejoined(track)] for track in source.tracks], np.int32)
     slices, frames = source.slices, source.frames
     slices.track, slices.drawn, frames.track, source.arrow_drawn = (
@@ -211,7 +211,7 @@ def _check(header: SavedLabels, labels: Labels, name: str) -> None:
 def _restore_from_args(trace: Trace, own: Ints) -> None:
     """Some programs keep the events and drop the header. The paths are still there."""
     source = _source(trace)
-    found: Table[tuple[object, int | None] | None] = Table()
+    found: Numbering[tuple[object, int | None] | None] = Numbering()
     rows: list[int] = []
     for extent, piece in source.pieces(lambda done, total: None):
         for role, event in zip(extent.roles, split_list(extent.events(piece)), strict=True):
@@ -220,7 +220,7 @@ def _restore_from_args(trace: Trace, own: Ints) -> None:
     labels = []
     for path, stream in filter(None, found):
         steps = tuple(path.split("/")) if isinstance(path, str) else ()
-        labels.append(foreign.Foreign(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
+        labels.append(pytorch_labels.FoundLabel(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
     _restore_found(trace, labels, np.array(rows, np.int32))
     trace.warnings.append(
         f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, '
@@ -234,8 +234,8 @@ def _path_and_stream(event: msgspec.Raw) -> tuple[object, int | None]:
     return path if isinstance(path, str) else None, whole_number(args.get("original_stream", args.get("stream")))
 
 
-def _restore_found(trace: Trace, found: list[foreign.Foreign], rows: Ints) -> None:
-    numbers: Table[bytes | None] = Table()
+def _restore_found(trace: Trace, found: list[pytorch_labels.FoundLabel], rows: Ints) -> None:
+    numbers: Numbering[bytes | None] = Numbering()
     label = np.array([*(numbers[_key(item.label)] for item in found), -1], np.int32)[rows]
     if numbers:
         nothing = np.broadcast_to(np.int32(-1), len(label))
@@ -266,7 +266,7 @@ def _move(trace: Trace, homes: list[Track], home: Ints) -> None:
     gpu = np.where(home >= 0, home + len(trace.tracks), trace.gpu.track)
     used = np.array([track.device is None for track in candidates], np.bool_)
     used[gpu] = True
-    kept: Table[Track] = Table()
+    kept: Numbering[Track] = Numbering()
     renumbered = np.array([kept[t] if u else -1 for t, u in zip(candidates, used, strict=True)], np.int32)
     trace.gpu.track, trace.tracks = renumbered[gpu], list(kept)
     trace.calls.track, trace.ranges.track = renumbered[trace.calls.track], renumbered[trace.ranges.track]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.embedded import TRACE_VERSION, SavedEntry, SavedLabels, SavedVerdict, SideThread
 from kernelmark.formats.chrome.schema import ADDED_ARG, OWN_ARG
 from kernelmark.model.arrays import distinct
@@ -42,9 +42,9 @@ class GpuEdits:
     def __init__(self, labelled: Labelled, layout: Layout) -> None:
         self._labelled = labelled
         self._layout = layout
-        self._entries: Table[SavedEntry] = Table()
-        self._added: Table[tuple[str, ...]] = Table()
-        self._fields: Table[int | None] = Table()
+        self._entries: Numbering[SavedEntry] = Numbering()
+        self._added: Numbering[tuple[str, ...]] = Numbering()
+        self._fields: Numbering[int | None] = Numbering()
         self._plain: dict[tuple[int, Match], tuple[int, bytes]] = {}
         self.found: list[GpuEdit] = []
         self.index = np.full(len(layout.row), -1, np.int32)

@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from kernelmark.formats.chrome import embedded, foreign, health, limits, pieces
+from kernelmark.formats.chrome import embedded, health, limits, pieces, pytorch_labels
 from kernelmark.formats.chrome.batch import Batch, parse
 from kernelmark.formats.chrome.columns import Columns
 from kernelmark.formats.chrome.header import TopLevel
@@ -19,7 +19,6 @@ from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import BLOCK_BYTES, Stream, open_stream
 from kernelmark.formats.workers import work_ahead
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.kinds import call_kinds
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
@@ -37,8 +36,8 @@ def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int =
 class _Reading:
     def __init__(self, file: Input, stream: Stream, progress: Progress) -> None:
         self.name = file.name
-        self.location = file.location
-        self.stamp = stamp_of(self.location)
+        self.file = file
+        self.stamp = stamp_of(self.file)
         self.stream = stream
         self.progress = functools.partial(progress, f"Reading {os.path.basename(self.name)}")
         self.repairs = Repairs()
@@ -56,7 +55,7 @@ class _Reading:
         except KernelmarkError:
             self.stream.check()
             raise
-        work = functools.partial(parse, inline_annotated=bool(self.top_level.header.get(foreign.INLINE_FLAG)))
+        work = functools.partial(parse, inline_annotated=bool(self.top_level.header.get(pytorch_labels.INLINE_FLAG)))
         jobs = ((piece, None) for piece in pieces.cut(blocks))
         with contextlib.closing(work_ahead(work, jobs, self._likely_size)) as done:
             parsed = ((piece, batch) for piece, _, batch in done)
@@ -111,7 +110,7 @@ class _Reading:
         gpu, arrows = columns.gpu.finish(origin), columns.loose_arrows.finish(origin)
         own, annotation = gpu.pop("own"), gpu.pop("annotation")
         source = Source(
-            self.location,
+            self.file,
             self.stamp,
             self.top_level.events_offset,
             self.extents,
@@ -141,7 +140,6 @@ class _Reading:
             arrival_order=self.kineto_layout or None,
             source=source,
         )
-        trace.calls.kind = call_kinds(trace.names)[trace.calls.name]
         trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
         embedded.restore(trace, self.top_level.own, own, annotation, [text for text in columns.annotations if text])
         trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)

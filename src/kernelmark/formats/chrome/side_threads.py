@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.formats.chrome.columns import Table
+from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.embedded import SideThread
 from kernelmark.formats.chrome.emit import ThreadId
 from kernelmark.formats.chrome.schema import Role
@@ -45,7 +45,7 @@ class SideThreads:
         self.moves: dict[Role, Picks] = {}
         """The events that go to a side thread, with its position in `found`."""
         tables = host_tables(trace)
-        threads: Table[ThreadId] = Table()
+        threads: Numbering[ThreadId] = Numbering()
         start, duration, thread = _drawn(trace, layout, tables, threads)
         level = _levels(start, duration, thread)
         homes, taken = list(threads), {str(tid) for _, tid in threads}
@@ -103,7 +103,9 @@ def _taken_for_main(thread: ThreadId) -> bool:
     return isinstance(tid, int) and not 0 < tid < 2**32 and (tid != 0 or (isinstance(pid, int) and pid > 0))
 
 
-def _drawn(trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Table[ThreadId]) -> tuple[Ints, ...]:
+def _drawn(
+    trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Numbering[ThreadId]
+) -> tuple[Ints, ...]:
     """The tables end to end: start, duration, and a number from `threads`, or -1 for what no host thread shows."""
     on_gpu, numbers = gpu_rows(trace, layout), []
     for role, (start, duration, track, tracks) in tables.items():

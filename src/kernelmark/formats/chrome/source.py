@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import os
-import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmark.formats.chrome import pieces
+from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import open_stream
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import StageProgress
@@ -65,7 +65,7 @@ class Frames:
 @dataclass
 class Source(SourceFile):
     stamp: tuple[int, int] | None
-    """The size and the time of the last change. None for a pipe."""
+    """The size and the time of the last change."""
     events_offset: int
     extents: list[Extent]
     names: list[str]
@@ -88,8 +88,6 @@ class Source(SourceFile):
     """By pid and tid, the thread whose overlapping slices an earlier labelling put there. The columns have that one."""
 
     def pieces(self, progress: StageProgress) -> Iterator[tuple[Extent, bytes]]:
-        if self.stamp is None:
-            raise KernelmarkError(f"{self.path} is a pipe, and a timeline needs to read it twice. Save it as a file.")
         changed = KernelmarkError(f"{self.path} has changed or gone since it was read. Load it again.")
         if stamp_of(self.path) != self.stamp:
             raise changed
@@ -151,9 +149,9 @@ def _rows_among(values: Ints, ordered: Ints) -> Ints:
     return np.concatenate(found)
 
 
-def stamp_of(path: str) -> tuple[int, int] | None:
+def stamp_of(path: StrPath) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+    return status.st_size, status.st_mtime_ns

@@ -15,9 +15,9 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome.emit import BASE_TIME, base_time_ns, metadata, slices_text
-from kernelmark.formats.chrome.foreign import INLINE_FLAG
 from kernelmark.formats.chrome.gpu_edits import GpuEdits
 from kernelmark.formats.chrome.header import OWN_KEY
+from kernelmark.formats.chrome.pytorch_labels import INLINE_FLAG
 from kernelmark.formats.chrome.schema import OWN_ARG, Role
 from kernelmark.formats.chrome.side_threads import SideThreads
 from kernelmark.formats.chrome.source import Source, chrome_source

@@ -28,7 +28,7 @@ _DEFAULT_STREAM = 7
 _MAX_BRACKETS = 64
 
 
-class Foreign(NamedTuple):
+class FoundLabel(NamedTuple):
     label: Label | None
     hardware_stream: int | None
     """Where the event ran, if PyTorch moved it and said so."""
@@ -46,7 +46,7 @@ def annotation_args(args: dict[str, msgspec.Raw]) -> bytes:
     return msgspec.json.encode(kept)
 
 
-def interpret(text: bytes, *, inline: bool) -> Foreign:
+def interpret(text: bytes, *, inline: bool) -> FoundLabel:
     """From the result of `annotation_args`. `inline` says that the header has INLINE_FLAG."""
     fields: dict[str, Any] = loads(text)
     stream, original, lane = (whole_number(fields.pop(key, None)) for key in _STREAMS)
@@ -62,8 +62,8 @@ def interpret(text: bytes, *, inline: bool) -> Foreign:
     names = [fields.pop(key) for key in _NAME_KEYS if key in fields]
     path = (scope_name(str(names[0])),) if names and names[0] not in ("", None) else ()
     if not path and not fields and lane is None:
-        return Foreign(None, original)
-    return Foreign(Label(path, fields, lane, scopes=(-1,) * len(path)), original)
+        return FoundLabel(None, original)
+    return FoundLabel(Label(path, fields, lane, scopes=(-1,) * len(path)), original)
 
 
 def _annotations(value: object) -> list[Any]:
