@@ -47,7 +47,7 @@ def test_pytorchs_labels_are_read(tmp_path, extra, tid, header, expected, stream
     trace = read_trace(saved(tmp_path, [graph_kernel(0, extra, tid), graph_kernel(1, {}), eager], **header))
     assert labels_of(trace) == [expected, None, None]
     assert trace.embedded.match.tolist() == [Match.EMBEDDED, Match.NONE, Match.NONE]
-    assert trace.tracks[trace.gpu.track[0]][1:] == (stream, 0, stream)
+    assert trace.tracks[trace.gpu.track[0]][1:4] == (stream, 0, stream)
 
 
 def test_spliced_fields_are_not_written_twice(tmp_path):

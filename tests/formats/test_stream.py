@@ -3,6 +3,8 @@ import gzip
 import os
 import pickle
 import struct
+import subprocess
+import sys
 
 import pytest
 import zstandard
@@ -10,7 +12,7 @@ import zstandard
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.formats.stream import open_stream, read_bytes
 from kernelmark.model.errors import KernelmarkError
-from tests.formats.traces import document, event, saved
+from tests.formats.traces import annotated, document, event, recording, saved, strict
 
 TEXT = '{"name": "größe 😀", "n": [%s]}' % ", ".join(map(str, range(200)))  # noqa: UP031
 DATA = TEXT.encode()
@@ -73,3 +75,14 @@ def test_a_cut_zstd_file_gives_its_whole_events(tmp_path):
     trace = read_trace(saved(tmp_path, packed[: len(packed) * 3 // 4]))
     assert trace.partial
     assert 1000 < len(trace.gpu) < 2000
+
+
+def test_a_trace_and_its_labels_may_be_pipes(tmp_path):
+    trace, labels = recording("branches_12")
+    (temporary := tmp_path / "temporary").mkdir()
+    script = '"$0" -m kernelmark annotate <(cat "$1") -a <(gunzip < "$2") -o "$3"'
+    arguments = sys.executable, trace, labels, tmp_path / "piped.json"
+    done = subprocess.run(["bash", "-c", script, *arguments], env=os.environ | {"TMPDIR": str(temporary)})
+    assert done.returncode == 0
+    assert strict(read_bytes(tmp_path / "piped.json")) == annotated(trace, tmp_path / "direct.json", labels)
+    assert not list(temporary.iterdir())

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from kernelmark.formats import inputs
-from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.labels import pytorch_pickle
 from kernelmark.formats.labels.check import faults
 from kernelmark.formats.labels.pytorch_annotations import labels_from_annotations
@@ -74,12 +73,13 @@ def _from_document(document: Any, source: str) -> Labels:
             f'{source} is no label file: it has no "kernelmark" key, and is not PyTorch\'s mapping of node ids to '
             "annotations either. Give the file that kernelmark.save_labels() wrote."
         )
-    version = whole_number(document["kernelmark"]) or document["kernelmark"]
-    if isinstance(version, bool) or not isinstance(version, int | float) or version < 1:
-        raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}')
+    try:
+        version = msgspec.convert(document["kernelmark"], Annotated[float, msgspec.Meta(ge=1)], strict=False)
+    except msgspec.ValidationError:
+        raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}') from None
     if version > FORMAT_VERSION:
         raise KernelmarkError(
-            f"{source} has label format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade kernelmark."
+            f"{source} has label format {version:g}, and this release reads up to {FORMAT_VERSION}. Upgrade kernelmark."
         )
     if "graphs" not in document:
         raise _damaged(source, 'it has no "graphs"')
