@@ -9,7 +9,9 @@ import numpy as np
 
 from kernelmark.analyse import communication, critical, idle, launches, parts
 from kernelmark.analyse.amounts import Amounts, amounts
-from kernelmark.analyse.columns import extent, sums
+from kernelmark.analyse.columns import extent
+from kernelmark.analyse.devices import Device, devices
+from kernelmark.analyse.faults import Faults, find_faults
 from kernelmark.analyse.grouping import PATH, Grouping, group
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
@@ -63,6 +65,18 @@ class Analysis:
         )
 
     @cached_property
+    def devices(self) -> list[Device]:
+        return devices(self.labelled.trace)
+
+    @cached_property
+    def faults(self) -> Faults:
+        return find_faults(self.labelled.trace)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.labelled.warnings)
+
+    @cached_property
     def graph_counts(self) -> GraphCounts:
         replayed = self.labelled.replay >= 0
         named = int(np.count_nonzero(replayed & (self.grouping().key > 0)))
@@ -92,17 +106,26 @@ class Analysis:
 
     def graph(self, name: str | None) -> Part:
         """The graph of that name; with no name, the only one."""
-        found = [part for part in self.graphs if name in (None, part.name)]
-        if len(found) == 1:
-            return found[0]
+        found = [part for part in self.graphs if part.name == name] or self.graphs_named(name)
+        if len(found) > 1:
+            cause = "several graphs" if name is None else f"several graphs named {name!r}"
+            raise KernelmarkError(f"{self.labelled.trace.name} has {cause}. Name one of: {_names(found)}.")
+        return found[0]
+
+    def graphs_named(self, name: str | None) -> list[Part]:
+        """All that a user may mean by a name, and at least one."""
+        names = self.labelled.replays.group_names
+        meant = set(names if name is None else (names[group] for group in self.labelled.groups_named(name)))
+        if found := [part for part in self.graphs if part.name in meant]:
+            return found
         trace = self.labelled.trace.name
         if not self.graphs:
             raise KernelmarkError(
                 f"{trace} has no whole replay of a graph. Profile at least one replay from its start."
             )
-        cause = "several graphs" if name is None else f"no whole replay of a graph named {name!r}"
-        known = listed([repr(part.name) for part in self.graphs], 20)
-        raise KernelmarkError(f"{trace} has {cause}. Name one of: {known}.")
+        raise KernelmarkError(
+            f"{trace} has no whole replay of a graph named {name!r}. Name one of: {_names(self.graphs)}."
+        )
 
     @cached_property
     def amounts(self) -> Amounts:
@@ -147,9 +170,7 @@ class Analysis:
             raise KernelmarkError(
                 f"Graph {graph.name!r} has no scope {scope!r}. Give its path from the outermost scope."
             )
-        running = sums(plan.segment[inside], plan.running[inside], plan.segments)
-        removed = np.rint(running * (1 - 1 / speedup)).astype(np.int64)
-        return max(plan.finishes(removed))
+        return plan.elapsed_if_faster(inside, speedup)
 
     @cached_property
     def launches(self) -> launches.Launches:
@@ -165,3 +186,7 @@ class Analysis:
 
     def communication(self, *, folded: bool) -> communication.Communication | None:
         return communication.communication(self.labelled, self.grouping(), self.is_collective, folded=folded)
+
+
+def _names(graphs: list[Part]) -> str:
+    return listed([repr(part.name) for part in graphs], 20)

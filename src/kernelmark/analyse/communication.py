@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, firsts, median
+from kernelmark.analyse.devices import device_events
 from kernelmark.analyse.grouping import Grouping
-from kernelmark.analyse.parts import devices
 from kernelmark.analyse.tree import Path, Tree, fold
 from kernelmark.model import fields
 from kernelmark.model.labelled import Labelled
@@ -102,7 +102,7 @@ def communication(labelled: Labelled, paths: Grouping, is_collective: Bools, *, 
     is_kernel = np.array([each.type == "kernel" for each in trace.signatures])[gpu.signature]
     exposed = np.zeros(len(events), np.int64)
     busy = all_exposed = 0
-    for on_device in devices(trace):
+    for on_device in device_events(trace):
         own, others = np.flatnonzero(on_device & is_collective), on_device & is_kernel & ~is_collective
         computing = Cover(gpu.start[others], gpu.duration[others])
         start = gpu.start[own].astype(np.int64)

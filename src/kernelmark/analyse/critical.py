@@ -21,7 +21,7 @@ from kernelmark.analyse.tree import Path
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import RECORDED_TYPES
 from kernelmark.model.topology import parents_first
-from kernelmark.model.trace import Ints
+from kernelmark.model.trace import Bools, Ints
 
 Basis = Literal["edges", "stream"]
 
@@ -109,6 +109,11 @@ class Schedule:
             if above:
                 done[segment] += max(map(done.__getitem__, above))
         return done
+
+    def elapsed_if_faster(self, chosen: Bools, speedup: float) -> int:
+        """`chosen` says which of the events run `speedup` times as fast."""
+        running = sums(self.segment[chosen], self.running[chosen], self.segments)
+        return max(self.finishes(np.rint(running * (1 - 1 / speedup)).astype(np.int64)))
 
     def _longest_chain(self) -> list[int]:
         done = self.finishes(np.zeros(self.segments, np.int64))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, gaps, innermost, sums
+from kernelmark.analyse.devices import device_events
 from kernelmark.analyse.grouping import Grouping
-from kernelmark.analyse.parts import devices
 from kernelmark.analyse.table import TableSize, place
 from kernelmark.model.kinds import RangeKind, among
 from kernelmark.model.labelled import Labelled
@@ -62,7 +62,7 @@ def idle(labelled: Labelled, paths: Grouping, call: Ints) -> Idle:
     span = total = inside = 0
     host: Counter[str] = Counter()
     late, waits = [no_ints()], [no_ints()]
-    for on_device in devices(trace):
+    for on_device in device_events(trace):
         # The last entry is for eager work, which is in no replay.
         replay_begin = np.full(len(labelled.replays) + 1, np.iinfo(np.int64).max)
         for events, start, until in gaps(gpu.start, gpu.duration, on_device):

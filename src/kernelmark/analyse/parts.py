@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -14,7 +13,7 @@ from kernelmark.model.arrays import BLOCK
 from kernelmark.model.kinds import RangeKind
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.launches import launch_calls
-from kernelmark.model.trace import Bools, GpuEvents, Ints, Trace
+from kernelmark.model.trace import Bools, GpuEvents, Ints
 
 Unit = Literal["replay", "step", "repeat", "trace"]
 """A repeat is a period of the work that `diff` infers where a trace has neither replays nor steps."""
@@ -145,10 +144,3 @@ def step_part(labelled: Labelled) -> Part | None:
     if not len(events):
         return None
     return Part.of(trace.gpu, ALL_WORK, "step", events, step[events], len(used) - int(whole.sum()))
-
-
-def devices(trace: Trace) -> Iterator[Bools]:
-    """For each GPU, which events are its own and have a time."""
-    ids = [track.pid if track.device is None else track.device for track in trace.tracks]
-    for device in dict.fromkeys(ids[track] for track in compact(trace.gpu.track, len(ids))[0].tolist()):
-        yield np.array([each == device for each in ids])[trace.gpu.track] & trace.gpu.timed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernelmark.formats.chrome.repair import Repair, Repairs
-from kernelmark.model.kinds import CallKind, among
+from kernelmark.model.launches import unrecorded_launches
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Trace
 
@@ -24,19 +24,9 @@ def untimed_warning(trace: Trace) -> list[str]:
 
 
 def failed_profile_warning(trace: Trace) -> list[str]:
-    """A launch inside a capture runs nothing, so only the others should have left a kernel."""
     if np.array([signature.type == "kernel" for signature in trace.signatures], np.bool_)[trace.gpu.signature].any():
         return []
-    calls = trace.calls
-    launches = among(calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH)) & ~np.isin(
-        calls.correlation, trace.gpu.correlation
-    )
-    begun = np.sort(calls.start[calls.kind == CallKind.BEGIN_CAPTURE])
-    ended = np.sort(calls.start[calls.kind == CallKind.END_CAPTURE])
-    start = calls.start[launches]
-    begun_before, ended_before = np.searchsorted(begun, start, "right"), np.searchsorted(ended, start)
-    under_way = int(len(ended) > 0 and (len(begun) == 0 or ended[0] < begun[0]))
-    count = int(np.count_nonzero(under_way + begun_before <= ended_before))
+    count = len(unrecorded_launches(trace))
     if not count or trace.partial:
         return []
     return [

@@ -1,0 +1,76 @@
+"""The GPUs of a trace. Two processes that use one GPU count as two, since each has records of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.analyse.columns import compact, extent, narrow
+from kernelmark.model.trace import Bools, Ints, Trace
+
+
+@dataclass
+class Device:
+    device: int | None
+    """Its number within its process."""
+    name: str | None
+    process: int
+    """Numbers the processes of the trace from 0."""
+    events: int
+    sum_ns: int
+    busy_ns: int
+    span_ns: int
+    """From the first event of its process to the last, on any GPU: one that waits for another is idle meanwhile."""
+
+
+def device_column(trace: Trace) -> tuple[list[tuple[int, int | str]], Ints]:
+    """The process and the number of each GPU, in order; and per GPU event, its position among them."""
+    ids = [(track.process, track.pid if track.device is None else track.device) for track in trace.tracks]
+    used = {ids[track] for track in compact(trace.gpu.track, len(ids))[0].tolist()}
+    found = sorted(used, key=lambda each: (each[0], str(each[1]).zfill(9)))
+    position = {each: at for at, each in enumerate(found)}
+    return found, narrow(np.array([position.get(each, -1) for each in ids], np.int32))[trace.gpu.track]
+
+
+def device_events(trace: Trace) -> Iterator[Bools]:
+    """For each of `devices`, which events are its own and have a time."""
+    found, column = device_column(trace)
+    for position in range(len(found)):
+        yield (column == position) & trace.gpu.timed
+
+
+def devices(trace: Trace) -> list[Device]:
+    gpu, (found, column) = trace.gpu, device_column(trace)
+    rows, windows = [], {}
+    for position, (process, number) in enumerate(found):
+        own = slice(None) if len(found) == 1 else column == position
+        duration = gpu.duration[own]
+        busy, begin, end = extent(gpu.start[own], duration)
+        if (duration >= 0).any():
+            first, last = windows.get(process, (begin, end))
+            windows[process] = min(first, begin), max(last, end)
+        summed = int(duration.sum(where=duration >= 0, dtype=np.int64))
+        device = number if isinstance(number, int) else None
+        rows.append(Device(device, _name(trace, number), process, len(duration), summed, busy, 0))
+    for row in rows:
+        first, last = windows.get(row.process, (0, 0))
+        row.span_ns = last - first
+    return rows
+
+
+def device_titles(found: list[Device]) -> list[str]:
+    """Distinct, and fit to show."""
+    titles = [f"GPU {at if each.device is None else each.device}" for at, each in enumerate(found)]
+    if len(set(titles)) == len(titles):
+        return titles
+    return [f"{title} of process {each.process}" for title, each in zip(titles, found, strict=True)]
+
+
+def _name(trace: Trace, number: int | str) -> str | None:
+    described = trace.header.get("deviceProperties")
+    for each in described if isinstance(described, list) else ():
+        if isinstance(each, dict) and each.get("id") == number and isinstance(name := each.get("name"), str):
+            return name or None
+    return None

@@ -1,0 +1,146 @@
+"""What a profiler recorded wrongly or not at all, so that no finding rests on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernelmark.analyse.columns import Cover, positions
+from kernelmark.analyse.parts import Part
+from kernelmark.model.arrays import split_by
+from kernelmark.model.kernel_names import short_kernel
+from kernelmark.model.kinds import CallKind, among
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.launches import unrecorded_launches
+from kernelmark.model.text import counted
+from kernelmark.model.trace import UNTIMED, Bools, GpuEvents, Ints, Trace, no_ints
+from kernelmark.model.units import percent, time
+
+_FEWEST_OVERTAKING = 5
+"""A kernel may start before the one ahead of it in its stream has ended, but several launches cannot pass it."""
+_LEAST_OVERSHOOT_NS = 10_000
+_FEWEST_LOST = 3
+_LEAST_LOST_SHARE = 0.02
+"""A few launches leave no record in sound traces too: empty graphs, and those at the edges of the window."""
+_LEAST_STEPLESS_SHARE = 0.05
+_LEAST_LOOP_SHARE = 0.1
+
+
+@dataclass
+class Faults:
+    late_ends: Ints
+    """The GPU events whose end stamp cannot be right."""
+    unrecorded: Cover
+    """When the host made launches that left no record. The GPU may have been busy in any gap that holds one."""
+    warnings: list[str]
+
+
+def find_faults(trace: Trace) -> Faults:
+    gpu, calls, late, lost = trace.gpu, trace.calls, _late_ends(trace.gpu), _lost_launches(trace)
+    warnings = []
+    if len(late):
+        worst = late[gpu.duration[late].argmax()]
+        warnings.append(
+            f"{trace.name} has {counted(len(late), 'GPU event')} with an impossible end stamp, counted but not timed: "
+            f"{short_kernel(trace.signatures[gpu.signature[worst]].name)} lasts {time(int(gpu.duration[worst]))}, "
+            "while later launches in its stream begin and end. That is a fault of the profiler; record again."
+        )
+    if len(lost):
+        warnings.append(
+            f"{trace.name} has {counted(len(lost), 'launch', 'launches')} with no GPU record "
+            f"({percent(len(lost), _launch_count(trace))} of all), so its figures cover only the work that was "
+            "recorded. The profiler's buffers may have filled: record fewer steps, and synchronise before it stops."
+        )
+    return Faults(late, Cover(calls.start[lost], np.maximum(calls.duration[lost], 1)), warnings)
+
+
+def without_faults(labelled: Labelled, faults: Faults) -> Labelled:
+    """A copy in which impossible times are unknown, and no replay or step that a fault touches is whole."""
+    late, trace, steps, replays = faults.late_ends, labelled.trace, labelled.steps, labelled.replays
+    if not faults.warnings:
+        return labelled
+    duration = trace.gpu.duration.copy()
+    duration[late] = UNTIMED
+    # A step ends when its work does, so a late end stamp also displaces the steps that follow.
+    displaced = Cover(trace.gpu.start[late], trace.gpu.duration[late])
+    sound = (displaced.within(steps.start - 1, steps.end) == 0) & (
+        faults.unrecorded.within(steps.start, steps.end) == 0
+    )
+    return replace(
+        labelled,
+        trace=replace(trace, gpu=replace(trace.gpu, duration=duration)),
+        steps=replace(steps, whole=steps.whole & sound),
+        replays=replace(replays, whole=replays.whole & ~np.isin(np.arange(len(replays)), labelled.replay[late])),
+        warnings=[*labelled.warnings, *faults.warnings],
+    )
+
+
+def _late_ends(gpu: GpuEvents) -> Ints:
+    timed, found = positions(gpu.timed), [no_ints()]
+    for events in split_by(timed, gpu.track[timed]):
+        events = events[np.argsort(gpu.start[events], kind="stable")]
+        # One late end can hide another inside it.
+        while (late := _overtaken(gpu, events)).any():
+            found.append(events[late])
+            events = events[~late]
+    return np.concatenate(found)
+
+
+def _overtaken(gpu: GpuEvents, events: Ints) -> Bools:
+    """Which events of one stream, given by start, outlast several events of later launches."""
+    end = gpu.start[events].astype(np.int64) + gpu.duration[events]
+    reach = np.maximum.accumulate(end)
+    inside = np.flatnonzero(reach - end > _LEAST_OVERSHOOT_NS)
+    around = np.searchsorted(reach, reach[inside])
+    other_launch = gpu.correlation[events[inside]] != gpu.correlation[events[around]]
+    overtaken: Bools = np.bincount(around[other_launch], minlength=len(events)) >= _FEWEST_OVERTAKING
+    return overtaken
+
+
+def _launch_count(trace: Trace) -> int:
+    return int(among(trace.calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH)).sum())
+
+
+def _lost_launches(trace: Trace) -> Ints:
+    lost = unrecorded_launches(trace) if len(trace.gpu) else no_ints()
+    # Some profilers record the work of a launch, but not the id that ties the two together.
+    unexplained = len(lost) - np.count_nonzero(trace.gpu.correlation <= 0)
+    if unexplained < max(_FEWEST_LOST, _LEAST_LOST_SHARE * _launch_count(trace)):
+        return no_ints()
+    return lost[trace.calls.duration[lost] >= 0]
+
+
+def stepless_warnings(labelled: Labelled) -> list[str]:
+    gpu = labelled.trace.gpu
+    if not labelled.steps.whole.any():
+        return []
+    outside = (labelled.step < 0) & gpu.timed
+    part, whole = (int(gpu.duration.sum(where=chosen, dtype=np.int64)) for chosen in (outside, gpu.timed))
+    if part <= _LEAST_STEPLESS_SHARE * whole:
+        return []
+    return [
+        f"{labelled.trace.name} has {counted(int(outside.sum()), 'GPU event')} in no step "
+        f"({percent(part, whole)} of the GPU time), which the figures per step leave out."
+    ]
+
+
+def has_conditional(labelled: Labelled, part: Part) -> bool:
+    """Some profilers record only the first iteration of a loop in a graph, and the others then look like gaps."""
+    if part.unit != "replay":
+        return False
+    graph = int(labelled.replays.graph[labelled.replay[part.events[0]]])
+    return graph >= 0 and any(node.type == "conditional" for node in labelled.attribution.labels.graphs[graph].nodes)
+
+
+def loop_warnings(labelled: Labelled, graphs: list[Part]) -> list[str]:
+    found = []
+    for part in graphs:
+        elapsed = part.timing.elapsed
+        gaps = int(np.median(elapsed - part.timing.busy))
+        if gaps > _LEAST_LOOP_SHARE * np.median(elapsed) and has_conditional(labelled, part):
+            found.append(
+                f"Graph {part.name!r} has a conditional node, and nothing was recorded for {time(gaps)} of each "
+                "replay. That time may be iterations of a loop: some profilers record only the first."
+            )
+    return found
