@@ -43,7 +43,8 @@ def device_events(trace: Trace) -> Iterator[Bools]:
 
 def devices(trace: Trace) -> list[Device]:
     gpu, (found, column) = trace.gpu, device_column(trace)
-    rows, windows = [], {}
+    rows = []
+    windows: dict[int, tuple[int, int]] = {}
     for position, (process, number) in enumerate(found):
         own = slice(None) if len(found) == 1 else column == position
         duration = gpu.duration[own]
