@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome.reread import SourceEvent, source_events
-from kernelmark.formats.kineto import spell_range
+from kernelmark.formats.kineto import ACTIVITY, spell_range
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
 from kernelmark.model.progress import StageProgress
@@ -19,6 +19,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints
 from kernelmark.timeline.args import ORIGINAL_STREAM, gained_args
 from kernelmark.timeline.layout import GpuRange, Layout
+from kernelmark.timeline.rows import activity_title, gpu_titles
 from kernelmark.timeline.slices import SliceBlock, TraceSlices, span_blocks
 
 _LAUNCH_FLOWS = frozenset({"ac2g", "async", "async_cpu_to_gpu"})
@@ -40,8 +41,10 @@ class DrawnEvent(msgspec.Struct, gc=False):
     """Chrome's further keys."""
     row: int = -1
     """Indexes `Layout.rows`; -1 for what stays on the source's track."""
-    link: int = -1
-    """For an end of a launch's arrows: the correlation on the launch, and its own index on a GPU event."""
+    arrow: int = -1
+    """As in `SliceBlock`."""
+    gpu: int = -1
+    """Indexes `Trace.gpu`."""
 
 
 class Drawing:
@@ -49,22 +52,19 @@ class Drawing:
 
     def __init__(self, labelled: Labelled, layout: Layout, progress: StageProgress) -> None:
         self.layout = layout
-        self.tracks = labelled.trace.tracks
-        self.correlation = labelled.trace.gpu.correlation
-        self.gpu_titles = {
-            track.pid: f"GPU {track.pid if track.device is None else track.device}"
-            for track in self.tracks
-            if (track.pid, track.tid) in layout.streams
-        }
+        tracks = labelled.trace.tracks
+        self.tracks = tracks + [track._replace(tid=activity_title(track.tid)) for track in tracks]
+        """The trace's, and then a row of host activity for each."""
+        self.gpu_titles = gpu_titles(tracks)
         self.thread_titles: dict[tuple[int | str, str], str] = {}
         self.left_out = 0
         self._process_titles: dict[int | str, str] = {}
         self._labelled = labelled
         self._progress = progress
         self._slices = TraceSlices(labelled, layout)
-        linked = np.flatnonzero(self._slices.linked).astype(np.int32)
-        self._by_correlation = linked[np.argsort(self.correlation[linked], kind="stable")]
-        self._sorted_correlations = self.correlation[self._by_correlation]
+        linked = np.flatnonzero(self._slices.gpu_arrow >= 0).astype(np.int32)
+        self._by_arrow = linked[np.argsort(self._slices.gpu_arrow[linked], kind="stable")]
+        self._sorted_arrows = self._slices.gpu_arrow[self._by_arrow]
         self._gained: dict[object, Fields] = {}
 
     def process_title(self, pid: int | str) -> str:
@@ -86,12 +86,12 @@ class Drawing:
             yield from self._from_file(batches)
         yield from span_blocks(self.layout)
 
-    def launched_by(self, correlation: int) -> Ints:
+    def launched_by(self, arrow: int) -> Ints:
         """The GPU events at which a launch's arrows end."""
         # With a Python int, numpy would copy a narrow column to compare.
-        wanted = self._sorted_correlations.dtype.type(correlation)
-        ordered = self._sorted_correlations
-        return self._by_correlation[ordered.searchsorted(wanted) : ordered.searchsorted(wanted, "right")]
+        wanted = self._sorted_arrows.dtype.type(arrow)
+        ordered = self._sorted_arrows
+        return self._by_arrow[ordered.searchsorted(wanted) : ordered.searchsorted(wanted, "right")]
 
     def _gained_args(self, index: int, own: Fields) -> Fields:
         trace, attribution = self._labelled.trace, self._labelled.attribution
@@ -107,13 +107,16 @@ class Drawing:
         layout = self.layout
         self.left_out += int(np.count_nonzero((layout.row >= 0) & ~self._labelled.trace.gpu.timed))
         yield self._slices.calls()
-        yield self._slices.ranges(spell_range)
+        ranges = self._slices.ranges(spell_range)
+        activity = np.array([kind.category == ACTIVITY for kind in ranges.kinds], np.bool_)[ranges.kind]
+        yield ranges._replace(
+            thread=np.where(activity, ranges.thread + len(self._labelled.trace.tracks), ranges.thread)
+        )
         for done, events in enumerate(layout.batches, 1):
             yield self._slices.gpu(events, self._gained_args)
             self._progress(done, len(layout.batches))
 
     def _from_file(self, batches: Iterator[list[SourceEvent]]) -> Iterator[list[DrawnEvent]]:
-        launches = set(np.unique(self._sorted_correlations).tolist())
         ranges: list[tuple[DrawnEvent, int | None]] = []
         for batch in batches:
             events = []
@@ -125,9 +128,10 @@ class Drawing:
                 elif event.phase == "X" and (event.pid, event.tid) in self.layout.streams:
                     ranges.append((event, source.number("External id")))
                     continue
-                elif source.is_call and (correlation := source.number("correlation")) in launches:
-                    event.link = correlation or 0
-                    launches.remove(correlation)  # A driver call inside the launch can have it too.
+                elif source.call >= 0:
+                    event.arrow = self._slices.call_arrow.item(source.call)
+                elif event.category == ACTIVITY:
+                    event.tid = activity_title(event.tid)
                 events.append(event)
             yield events
         yield self._place(ranges)
@@ -166,8 +170,7 @@ class Drawing:
         event.row = self.layout.row.item(index)
         event.pid, event.tid = self.layout.rows[event.row][:2]
         event.args |= self._gained_args(index, event.args)
-        if self._slices.linked[index]:
-            event.link = index
+        event.arrow, event.gpu = self._slices.gpu_arrow.item(index), index
 
     def _place(self, ranges: list[tuple[DrawnEvent, int | None]]) -> list[DrawnEvent]:
         found = [GpuRange(e.pid, e.tid, e.start, e.duration, (e.name, external_id or -1)) for e, external_id in ranges]

@@ -10,6 +10,10 @@ from kernelmark.model import fields
 from kernelmark.model.kinds import MODULE_PREFIX, OP_KINDS, SCOPE_KINDS, RangeKind, annotation_kind
 from kernelmark.model.labels import Fields
 
+ACTIVITY = "host_activity"
+"""The category of stack samples and garbage collection, for which the profiler has none."""
+ACTIVITY_KINDS = RangeKind.PYTHON, RangeKind.GC
+
 _ARGS = {fields.SHAPES: "Input Dims", fields.DTYPES: "Input type"}
 _OPERATOR = re.compile(r"\w+::\w+(\.\w+)?")
 
@@ -18,6 +22,8 @@ def range_kind(category: str, name: str) -> RangeKind:
     """`category` is in lower case. The only Python frames that are ranges are those of modules."""
     if category == "python_function":
         return RangeKind.MODULE
+    if category == ACTIVITY:
+        return RangeKind.PYTHON
     return annotation_kind(name) if category == "user_annotation" else op_kind(name)
 
 
@@ -39,6 +45,8 @@ def spell_range(kind: int, name: str, own: Fields) -> tuple[str, str, Fields]:
     args = {_ARGS.get(key, key): value for key, value in own.items()}
     if kind == RangeKind.MODULE:
         return "python_function", MODULE_PREFIX + name.removeprefix(MODULE_PREFIX), args
+    if kind in ACTIVITY_KINDS:
+        return ACTIVITY, name, args
     is_op = kind in OP_KINDS or kind in (RangeKind.BACKWARD, RangeKind.REPLAY_MARKER)
     return "cpu_op" if is_op else "user_annotation", name, args
 

@@ -114,18 +114,18 @@ class MergedJson:
             if event.phase == "X":
                 members["dur"] = msgspec.Raw(microseconds(event.duration))
             found += SEPARATOR, msgspec.json.encode(members)
-            if event.link >= 0:
-                flow_id = self._id(self._drawing.correlation.item(event.link) if event.row >= 0 else event.link)
-                found.append(arrow_template(thread, on_gpu=event.row >= 0) % (*divmod(start, 1000), flow_id))
+            if event.arrow >= 0:
+                template = arrow_template(thread, on_gpu=event.row >= 0)
+                found.append(template % (*divmod(start, 1000), self._id(event.arrow)))
         yield b"".join(found)
 
     def _block(self, block: SliceBlock) -> Iterator[bytes]:
         places = self._drawing.layout.rows if block.on_gpu else self._drawing.tracks
         used, thread = np.unique(block.thread, return_inverse=True)
         threads = [self._thread(*places[number][:2]) for number in used.tolist()]
-        correlations, correlation = np.unique(np.where(block.link >= 0, block.number, -1), return_inverse=True)
-        flow_ids = np.array([self._id(each) if each >= 0 else 0 for each in correlations.tolist()], np.int64)
-        return slices_text(block._replace(thread=thread), threads, self._offset, flow_ids[correlation])
+        arrows, arrow = np.unique(block.arrow, return_inverse=True)
+        ids = np.array([self._id(each) if each >= 0 else -1 for each in arrows.tolist()], np.int64)
+        return slices_text(block._replace(thread=thread, arrow=ids[arrow]), threads, self._offset)
 
     def _names(self, title: str) -> Iterator[bytes]:
         drawing = self._drawing

@@ -143,3 +143,5 @@ class Trace:
     """Goes with `embedded`, where kernelmark wrote the file and it still has all its GPU events."""
     source: SourceFile | None = None
     warnings: list[str] = field(default_factory=list)
+    unwatched_step_ns: int | None = None
+    """The median step before recording began."""

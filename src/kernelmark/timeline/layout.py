@@ -1,6 +1,6 @@
 """Where everything goes on a timeline, whatever the file format. No time is ever changed.
 
-Each GPU gets a row of replays, and then, for each lane, a row of scopes above the rows of its kernels.
+Each GPU gets a row of steps and one of replays, and then, for each lane, a row of scopes above the rows of its kernels.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from kernelmark.timeline.intervals import levels, nesting_levels
 from kernelmark.timeline.options import TimelineOptions
 from kernelmark.timeline.rows import RowMaker, RowPart, RowPlace, TimelineRow
 from kernelmark.timeline.slim import PYTHON_FRAME, SlimWindow, few_replays
-from kernelmark.timeline.spans import REPLAY_CATEGORY, ScopeTree, SliceKind, Spans
+from kernelmark.timeline.spans import REPLAY_CATEGORY, STEP_CATEGORY, ScopeTree, SliceKind, Spans
 
 BATCH_EVENTS = 1 << 16
 """Events are laid out about this many at a time, which bounds the working memory."""
@@ -63,7 +63,7 @@ class Layout:
         self._replay_start, self._replay_end, replay_track = _replay_extents(labelled)
         self.batches = self._place_events()
         """The timed GPU events that are kept, by start time."""
-        self._replay_spans = self._place_replays(replay_track)
+        self._top_spans = [*self._place_steps(), self._place_replays(replay_track)]
         fixed_numbers = options.lanes == "none" or options.default_stream is not None
         self._row_maker = RowMaker(labelled.trace, self._lanes.found, fixed_numbers=fixed_numbers)
         self.rows: list[TimelineRow] = self._row_maker.make(list(self._places))
@@ -78,9 +78,8 @@ class Layout:
         return self.window is None or start is None or bool(self.window.holds(start, duration))
 
     def spans(self) -> Iterator[Spans]:
-        """The replays' spans and then the scopes', made a batch at a time."""
-        if len(self._replay_spans.row):
-            yield self._replay_spans
+        """The spans of steps and replays, and then those of scopes, made a batch at a time."""
+        yield from (spans for spans in self._top_spans if len(spans.row))
         gpu, label = self._labelled.trace.gpu, self._labelled.attribution.label
         above = np.array([self._places.get(_scopes_above(place), -1) for place in self._places], np.int32)
         for batch in self.batches:
@@ -189,6 +188,25 @@ class Layout:
         level = levels(start, end)
         rows = [self._number(place._replace(level=number)) for number in range(int(level.max()) + 1)]
         return np.array(rows, np.int32)[level]
+
+    def _place_steps(self) -> Iterator[Spans]:
+        """A process's steps show on each of its GPUs."""
+        steps = self._labelled.steps
+        kind = len(self.span_kinds) + 2 * steps.kind.astype(np.int64) + steps.whole
+        for name in steps.kind_names:
+            title, args = f"step: {name}" if len(steps.kind_names) > 1 else "step", {"found_by": steps.found_by}
+            self.span_kinds.append(SliceKind(STEP_CATEGORY, f"{title} (partial)", args | {"whole": False}))
+            self.span_kinds.append(SliceKind(STEP_CATEGORY, title, args | {"whole": True}))
+        kept = self.window is None or self.window.holds(steps.start, steps.end - steps.start)
+        processes: dict[int | str, list[int]] = {}
+        for track in filter(_on_gpu, self._labelled.trace.tracks):
+            processes.setdefault(track.pid, []).append(track.process)
+        for pid, own in processes.items():
+            if len(chosen := np.flatnonzero(np.isin(steps.process, own) & kept)):
+                chosen = chosen[np.argsort(steps.start[chosen], kind="stable")]
+                start, end = steps.start[chosen], steps.end[chosen]
+                row = self._rows_by_level(RowPlace(pid, None, RowPart.STEPS), start, end)
+                yield Spans(row, start, end - start, kind[chosen])
 
     def _place_replays(self, track: Ints) -> Spans:
         labelled = self._labelled

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelmark.analyse.lanes import GpuLane, LaneKind
-from kernelmark.model.trace import Trace
+from kernelmark.model.trace import Trace, Track
 
 TID_BLOCK = 1000
 FIRST_MADE_UP_ID = 5_000_000
@@ -21,9 +21,10 @@ class RowPart(enum.IntEnum):
 
     RANGES = 0
     """The profiler's own slices on a GPU, such as `record_function` ranges."""
-    REPLAYS = 1
-    SCOPES = 2
-    KERNELS = 3
+    STEPS = 1
+    REPLAYS = 2
+    SCOPES = 3
+    KERNELS = 4
 
 
 class RowPlace(NamedTuple):
@@ -144,3 +145,16 @@ class RowMaker:
         self._titles[place.pid, title] += 1
         copy = self._titles[place.pid, title]
         return title if copy == 1 else f"{title} ({copy})"
+
+
+def activity_title(tid: int | str) -> str:
+    """Of the row that holds a host thread's stack samples and garbage collection."""
+    return f"thread {tid}: activity"
+
+
+def gpu_titles(tracks: list[Track]) -> dict[int | str, str]:
+    """By pid. Where several processes show one GPU number, their pids tell them apart."""
+    on_gpu = (track for track in tracks if track.device is not None or track.stream is not None)
+    titles = {track.pid: f"GPU {track.pid if track.device is None else track.device}" for track in on_gpu}
+    uses = Counter(titles.values())
+    return {pid: title if uses[title] == 1 else f"{title} ({pid})" for pid, title in titles.items()}

@@ -10,7 +10,8 @@ import numpy as np
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
-from kernelmark.model.trace import Calls, Ints, RangeKind, Ranges
+from kernelmark.model.launches import correlation_keys
+from kernelmark.model.trace import Calls, Ints, RangeKind, Ranges, no_ints
 from kernelmark.timeline.layout import Layout
 from kernelmark.timeline.spans import SliceKind
 
@@ -27,11 +28,13 @@ class SliceBlock(NamedTuple):
     kinds: Sequence[SliceKind]
     """Blocks can share this list, which only grows."""
     kind: Ints
-    link: Ints
-    """For an end of a launch's arrows: the correlation on the launch, and its own index on a GPU event. Else -1."""
+    arrow: Ints
+    """On a launch and on its GPU events, their correlation, made distinct across processes. Else -1."""
     number: Ints
     """One more arg, unless it is -1."""
     number_name: str = "correlation"
+    event: Ints = no_ints()
+    """In a block of GPU events, indexes `Trace.gpu`."""
 
 
 def span_blocks(layout: Layout) -> Iterator[SliceBlock]:
@@ -47,9 +50,12 @@ class TraceSlices:
         self._labelled, self._layout = labelled, layout
         self._trace = trace = labelled.trace
         self.shown_calls = self._shown(trace.calls)
-        launches = trace.calls.correlation[self.shown_calls]
-        self.linked = np.isin(trace.gpu.correlation, launches[launches >= 0]) & trace.gpu.timed & (layout.row >= 0)
-        """Per GPU event: an arrow from its launch ends on it."""
+        launches, first = np.unique(correlation_keys(trace, trace.calls)[self.shown_calls], return_index=True)
+        launched = correlation_keys(trace, trace.gpu)
+        linked = np.isin(launched, launches) & trace.gpu.timed & (layout.row >= 0)
+        self.gpu_arrow, self.call_arrow = np.where(linked, launched, -1), np.full(len(trace.calls), -1)
+        """As `SliceBlock.arrow`. A driver call inside a launch can share its correlation, and then gets none."""
+        self.call_arrow[self.shown_calls[first]] = np.where(np.isin(launches, launched[linked]), launches, -1)
         self._gpu_kinds: list[SliceKind] = []
         self._gpu_kind_numbers: dict[tuple[int, ...], int] = {}
 
@@ -67,10 +73,9 @@ class TraceSlices:
     def calls(self) -> SliceBlock:
         trace, shown = self._trace, self.shown_calls
         kinds = [SliceKind(_call_category(name), name, {}) for name in trace.names]
-        calls, correlation = trace.calls, trace.calls.correlation[shown]
-        link = np.where(np.isin(correlation, trace.gpu.correlation[self.linked]), correlation, -1)
-        start, duration = calls.start[shown], calls.duration[shown]
-        return SliceBlock(False, calls.track[shown], start, duration, kinds, calls.name[shown], link, correlation)
+        calls, arrow = trace.calls, self.call_arrow[shown]
+        times = calls.start[shown], calls.duration[shown]
+        return SliceBlock(False, calls.track[shown], *times, kinds, calls.name[shown], arrow, calls.correlation[shown])
 
     def ranges(self, spell: Callable[[int, str, Fields], tuple[str, str, Fields]]) -> SliceBlock:
         """`spell` turns a range's kind, name and fields into a category, a name and args."""
@@ -82,8 +87,8 @@ class TraceSlices:
             for category, name, fields in zip(*(column[first].tolist() for column in columns), strict=True)
         ]
         times = ranges.start[shown], ranges.duration[shown]
-        link, sequence = np.full(len(shown), -1), _at(ranges.sequence, shown)
-        return SliceBlock(False, ranges.track[shown], *times, kinds, kind, link, sequence, "Sequence number")
+        arrow, sequence = np.full(len(shown), -1), _at(ranges.sequence, shown)
+        return SliceBlock(False, ranges.track[shown], *times, kinds, kind, arrow, sequence, "Sequence number")
 
     def gpu(self, events: Ints, gained: Callable[[int, Fields], Fields]) -> SliceBlock:
         """`gained` gives the args to add to an event's own."""
@@ -99,8 +104,8 @@ class TraceSlices:
                 category, name, args = self._gpu_kind(*key[: len(own)])
                 kinds.append(SliceKind(category, name, args | gained(event, args)))
             numbers.append(known[key])
-        times, link = (gpu.start[events], gpu.duration[events]), np.where(self.linked[events], events, -1)
-        return SliceBlock(True, row[events], *times, kinds, np.array(numbers)[kind], link, gpu.correlation[events])
+        times, ids = (gpu.start[events], gpu.duration[events]), (self.gpu_arrow[events], gpu.correlation[events])
+        return SliceBlock(True, row[events], *times, kinds, np.array(numbers)[kind], *ids, event=events)
 
     def _gpu_kind(self, signature: int, track: int, graph: int, node: int, fields: int) -> SliceKind:
         made, on = self._trace.signatures[signature], self._trace.tracks[track]

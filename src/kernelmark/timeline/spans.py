@@ -1,4 +1,4 @@
-"""The spans above the kernels: one per replay, and one per stretch that a scope spends on a lane."""
+"""The spans above the kernels: one per step, one per replay, and one per stretch that a scope spends on a lane."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
 
+STEP_CATEGORY = "kernelmark_step"
 REPLAY_CATEGORY = "kernelmark_replay"
 SCOPE_CATEGORY = "kernelmark_scope"
 

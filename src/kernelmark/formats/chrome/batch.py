@@ -194,7 +194,8 @@ class _Events:
             strict=True,
         )
         shared = [(e.name, e.pid, e.tid, e.cat) for e in events]
-        return _part(events, shared, _keyed(fields), sequence=ids([a.sequence for a in args]))
+        sequence, own = ids([a.sequence for a in args]), ids([a.own for a in args])
+        return _part(events, shared, _keyed(fields), sequence=sequence, own=own)
 
 
 def _part(events: Sequence[Event], shared: Iterable[Hashable], fields: Keyed | None = None, **numbers: Ints) -> Part:

@@ -1,7 +1,8 @@
 """Labels that a trace carries in itself.
 
 A trace that kernelmark labelled has `SavedLabels` under the top-level key "kernelmark". Each GPU event that it changed
-has the number of a `SavedEntry` in its arg "kernelmark", so the events may be saved again in any order.
+has the number of a `SavedEntry` in its arg "kernelmark", and each range that it wrote has that of a `SavedRange`. So
+the events may be saved again in any order.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import Role, split_list, split_object
-from kernelmark.formats.chrome.source import Source
+from kernelmark.formats.chrome.source import SavedRange, Source
+from kernelmark.formats.kineto import spell_range
 from kernelmark.formats.labels.reader import parse_labels
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Attribution, Label, Match, Replays, Verdict
 from kernelmark.model.labels import Fields, Labels
-from kernelmark.model.trace import Ints, Trace, Track, no_ints
+from kernelmark.model.trace import Ints, RangeKind, Trace, Track, no_ints
 
 TRACE_VERSION = 1
 LABEL_ARGS = ("label", "label_match", "original_stream")
@@ -81,15 +83,30 @@ class SavedLabels(msgspec.Struct):
     partial: bool = False
     verdict: SavedVerdict | None = None
     threads: list[SideThread] = []
+    ranges: list[SavedRange] = []
+    processes: list[_Index] = []
+    """The process of each of `tracks`, where there are several."""
+    unwatched_step_ns: _Number | None = None
+
+
+class OwnArgs(NamedTuple):
+    """The number in each event's arg "kernelmark", or -1."""
+
+    gpu: Ints
+    ranges: Ints
 
 
 class _Version(msgspec.Struct):
     trace: int
 
 
-def restore(trace: Trace, text: bytes | None, own: Ints, annotation: Ints, annotations: list[bytes]) -> None:
+def restore(trace: Trace, text: bytes | None, numbers: OwnArgs, annotation: Ints, annotations: list[bytes]) -> None:
     """Set `trace.embedded`, and put the GPU events that were moved to lanes back on their hardware streams."""
-    header = None if text is None else _decode(text, trace.name)
+    header, own = None if text is None else _decode(text, trace.name), numbers.gpu
+    if header is not None:
+        trace.unwatched_step_ns = header.unwatched_step_ns
+    if header is not None and header.ranges:
+        _restore_ranges(trace, header.ranges, numbers.ranges)
     if header is not None and header.partial and not trace.partial:
         trace.partial = True
         trace.warnings.append(f"{trace.name} was made from a partial trace, so the result is partial too.")
@@ -126,9 +143,27 @@ def _damaged(name: str, cause: str) -> KernelmarkError:
 
 def _covers(header: SavedLabels, own: Ints) -> bool:
     marked = own[own >= 0]
-    return not len(marked) or header.first_entry <= marked.min() <= marked.max() < header.first_entry + len(
-        header.entries
+    first, end = header.first_entry, header.first_entry + len(header.entries)
+    return not len(marked) or first <= marked.min() <= marked.max() < end
+
+
+def _restore_ranges(trace: Trace, saved: list[SavedRange], own: Ints) -> None:
+    """A range that another program has renamed, or whose kind is from a newer release, stays as it was read."""
+    ranges, names = trace.ranges, Numbering({name: number for number, name in enumerate(trace.names)})
+    table = np.full((len(saved) + 1, 4), -1, np.int32)
+    for number, (kind_name, name, fields) in enumerate(saved):
+        if (kind := RangeKind.__members__.get(kind_name.upper())) is not None:
+            written = names.get(spell_range(kind, name, {})[1], -1)
+            table[number] = written, names[name], kind, len(trace.field_sets) if fields else -1
+            trace.field_sets += [fields] if fields else []
+    entry = np.where(own < len(saved), own, -1).clip(-1)
+    known = table[entry, 0] == ranges.name
+    ranges.name, ranges.kind, ranges.fields = (
+        np.where(known, table[entry, position], column)
+        for position, column in enumerate((ranges.name, ranges.kind, ranges.fields), 1)
     )
+    trace.names = list(names)
+    _source(trace).ranges = saved
 
 
 def _restore_own(trace: Trace, header: SavedLabels, own: Ints) -> None:
@@ -156,9 +191,17 @@ def _restore_own(trace: Trace, header: SavedLabels, own: Ints) -> None:
         trace.field_sets += header.fields
     if header.threads:
         _rejoin_threads(trace, header.threads)
-    _move(trace, [Track(*track) for track in header.tracks], column([item.track for item in entries]))
+    homes = [Track(*track, process) for track, process in zip(header.tracks, _processes(header), strict=True)]
+    if header.processes:
+        hosts = {track[:4]: track for track in homes}
+        trace.tracks = [hosts.get(track[:4], track) for track in trace.tracks]
+    _move(trace, homes, column([item.track for item in entries]))
     _source(trace).first_entry = header.first_entry
     _source(trace).added = [header.added[item.added] for item in entries]
+
+
+def _processes(header: SavedLabels) -> list[int]:
+    return header.processes or [0] * len(header.tracks)
 
 
 def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
@@ -204,6 +247,8 @@ def _check(header: SavedLabels, labels: Labels, name: str) -> None:
             and 0 <= entry.added < len(header.added)
         ):
             raise _damaged(name, f"entry {number} points at nothing")
+    if len(_processes(header)) != len(header.tracks) or -1 in header.processes:
+        raise _damaged(name, "its processes do not fit its tracks")
     if any(label.scopes and len(label.scopes) != len(label.path) for label in header.table):
         raise _damaged(name, "a label's scopes do not fit its path")
 

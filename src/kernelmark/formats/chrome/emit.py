@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.model.arrays import blocks, distinct
-from kernelmark.model.trace import Ints, Trace
+from kernelmark.model.trace import Trace
 from kernelmark.timeline.slices import SliceBlock
 
 ThreadId = tuple[int | str, int | str]
@@ -49,10 +49,8 @@ def arrow_template(thread: ThreadId, *, on_gpu: bool) -> bytes:
     return _opening(members | {"bp": "e"} if on_gpu else members) + b',"ts":%s,"id":%%d}' % TIME
 
 
-def slices_text(
-    block: SliceBlock, threads: Sequence[ThreadId], offset: int, flow_id: Ints | None = None
-) -> Iterator[bytes]:
-    """`offset` is what to add to a start to get its `ts`. An arrow's id is its correlation, unless `flow_id` is given.
+def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> Iterator[bytes]:
+    """`offset` is what to add to a start to get its `ts`.
 
     Slices that differ in their numbers alone share a template, and one `%` fills thousands of them."""
 
@@ -68,7 +66,7 @@ def slices_text(
         return text + (arrow_template(threads[thread], on_gpu=block.on_gpu) if linked else _SKIP * 3)
 
     timed = block.duration >= 0
-    flags = (flag.view(np.int8) for flag in (timed, block.number >= 0, block.link >= 0))
+    flags = (flag.view(np.int8) for flag in (timed, block.number >= 0, block.arrow >= 0))
     columns = block.kind, block.thread, *flags
     first, shared = distinct(*columns)
     templates = [template(*key) for key in zip(*(column[first].tolist() for column in columns), strict=True)]
@@ -76,7 +74,7 @@ def slices_text(
         # A start and a duration of 0 is how the profiler spells an event that it could not time.
         start = np.divmod(np.where(timed[part], np.maximum(block.start[part].astype(np.int64) + offset, 0), 0), 1000)
         duration = np.divmod(np.maximum(block.duration[part], 0), 1000)
-        cells = *start, *duration, block.number[part], *start, (block.number if flow_id is None else flow_id)[part]
+        cells = *start, *duration, block.number[part], *start, block.arrow[part]
         text = b"".join(map(templates.__getitem__, shared[part].tolist()))
         yield text % tuple(np.stack(cells, axis=1).ravel().tolist())
 

@@ -12,6 +12,7 @@ import numpy as np
 from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.embedded import TRACE_VERSION, SavedEntry, SavedLabels, SavedVerdict, SideThread
 from kernelmark.formats.chrome.schema import ADDED_ARG, OWN_ARG
+from kernelmark.formats.chrome.source import SavedRange, chrome_source
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
@@ -42,6 +43,7 @@ class GpuEdits:
     def __init__(self, labelled: Labelled, layout: Layout) -> None:
         self._labelled = labelled
         self._layout = layout
+        self._several_processes = any(track.process for track in labelled.trace.tracks)
         self._entries: Numbering[SavedEntry] = Numbering()
         self._added: Numbering[tuple[str, ...]] = Numbering()
         self._fields: Numbering[int | None] = Numbering()
@@ -52,7 +54,7 @@ class GpuEdits:
         self._find()
         self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
 
-    def header(self, threads: list[SideThread]) -> SavedLabels:
+    def header(self, threads: list[SideThread], ranges: list[SavedRange]) -> SavedLabels:
         labelled = self._labelled
         return SavedLabels(
             TRACE_VERSION,
@@ -66,13 +68,18 @@ class GpuEdits:
             labelled.trace.partial,
             self._verdict() if self._layout.window is None else None,
             threads,
+            ranges,
+            [track.process for track in labelled.trace.tracks] if self._several_processes else [],
+            labelled.trace.unwatched_step_ns,
         )
 
     def _verdict(self) -> SavedVerdict:
         trace, replays = self._labelled.trace, self._labelled.replays
         columns = replays.correlation, replays.graph, replays.group, replays.whole
         correlation, graph, group, whole = (column.tolist() for column in columns)
-        warnings = [warning for warning in self._labelled.warnings if warning not in trace.warnings]
+        # What the reader said of a JSON file's own bytes is repaired by now, or will be said again.
+        stale = trace.warnings if chrome_source(trace) else []
+        warnings = [warning for warning in self._labelled.warnings if warning not in stale]
         return SavedVerdict(len(trace.gpu), correlation, graph, group, whole, replays.group_names, warnings)
 
     def keys(self) -> set[str]:
@@ -126,7 +133,8 @@ class GpuEdits:
     def _edit(self, label: int, graph: int, node: int, matched: int, track: int, fields: int, row: int) -> GpuEdit:
         home, place, match = self._labelled.trace.tracks[track], self._layout.rows[row], Match(matched)
         stream = None if place.stream == home.stream else place.stream
-        if match is Match.NONE and label < 0 and graph < 0 and stream is None and place.tid == home.tid:
+        stays = stream is None and place.tid == home.tid and not self._several_processes
+        if match is Match.NONE and label < 0 and graph < 0 and stays:
             return GpuEdit(label, match, home, place.tid, None, -1)
         if (label, match) not in self._plain:
             gained = self._gained(label, match, ())

@@ -108,7 +108,9 @@ class _Reading:
         columns = self.columns
         origin = columns.origin()
         gpu, arrows = columns.gpu.finish(origin), columns.loose_arrows.finish(origin)
-        own, annotation = gpu.pop("own"), gpu.pop("annotation")
+        ranges = columns.ranges.finish(origin)
+        own = embedded.OwnArgs(gpu.pop("own"), ranges.pop("own"))
+        annotation = gpu.pop("annotation")
         source = Source(
             self.file,
             self.stamp,
@@ -128,7 +130,7 @@ class _Reading:
             self.name,
             GpuEvents(**gpu),
             Calls(**columns.calls.finish(origin)),
-            Ranges(**columns.ranges.finish(origin)),
+            Ranges(**ranges),
             signatures=[signature for signature in columns.signatures if signature],
             tracks=list(columns.tracks),
             names=list(columns.names),

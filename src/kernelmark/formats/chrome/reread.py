@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ class SourceEvent(msgspec.Struct, gc=False):
     s: Any
     gpu: int
     """For a GPU event, and for an arrow's end that sits on one, the index into `Trace.gpu`; else -1."""
-    is_call: bool
+    call: int
+    """Indexes `Trace.calls`; -1 for other events."""
 
     def decoded_args(self) -> Fields:
         args: Fields = loads(self.args)
@@ -109,6 +111,7 @@ def _batches(trace: Trace, source: Source, progress: StageProgress) -> Iterator[
     def thread(pid: Scalar, tid: Scalar) -> tuple[int | str, int | str]:
         return track_of(pid, source.threads.get((pid, tid), tid))[:2]
 
+    calls = itertools.count()
     for piece in iter_pieces(trace, source, progress):
         texts = _restored(trace, source, piece)
         try:
@@ -135,7 +138,7 @@ def _batches(trace: Trace, source: Source, progress: StageProgress) -> Iterator[
                 e.bp,
                 e.s,
                 gpu,
-                role == call,
+                next(calls) if role == call else -1,
             )
             for e, role, gpu, start, duration in zip(*columns, strict=True)
             if role != own

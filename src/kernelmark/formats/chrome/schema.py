@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from kernelmark.formats.kineto import ACTIVITY
 from kernelmark.model.fields import COLLECTIVE
 
 OWN_ARG = "kernelmark"
@@ -24,7 +25,7 @@ GPU_TYPES = {
     "memset": "memset",
 }
 """By category, in lower case."""
-RANGE_CATEGORIES = {"cpu_op", "operator", "user_annotation", "python_function"}
+RANGE_CATEGORIES = {"cpu_op", "operator", "user_annotation", "python_function", ACTIVITY}
 
 
 class Role(enum.IntEnum):

@@ -1,7 +1,8 @@
 """Side threads for the host slices that Perfetto would drop from Chrome JSON, since they partly overlap others.
 
 The usual case is a `record_function` range, which begins inside one Python frame and ends inside another. The other
-is a whole thread whose id Perfetto cannot hold, and which it would pour into the main thread.
+is a whole thread whose id Perfetto cannot hold, and which it would pour into the main thread. Stack samples
+nest with nothing else, so they always have a side thread.
 """
 
 from __future__ import annotations
@@ -16,11 +17,13 @@ from kernelmark.formats.chrome.embedded import SideThread
 from kernelmark.formats.chrome.emit import ThreadId
 from kernelmark.formats.chrome.schema import Role
 from kernelmark.formats.chrome.source import chrome_source
+from kernelmark.formats.kineto import ACTIVITY_KINDS
 from kernelmark.model.arrays import changes, distinct
-from kernelmark.model.trace import Ints, RangeKind, Trace, Track
+from kernelmark.model.kinds import among
+from kernelmark.model.trace import Bools, Ints, RangeKind, Trace, Track
 from kernelmark.timeline.intervals import nesting_levels
 from kernelmark.timeline.layout import Layout
-from kernelmark.timeline.rows import FIRST_MADE_UP_ID
+from kernelmark.timeline.rows import FIRST_MADE_UP_ID, activity_title
 
 
 class HostTable(NamedTuple):
@@ -28,6 +31,8 @@ class HostTable(NamedTuple):
     duration: Ints
     track: Ints
     tracks: list[Track]
+    activity: Bools | bool = False
+    """Which are stack samples or garbage collection."""
 
 
 class Picks(NamedTuple):
@@ -45,26 +50,28 @@ class SideThreads:
         self.moves: dict[Role, Picks] = {}
         """The events that go to a side thread, with its position in `found`."""
         tables = host_tables(trace)
-        threads: Numbering[ThreadId] = Numbering()
+        threads: Numbering[tuple[ThreadId, bool]] = Numbering()
         start, duration, thread = _drawn(trace, layout, tables, threads)
         level = _levels(start, duration, thread)
-        homes, taken = list(threads), {str(tid) for _, tid in threads}
-        mistaken = np.array([*map(_taken_for_main, homes), False])
-        if not len(moved := np.flatnonzero(mistaken[thread] | (level > 0))):
+        homes, taken = list(threads), {str(tid) for (_, tid), _ in threads}
+        apart = np.array([*(activity or _taken_for_main(home) for home, activity in homes), False])
+        if not len(moved := np.flatnonzero(apart[thread] | (level > 0))):
             return
         examples, side = distinct(thread[moved], level[moved])
         free = (tid for tid in itertools.count(FIRST_MADE_UP_ID) if str(tid) not in taken)
         for example in moved[examples].tolist():
-            pid, tid = homes[thread[example]]
+            (pid, tid), activity = homes[thread[example]]
             self.found.append(SideThread(pid, next(free), tid))
-            self.titles.append(f"thread {tid}: overlapping" if level[example] else f"thread {tid}")
+            title = activity_title(tid) if activity else f"thread {tid}"
+            self.titles.append(f"{title}: overlapping" if level[example] else title)
         first = 0
         for role, table in tables.items():
             own = (moved >= first) & (moved < first + len(table.start))
             self.moves[role] = Picks(moved[own] - first, side[own])
             first += len(table.start)
         if (source := chrome_source(trace)) is not None:
-            target = source.arrow_targets(start[moved], thread[moved], [Track(*home) for home in homes])
+            tracks = [Track("", "") if activity else Track(*home) for home, activity in homes]
+            target = source.arrow_targets(start[moved], thread[moved], tracks)
             self.moves[Role.LOOSE_ARROW] = Picks(np.flatnonzero(target >= 0), side[target[target >= 0]])
 
     def column(self, role: Role, count: int) -> Ints:
@@ -89,7 +96,13 @@ def host_tables(trace: Trace) -> dict[Role, HostTable]:
     own = ~modules if source is not None and modules.any() else slice(None)
     tables = {
         Role.CALL: HostTable(calls.start, calls.duration, calls.track, trace.tracks),
-        Role.RANGE: HostTable(ranges.start[own], ranges.duration[own], ranges.track[own], trace.tracks),
+        Role.RANGE: HostTable(
+            ranges.start[own],
+            ranges.duration[own],
+            ranges.track[own],
+            trace.tracks,
+            among(ranges.kind[own], ACTIVITY_KINDS),
+        ),
     }
     if source is not None:
         for role, table in (Role.FRAME, source.frames), (Role.SLICE, source.slices):
@@ -104,12 +117,13 @@ def _taken_for_main(thread: ThreadId) -> bool:
 
 
 def _drawn(
-    trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Numbering[ThreadId]
+    trace: Trace, layout: Layout, tables: dict[Role, HostTable], threads: Numbering[tuple[ThreadId, bool]]
 ) -> tuple[Ints, ...]:
     """The tables end to end: start, duration, and a number from `threads`, or -1 for what no host thread shows."""
     on_gpu, numbers = gpu_rows(trace, layout), []
-    for role, (start, duration, track, tracks) in tables.items():
-        number = np.array([-1 if each[:2] in on_gpu else threads[each[:2]] for each in tracks], np.int32)[track]
+    for role, (start, duration, track, tracks, activity) in tables.items():
+        both = [[-1 if t[:2] in on_gpu else threads[t[:2], each] for each in (False, True)] for t in tracks]
+        number = np.array(both, np.int32).reshape(-1, 2)[track, np.asarray(activity, np.int8)]
         number[duration < 0] = -1
         if layout.window is not None:
             number[np.logical_not(layout.window.holds(start, duration))] = -1

@@ -14,6 +14,7 @@ from kernelmark.formats.chrome import pieces
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import open_stream
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.labels import Fields
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, SourceFile, Trace, Track, no_ints
 
@@ -62,6 +63,15 @@ class Frames:
     """Indexes `Source.tracks`."""
 
 
+class SavedRange(NamedTuple):
+    """What some ranges are, which their category and args cannot say in full."""
+
+    kind: str
+    """A `RangeKind`, in lower case."""
+    name: str
+    fields: Fields
+
+
 @dataclass
 class Source(SourceFile):
     stamp: tuple[int, int] | None
@@ -84,6 +94,8 @@ class Source(SourceFile):
     first_entry: int = 0
     added: list[list[str]] = field(default_factory=list)
     """From `first_entry` on, by the number in a GPU event's own arg: the keys that its args gained."""
+    ranges: list[SavedRange] = field(default_factory=list)
+    """By the number in a range's own arg."""
     threads: dict[tuple[object, object], int | str] = field(default_factory=dict)
     """By pid and tid, the thread whose overlapping slices an earlier labelling put there. The columns have that one."""
 

@@ -7,6 +7,7 @@ columns.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Iterator
 from typing import IO, Any
@@ -20,15 +21,16 @@ from kernelmark.formats.chrome.header import OWN_KEY
 from kernelmark.formats.chrome.pytorch_labels import INLINE_FLAG
 from kernelmark.formats.chrome.schema import OWN_ARG, Role
 from kernelmark.formats.chrome.side_threads import SideThreads
-from kernelmark.formats.chrome.source import Source, chrome_source
+from kernelmark.formats.chrome.source import SavedRange, Source, chrome_source
 from kernelmark.formats.chrome.splice import Splicer
 from kernelmark.formats.kineto import spell_range
 from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Fields
 from kernelmark.model.progress import StageProgress
-from kernelmark.model.trace import Trace
+from kernelmark.model.trace import RangeKind, Trace
 from kernelmark.timeline.layout import Layout
-from kernelmark.timeline.slices import TraceSlices, span_blocks
+from kernelmark.timeline.slices import SliceBlock, TraceSlices, span_blocks
 
 _EXACT_NS = 2**43 * 1000
 """Past this, a viewer that holds microseconds in a double loses nanoseconds."""
@@ -43,12 +45,15 @@ def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: 
     edits, threads, shift = GpuEdits(labelled, layout), SideThreads(trace, layout), _time_shift(trace)
     offset = trace.origin_ns - shift
     if source is None:
-        events = _from_columns(labelled, layout, edits, threads, offset, progress)
+        slices, ranges = TraceSlices(labelled, layout), list[SavedRange]()
+        range_block = slices.ranges(functools.partial(_spell_and_save, ranges))
+        events = _from_columns(trace, slices, range_block, layout, edits, threads, offset, progress)
     else:
-        events = Splicer(trace, source, layout, edits, threads, shift).events(progress)
+        ranges, events = source.ranges, Splicer(trace, source, layout, edits, threads, shift).events(progress)
+    header = {**_header(trace, source, layout, shift), OWN_KEY: edits.header(threads.found, ranges)}
     with contextlib.closing(events):
         file.write(b"{\n")
-        for key, value in {**_header(trace, source, layout, shift), OWN_KEY: edits.header(threads.found)}.items():
+        for key, value in header.items():
             file.write(b"  %s: %s,\n" % (msgspec.json.encode(key), msgspec.json.encode(value)))
         file.write(b'  "traceEvents": [')
         texts = filter(None, itertools.chain(events, _spans_and_titles(layout, threads, offset)))
@@ -78,15 +83,22 @@ def _header(trace: Trace, source: Source | None, layout: Layout, shift: int) -> 
     return header
 
 
+def _spell_and_save(saved: list[SavedRange], kind: int, name: str, fields: Fields) -> tuple[str, str, Fields]:
+    category, title, args = spell_range(kind, name, fields)
+    saved.append(SavedRange(RangeKind(kind).name.lower(), name, fields))
+    return category, title, args | {OWN_ARG: len(saved) - 1}
+
+
 def _from_columns(
-    labelled: Labelled,
+    trace: Trace,
+    slices: TraceSlices,
+    ranges: SliceBlock,
     layout: Layout,
     edits: GpuEdits,
     threads: SideThreads,
     offset: int,
     progress: StageProgress,
 ) -> Generator[bytes, None, None]:
-    trace = labelled.trace
     for pid, device in {track.pid: track.device for track in trace.tracks}.items():
         yield metadata("process_name", pid, 0, {"name": "python"})
         yield metadata("process_labels", pid, 0, {"labels": "CPU" if device is None else f"GPU {device}"})
@@ -95,10 +107,9 @@ def _from_columns(
         if track.device is None and track.stream is None:
             yield metadata("thread_name", track.pid, track.tid, {"name": f"thread {track.tid}"})
 
-    slices = TraceSlices(labelled, layout)
     hosts = [(each.pid, each.tid) for each in trace.tracks] + [(each.pid, each.tid) for each in threads.found]
     for block, side in (
-        (slices.ranges(spell_range), threads.column(Role.RANGE, len(trace.ranges))[slices.shown_ranges]),
+        (ranges, threads.column(Role.RANGE, len(trace.ranges))[slices.shown_ranges]),
         (slices.calls(), threads.column(Role.CALL, len(trace.calls))[slices.shown_calls]),
     ):
         thread = np.where(side >= 0, len(trace.tracks) + side, block.thread)

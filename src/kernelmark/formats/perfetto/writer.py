@@ -86,9 +86,9 @@ class _Packets:
     def _thread(self, pid: int | str, tid: int | str) -> int:
         return self._tracks.thread((pid, str(tid), False))
 
-    def _launch_flows(self, correlation: int) -> bytes:
+    def _launch_flows(self, arrow: int) -> bytes:
         """A flow joins two slices, so a launch has one for each of its GPU events, numbered as the event is."""
-        return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(correlation).astype(np.int64)))
+        return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(arrow).astype(np.int64)))
 
     def _block(self, block: SliceBlock) -> bytes:
         encode = self._bodies
@@ -101,11 +101,13 @@ class _Packets:
         numbers, number = np.unique(block.number, return_inverse=True)
         tails = [encode.args({block.number_name: value}) if value >= 0 else b"" for value in numbers.tolist()]
         bodies = [heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), number.tolist(), strict=True)]
-        linked = np.flatnonzero(block.link >= 0)
-        links = block.link[linked].astype(np.int64)
-        flows = wire.flows(self._first_flow + links) if block.on_gpu else map(self._launch_flows, links.tolist())
-        for index, flow in zip(linked.tolist(), flows, strict=True):
-            bodies[index] += flow
+        if len(linked := np.flatnonzero(block.arrow >= 0)):
+            if block.on_gpu:
+                flows = wire.flows(self._first_flow + block.event[linked].astype(np.int64))
+            else:
+                flows = list(map(self._launch_flows, block.arrow[linked].tolist()))
+            for index, flow in zip(linked.tolist(), flows, strict=True):
+                bodies[index] += flow
         used, thread = np.unique(block.thread, return_inverse=True)
         if block.on_gpu:
             uuids = np.array([self._tracks.row(row) for row in used.tolist()], np.int64)
@@ -134,8 +136,8 @@ class _Packets:
 
     def _keep(self, event: DrawnEvent) -> None:
         body = self._bodies.title(event.category, event.name) + self._bodies.args(event.args)
-        if event.link >= 0:
-            body += wire.flow(self._first_flow + event.link) if event.row >= 0 else self._launch_flows(event.link)
+        if event.arrow >= 0:
+            body += wire.flow(self._first_flow + event.gpu) if event.row >= 0 else self._launch_flows(event.arrow)
         if event.row >= 0:
             thread = self._tracks.thread(event.row)
         elif event.phase in ("b", "n"):
