@@ -1,5 +1,12 @@
+import json
+
 import pytest
 
+from kernelmark.api.result import Result, load
+from kernelmark.match.join import label_trace
+from kernelmark.model.labels import Labels, Scope
+from tests.match.simulate import chain, play, trace_of
+from tests.support.environment import FAULTS
 from tests.support.made import Made, by_label
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
@@ -75,3 +82,71 @@ def test_no_collectives_no_section():
     made = Made()
     made.eager("reduce", 0, 100, kernel="reduce_kernel")
     assert made.report().communication is None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("void vllm::cross_device_reduce_1stage<__nv_bfloat16, 2>(vllm::RankData*, int)", "AllReduce"),
+        ("_ZN5aiter26cross_device_reduce_2stageIDF16bLi8EEEvPNS_8RankDataE", "AllReduce"),
+        ("void quickreduce::allreduce_prototype_twoshot<Twoshot, half>(half const*)", "AllReduce"),
+        ("void (anonymous namespace)::all_reduce_one_shot_push_kernel<__half, 4u, true>(Data)", "AllReduce"),
+        ("void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<1>(P)", "AllReduce"),
+        ("void flashinfer::trtllm_mnnvl_allreduce::twoshotAllreduceKernel<8>(half*)", "AllReduce"),
+        ("void tensorrt_llm::kernels::lowPrecisionTwoShotAllReduceKernel<half>(Params)", "AllReduce"),
+        ("void tensorrt_llm::kernels::moe_alltoall::moeA2ADispatchKernel<8>(int)", "AllToAll"),
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(c10::BFloat16*)", "AllReduce"),
+        ("void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<float, 16>(float**)", "AllReduce"),
+        ("c10d::symmetric_memory::barrier_kernel(unsigned int**, int)", "Barrier"),
+        ("c10d::nvshmem_extension::allToAllV_2d(void*, void*)", "AllToAll"),
+        ("void barrier_on_stream_kernel_threadgroup<(threadgroup_t)1>(int, int)", "Barrier"),
+        ("void rdxn_on_stream_kernel<float, (rdxn_ops)5>(int, float*)", "AllReduce"),
+        ("void deep_ep::internode_ll::dispatch<true, false, 7168>(void*)", "Dispatch"),
+        ("void deep_ep::intranode::cached_notify_combine<8>(void**)", "Notify"),
+        ("void deep_ep::elastic::combine_impl<8>(void*)", "Combine"),
+        ("void mscclpp::collective::allgatherFullmesh2<true>(void*)", "AllGather"),
+        ("void mscclpp::executionKernel<half>(int)", "collective"),
+        ("triton_poi_fused_add_all_reduce_wait_tensor_3", None),
+        ("void deep_ep::layout::get_dispatch_layout<256>(long const*)", None),
+        ("void deep_ep::elastic::combine_reduce_epilogue_impl<8>(void*)", None),
+        ("void flashinfer::trtllm_allreduce::reduce_fusion::rms_norm_kernel<half>(AllReduceParams)", None),
+        ("void at::native::vectorized_gather_kernel<16, long>(char*)", None),
+        ("void scale<vllm::cross_device_reduce_1stage>(float*)", None),
+    ],
+)
+def test_which_kernels_communicate(kernel, name):
+    made = Made()
+    made.eager("", 0, 100, kernel=kernel)
+    found = made.report().communication
+    assert (found and found.collectives[0].name) == (name and f"{name} kernel")
+
+
+def test_users_name_their_own_kernels(cli):
+    done = cli("report", FAULTS / "two_gpus.json", "--collective", "st*1", "--collective", "stgae", "--format", "json")
+    report = json.loads(done.out)
+    assert [(each["name"], each["calls"]) for each in report["communication"]["collectives"]] == [("stage1", 5)]
+    assert ["'stgae'" in warning for warning in report["warnings"]] == [True]
+    assert load(FAULTS / "two_gpus.json").report(collectives="stage").communication.sum_ns == 5_000_000
+
+
+def test_exposed_time_on_two_gpus_is_no_more_than_all_of_it():
+    made = Made()
+    for device in 0, 1:
+        made.eager("sync", 0, 1000, kernel=NCCL, device=device)
+    [text] = [finding.text for finding in made.report().findings if finding.kind == "communication"]
+    assert "100% of the time of 2 GPUs" in text
+
+
+def test_one_call_that_runs_as_four_kernels():
+    [call] = load(FAULTS / "split_collective.json").report().communication.collectives
+    assert (call.calls, call.bytes, call.algorithm_bytes_per_s) == (1, 100_000_000, 50e9)
+
+
+def test_a_captured_call_has_a_scope_of_its_own():
+    scopes = [Scope("sync", None, lane="process group 0") for _ in range(2)]
+    graph = chain([NCCL] * 3)
+    for node, scope in zip(graph.nodes, (0, 0, 1), strict=True):
+        node.scope, node.fields = scope, fields("allreduce")
+    result = Result(label_trace(trace_of([play(graph)] * 3), Labels(scopes, [graph])))
+    [found] = result.report().communication.collectives
+    assert (found.calls, found.sum_ns) == (6, 9 * 500)

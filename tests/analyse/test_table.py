@@ -156,7 +156,7 @@ def test_backward_and_rates():
     fields = {0: {"flops": 6000, "moved_bytes": 300}, 1: {"flops": 0}, 3: {"autograd_phase": "backward", "flops": "x"}}
     made.chain(graph, [1000, 2000, 500, 4000], fields=fields)
     [row] = made.report().rows
-    assert (row.backward_ns, row.flops_per_s, row.bytes_per_s) == (4000, 2e9, 3e8)
+    assert (row.backward_ns, row.flops_per_s, row.bytes_per_s) == (4000, 8e8, 4e7)
     header, line = [line.split() for line in made.report().render().splitlines() if line.startswith(("scope", "fc"))]
     assert (line[header.index("forward")], line[header.index("backward")]) == ("3.50", "4.00")
 

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 RECORDINGS = DATA / "recordings"
 DAMAGED = DATA / "damaged"
+FAULTS = DATA / "faults"
 
 
 def missing(what):

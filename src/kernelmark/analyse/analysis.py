@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from kernelmark.analyse import communication, critical, idle, launches, parts
 from kernelmark.analyse.amounts import Amounts, amounts
+from kernelmark.analyse.collectives import CollectiveCalls, collective_calls
 from kernelmark.analyse.columns import extent
 from kernelmark.analyse.devices import Device, devices
-from kernelmark.analyse.faults import Faults, find_faults
-from kernelmark.analyse.grouping import PATH, Grouping, group
+from kernelmark.analyse.faults import find_faults, loop_warnings, stepless_warnings, without_faults
+from kernelmark.analyse.grouping import KERNEL, PATH, Grouping, group
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
 from kernelmark.model.errors import KernelmarkError
@@ -44,9 +46,11 @@ class GraphCounts:
 
 
 class Analysis:
-    def __init__(self, labelled: Labelled) -> None:
-        self.labelled = labelled
-        self.gpu = labelled.trace.gpu
+    def __init__(self, labelled: Labelled, collective_kernels: Sequence[str] = ()) -> None:
+        self.faults = find_faults(labelled.trace)
+        self.labelled = without_faults(labelled, self.faults)
+        self.gpu = self.labelled.trace.gpu
+        self._collective_kernels = collective_kernels
         self._groupings: dict[str, Grouping] = {}
         self._tables: dict[tuple[Part, str, TableSize], TimeTable] = {}
         self._schedules: dict[Part, critical.Schedule] = {}
@@ -69,12 +73,13 @@ class Analysis:
         return devices(self.labelled.trace)
 
     @cached_property
-    def faults(self) -> Faults:
-        return find_faults(self.labelled.trace)
-
-    @property
     def warnings(self) -> list[str]:
-        return list(self.labelled.warnings)
+        labelled = self.labelled
+        found = [*labelled.warnings, *stepless_warnings(labelled), *loop_warnings(labelled, self.graphs)]
+        for pattern in self._collective_kernels:
+            if not self.grouping(KERNEL).matching(pattern).any():
+                found.append(f"No kernel's name holds {pattern!r}, which was given as a collective.")
+        return found
 
     @cached_property
     def graph_counts(self) -> GraphCounts:
@@ -181,11 +186,11 @@ class Analysis:
         return idle.idle(self.labelled, self.grouping(), launch_calls(self.labelled.trace))
 
     @cached_property
-    def is_collective(self) -> Bools:
-        return communication.collective_events(self.labelled)
+    def collectives(self) -> CollectiveCalls:
+        return collective_calls(self.labelled, self._collective_kernels)
 
     def communication(self, *, folded: bool) -> communication.Communication | None:
-        return communication.communication(self.labelled, self.grouping(), self.is_collective, folded=folded)
+        return communication.communication(self.labelled.trace, self.collectives, folded=folded)
 
 
 def _names(graphs: list[Part]) -> str:

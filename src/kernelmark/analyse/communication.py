@@ -5,32 +5,15 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from kernelmark.analyse.columns import Cover, firsts, median
+from kernelmark.analyse.collectives import CollectiveCalls, CollectiveKind
+from kernelmark.analyse.columns import Cover, median
 from kernelmark.analyse.devices import device_events
-from kernelmark.analyse.grouping import Grouping
-from kernelmark.analyse.tree import Path, Tree, fold
-from kernelmark.model import fields
-from kernelmark.model.labelled import Labelled
-from kernelmark.model.labels import Fields
-from kernelmark.model.trace import Bools, Ints
-
-_LIBRARY_KERNEL = re.compile(r"(?:nccl|rccl|msccl)(?:Dev|Symk?|SymkDev|SymDev|Generic)?Kernel_?([A-Za-z]*)")
-
-_ELEMENT_BYTES = {
-    name: size
-    for size, names in {
-        1: "bool byte char int8 uint8",
-        2: "bfloat16 half float16 short int16 uint16",
-        4: "float float32 int int32 uint32 complexhalf complex32",
-        8: "double float64 long int64 uint64 complexfloat complex64",
-        16: "complexdouble complex128",
-    }.items()
-    for name in names.split()
-}
+from kernelmark.analyse.tree import Tree, fold
+from kernelmark.model.arrays import split_by
+from kernelmark.model.trace import Ints, Trace
 
 
 @dataclass
@@ -76,82 +59,30 @@ class Communication:
     scopes: list[ScopeCommunication]
 
 
-_Kind = tuple[Path, str, int | None, int | None]
-
-
-def collective_events(labelled: Labelled) -> Bools:
-    """The kernels of NCCL and its kin, and whatever else did the work of a labelled collective."""
-    trace, attribution = labelled.trace, labelled.attribution
-    library = np.array([bool(_LIBRARY_KERNEL.search(each.name)) for each in trace.signatures], bool)
-    found: Bools = library[trace.gpu.signature]
-    tagged = np.array([*(fields.COLLECTIVE in label.fields for label in attribution.table), False])
-    if tagged.any():
-        # Beside a library kernel, the other events of a collective's scope only pack its buffers.
-        served = {attribution.table[index].path for index in np.unique(attribution.label[found]) if index >= 0}
-        tagged[:-1] &= np.array([label.path not in served for label in attribution.table])
-        found |= tagged[attribution.label]
-    found |= np.array([*(fields.COLLECTIVE in each for each in trace.field_sets), False])[trace.gpu.fields]
-    return found
-
-
-def communication(labelled: Labelled, paths: Grouping, is_collective: Bools, *, folded: bool) -> Communication | None:
-    trace, gpu = labelled.trace, labelled.trace.gpu
-    events = np.flatnonzero(is_collective & gpu.timed)
+def communication(trace: Trace, calls: CollectiveCalls, *, folded: bool) -> Communication | None:
+    gpu, events = trace.gpu, calls.events
     if not len(events):
         return None
-    is_kernel = np.array([each.type == "kernel" for each in trace.signatures])[gpu.signature]
-    exposed = np.zeros(len(events), np.int64)
+    computes = np.array([each.type == "kernel" for each in trace.signatures])[gpu.signature] & ~calls.is_collective
+    start, duration = gpu.start[events].astype(np.int64), gpu.duration[events].astype(np.int64)
+    exposed = duration.copy()
     busy = all_exposed = 0
     for on_device in device_events(trace):
-        own, others = np.flatnonzero(on_device & is_collective), on_device & is_kernel & ~is_collective
-        computing = Cover(gpu.start[others], gpu.duration[others])
-        start = gpu.start[own].astype(np.int64)
-        exposed[np.searchsorted(events, own)] = gpu.duration[own] - computing.within(start, start + gpu.duration[own])
-        communicating = Cover(start, gpu.duration[own])
+        own = on_device[events]
+        computing = Cover(gpu.start[on_device & computes], gpu.duration[on_device & computes])
+        exposed[own] -= computing.within(start[own], start[own] + duration[own])
+        communicating = Cover(start[own], duration[own])
         busy += communicating.length
         all_exposed += communicating.length - int(computing.within(communicating.start, communicating.end).sum())
-    duration = gpu.duration[events].astype(np.int64)
-    kinds = _kinds(labelled, paths, events, folded)
-    collectives = {kind: _collective(kind, duration[members], exposed[members]) for kind, members in kinds.items()}
+    paths = [kind.path for kind in calls.kinds]
+    members = defaultdict(list)
+    by_kind = split_by(np.arange(len(calls.kind)), calls.kind)
+    for path, kind, own_calls in zip(fold(paths)[0] if folded else paths, calls.kinds, by_kind, strict=True):
+        members[kind._replace(path=path, group="")].append(own_calls)
+    times = np.add.reduceat(np.stack([duration, exposed]), calls.first, axis=1)
+    collectives = {kind: _collective(kind, *times[:, np.concatenate(each)]) for kind, each in members.items()}
     ranked = sorted(collectives.values(), key=lambda each: (-each.exposed_ns, -each.sum_ns))
     return Communication(int(duration.sum()), busy, all_exposed, ranked, _scopes(collectives))
-
-
-def _kinds(labelled: Labelled, paths: Grouping, events: Ints, folded: bool) -> dict[_Kind, Ints]:
-    """Positions in `events`, by scope, collective, size and group size."""
-    trace, attribution = labelled.trace, labelled.attribution
-    columns = attribution.label[events], trace.gpu.fields[events], trace.gpu.signature[events]
-    order = np.lexsort(columns)
-    bounds = np.unique(np.concatenate([firsts(column[order]) for column in columns]))
-    places = [paths.keys[key] for key in paths.key[events[order[bounds]]].tolist()]
-    kinds = defaultdict(list)
-    for path, members in zip(fold(places)[0] if folded else places, np.split(order, bounds[1:]), strict=True):
-        label, own, signature = (int(column[members[0]]) for column in columns)
-        known = {
-            **(attribution.table[label].fields if label >= 0 else {}),
-            **(trace.field_sets[own] if own >= 0 else {}),
-        }
-        name = known.get(fields.COLLECTIVE) or _name_in_kernel(trace.signatures[signature].name)
-        kinds[path, str(name), _bytes(known), _count(known.get("Group size"))].append(members)
-    return {kind: np.concatenate(members) for kind, members in kinds.items()}
-
-
-def _name_in_kernel(kernel: str) -> str:
-    # NCCL runs other collectives through a kernel named for one, so this is the kernel's name and no more.
-    found = _LIBRARY_KERNEL.search(kernel)
-    return f"{found[1]} kernel" if found and found[1] else "collective kernel"
-
-
-def _count(value: Any) -> int | None:
-    text = str(value)
-    return int(text) if text.isdecimal() and len(text) < 19 else None
-
-
-def _bytes(known: Fields) -> int | None:
-    dtype = str(known.get("dtype")).lower().removeprefix("torch.")
-    size = 1 if dtype.startswith("float8") else _ELEMENT_BYTES.get(dtype)
-    counts = [count for name in ("In msg nelems", "Out msg nelems") if (count := _count(known.get(name))) is not None]
-    return size * max(counts) if size and counts else None
 
 
 def _bus_factor(name: str, ranks: int | None) -> float | None:
@@ -162,8 +93,8 @@ def _bus_factor(name: str, ranks: int | None) -> float | None:
     return 1.0 if any(word in plain for word in ("broadcast", "reduce", "send", "recv")) else None
 
 
-def _collective(kind: _Kind, duration: Ints, exposed: Ints) -> Collective:
-    path, name, size, ranks = kind
+def _collective(kind: CollectiveKind, duration: Ints, exposed: Ints) -> Collective:
+    path, name, size, ranks, _ = kind
     typical, factor = median(duration), _bus_factor(name, ranks)
     rate = 1e9 * size / typical if size and typical else None
     bus = rate * factor if rate and factor is not None else None
@@ -171,12 +102,12 @@ def _collective(kind: _Kind, duration: Ints, exposed: Ints) -> Collective:
     return Collective("/".join(path), name, ranks, len(duration), size, *times, rate, bus)
 
 
-def _scopes(collectives: dict[_Kind, Collective]) -> list[ScopeCommunication]:
-    tree = Tree(kind[0] for kind in collectives)
+def _scopes(collectives: dict[CollectiveKind, Collective]) -> list[ScopeCommunication]:
+    tree = Tree(kind.path for kind in collectives)
     own = np.zeros((len(tree), 5), object)
     for kind, each in collectives.items():
         moved = each.calls * (each.bytes or 0)
-        own[tree.index[kind[0]]] += each.calls, moved, each.sum_ns, each.exposed_ns, each.bytes is None
+        own[tree.index[kind.path]] += each.calls, moved, each.sum_ns, each.exposed_ns, each.bytes is None
     totals = tree.roll_up(own).tolist()
     scopes = []
     for node in tree.heaviest_first([total[3] for total in totals]):

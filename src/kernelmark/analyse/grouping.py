@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.analyse.columns import narrow
+from kernelmark.analyse.devices import device_column, device_titles, devices
 from kernelmark.analyse.lanes import lane_titles
 from kernelmark.analyse.tree import Path, wildcard
 from kernelmark.model.arrays import distinct
@@ -20,6 +21,9 @@ from kernelmark.model.trace import Bools, Ints
 PATH = "path"
 KERNEL = "kernel"
 LANE = "lane"
+DEVICE = "device"
+BUILT_IN = PATH, KERNEL, LANE, DEVICE
+"""The groupings that need no field."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ def group(labelled: Labelled, by: str) -> Grouping:
         columns = label, labelled.attribution.graph, labelled.attribution.node, trace.gpu.track, labelled.replay >= 0
         examples, kind = distinct(*(column.astype(np.int32, copy=False) for column in columns))
         choices = [keys.of(((title,) for title in lane_titles(labelled, examples)), kind)]
+    elif by == DEVICE and DEVICE not in field_names(labelled):
+        choices = [keys.of(((title,) for title in device_titles(devices(trace))), device_column(trace)[1])]
     else:
         choices = [
             keys.of((_value(each.fields, by) for each in labels), label),

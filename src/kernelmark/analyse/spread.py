@@ -48,7 +48,7 @@ class Summary:
 
 
 def summarise(analysis: Analysis, rank: int, by: str, wanted: Bools | None) -> Summary:
-    gpu, totals, is_collective = analysis.gpu, analysis.totals, analysis.is_collective
+    gpu, totals, is_collective = analysis.gpu, analysis.totals, analysis.collectives.is_collective
     computing = extent(gpu.start, np.where(is_collective, UNTIMED, gpu.duration))[0]
     steps = analysis.steps.samples + analysis.steps.left_out if analysis.steps else 0
     times = computing, totals.busy_ns - computing, totals.span_ns - totals.busy_ns
@@ -59,7 +59,7 @@ def summarise(analysis: Analysis, rank: int, by: str, wanted: Bools | None) -> S
     weights = None, duration, duration * is_collective[part.events]
     columns = (sums(placed.node, each, len(placed.tree)).tolist() for each in weights)
     own = {path: (n, ns, collective) for path, n, ns, collective in zip(placed.tree.paths, *columns, strict=True) if n}
-    return Summary(about, own, list(analysis.labelled.warnings))
+    return Summary(about, own, analysis.warnings)
 
 
 @dataclass(slots=True)

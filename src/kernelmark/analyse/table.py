@@ -194,11 +194,8 @@ def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts, hidde
         value, pool = amount.value[part.events], amount.pool[part.events]
         done = total(np.bincount(placed.node, value, size))
         done[total(_split_pools(placed, pool, amount.pool[hidden])) > 0] = 0
-        time = total(sums(placed.node, duration * ((value > 0) | (pool >= 0)), size))
-        return [
-            1e9 * work / ns if work > 0.5 and ns else None
-            for work, ns in zip(done.tolist(), time.tolist(), strict=True)
-        ]
+        times = total(own).tolist()
+        return [1e9 * work / ns if work > 0.5 and ns else None for work, ns in zip(done.tolist(), times, strict=True)]
 
     own = sums(placed.node, duration, size)
     backward = amounts.backward[part.events]

@@ -17,7 +17,7 @@ from kernelmark.formats.workers import cores, process_pool
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
-from kernelmark.render.view import View
+from kernelmark.render.view import View, texts
 
 _MOST_PROCESSES = 8
 """Unless asked for more: each holds a whole trace's columns."""
@@ -45,6 +45,7 @@ def report_ranks(
     filter: str | None = None,
     fold: bool | None = None,
     full: bool = False,
+    collectives: str | Sequence[str] = (),
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> RanksReport:
@@ -55,7 +56,7 @@ def report_ranks(
     scheduler: the address of a Dask scheduler, whose workers then do the reading.
     The other arguments are those of `Result.report`.
     """
-    view = View(by, depth, top, filter, fold, None, full)
+    view = View(by, depth, top, filter, fold, None, full, texts(collectives))
     return summarise_ranks(survey(_listed(traces), _listed(labels)), view, jobs, scheduler)
 
 
@@ -111,7 +112,7 @@ def _read(file: RankFile, view: View) -> _Outcome:
         return _Failure(f"{file.trace} is the trace of a capture.", harmless=True)
     if not len(trace.gpu):
         return _Failure(" ".join(labelled.warnings) or f"{file.trace} has no GPU events.", not labelled.warnings)
-    analysis, rank = Analysis(labelled), rank_in_header(trace.header)
+    analysis, rank = Analysis(labelled, view.collectives), rank_in_header(trace.header)
     return summarise(analysis, file.rank if rank is None else rank, view.by, view.wanted(analysis))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from kernelmark.analyse.analysis import Analysis
@@ -11,7 +12,7 @@ from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress
 from kernelmark.render.diff import Diff
 from kernelmark.render.report import Report
-from kernelmark.render.view import View
+from kernelmark.render.view import View, texts
 from kernelmark.timeline.options import TimelineOptions
 
 
@@ -32,8 +33,8 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
-        """What was repaired, and what could not be labelled."""
-        return list(self._labelled.warnings)
+        """What was repaired, and what could not be labelled or was recorded wrongly."""
+        return list(self._analysis.warnings)
 
     def report(
         self,
@@ -45,18 +46,21 @@ class Result:
         fold: bool | None = None,
         graph: str | None = None,
         full: bool = False,
+        collectives: str | Sequence[str] = (),
     ) -> Report:
         """Where the time went. Printed, it is folded and cut to fit a screen; as data, only where you ask.
 
-        by: "path", "kernel", "lane", or any field, such as "class" or "op".
+        by: "path", "kernel", "lane", "device", or any field, such as "class" or "op".
         depth: count deeper scopes with their ancestor at this depth.
         top: keep this many rows, those with the most time.
         filter: keep the events whose path or row holds this text; `*` stands for anything.
         fold: whether `layers.0`, `layers.1`, ... become one row, `layers.*`.
         graph: keep one graph, by its name.
         full: print every row and every section.
+        collectives: kernels whose names hold one of these texts are communication too; `*` stands for anything.
         """
-        return Report(self._analysis, View(by, depth, top, filter, fold, graph, full))
+        view = View(by, depth, top, filter, fold, graph, full, texts(collectives))
+        return Report(Analysis(self._labelled, view.collectives) if collectives else self._analysis, view)
 
     def predict_replay_ns(self, scope: str, speedup: float, *, graph: str | None = None) -> int:
         """Estimate from the critical path how long a replay would take if `scope` ran `speedup` times as fast.
@@ -99,7 +103,7 @@ def diff(
 
 
 def report_file(trace: str, labels: str | None, view: View, progress: Progress) -> Report:
-    return Report(Analysis(load_labelled(trace, labels, progress=progress)), view)
+    return Report(Analysis(load_labelled(trace, labels, progress=progress), view.collectives), view)
 
 
 def load_pair(

@@ -19,7 +19,7 @@ _Command = TypeVar("_Command", bound=Callable[..., object])
 by_option = click.option(
     "--by",
     default="path",
-    metavar="path|class|op|kernel|lane|FIELD",
+    metavar="path|class|op|kernel|lane|device|FIELD",
     help="What a row is. By path (the default), a row includes its children.",
 )
 

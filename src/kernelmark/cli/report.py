@@ -35,6 +35,13 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--filter", metavar="TEXT", help="Keep the events whose path or row holds TEXT; * stands for anything.")
 @click.option("--fold/--no-fold", default=None, help="One row, layers.*, for all layers.  [default: in long tables]")
 @click.option("--graph", metavar="NAME", help="Keep one graph.")
+@click.option(
+    "--collective",
+    "collectives",
+    multiple=True,
+    metavar="TEXT",
+    help="Kernels whose names hold TEXT are communication.",
+)
 @outputs.output_options
 @click.option("--merge", metavar="TIMELINE", help="Also write all ranks on one timeline (.json.gz, .pftrace, ...).")
 @click.option("-j", "--jobs", type=_POSITIVE, metavar="N", help="Read N ranks at once.  [default: one a core, up to 8]")
@@ -48,6 +55,7 @@ def command(
     filter: str | None,
     fold: bool | None,
     graph: str | None,
+    collectives: tuple[str, ...],
     full: bool,
     form: str | None,
     output: str | None,
@@ -60,7 +68,7 @@ def command(
     from kernelmark.render.view import View
 
     outputs.check(output, form, traces + labels, force)
-    view = View(by, depth, top, filter, fold, graph, full)
+    view = View(by, depth, top, filter, fold, graph, full, collectives)
     report: Report | RanksReport
     if len(traces) == 1 and len(labels) <= 1 and not (os.path.isdir(traces[0]) or merge or scheduler):
         report = _one(traces[0], labels[0] if labels else None, view)

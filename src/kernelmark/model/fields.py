@@ -34,6 +34,10 @@ COLLECTIVE_FIELDS = (
 """As Kineto spells them on an eager collective's kernel."""
 
 
+PROCESS_GROUP_LANE = "process group "
+"""A captured collective goes on a lane of this name, followed by its group's."""
+
+
 def op_name(op: str) -> str:
     """One spelling for an op, without its overload: `aten::mm` and `aten.mm.default` both give `aten.mm`."""
     parts = op.replace("::", ".", 1).split(".")

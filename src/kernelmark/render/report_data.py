@@ -78,13 +78,10 @@ class ReportData:
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = list(self._analysis.labelled.warnings)
-        if self.by not in (PATH, KERNEL, LANE) and not self._analysis.grouping(self.by).key.any():
-            choices = ", ".join([PATH, KERNEL, LANE, *field_names(self._analysis.labelled)[:30]])
-            found.append(f"No event has the field {self.by!r}. This trace can be grouped by: {choices}.")
-        if self._wanted is not None and not self._wanted.any():
-            found.append(f"The filter {self._view.filter!r} matches nothing.")
-        return found
+        analysis, wanted = self._analysis, self._wanted
+        grouped, matched = bool(analysis.grouping(self.by).key.any()), wanted is None or bool(wanted.any())
+        asked = self._view.warnings(field_names(analysis.labelled), grouped=grouped, matched=matched)
+        return [*analysis.warnings, *asked]
 
     @cached_property
     def findings(self) -> list[Finding]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelmark.analyse.analysis import Analysis
-from kernelmark.analyse.grouping import PATH
+from kernelmark.analyse.grouping import BUILT_IN, PATH
 from kernelmark.analyse.table import TableSize
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.trace import Bools
@@ -22,6 +23,7 @@ class View:
     fold: bool | None = None
     graph: str | None = None
     full: bool = False
+    collectives: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, value in ("depth", self.depth), ("top", self.top):
@@ -36,8 +38,22 @@ class View:
     def for_people(self) -> TableSize:
         return replace(self.for_data, short=not self.full)
 
+    def warnings(self, fields: Sequence[str], *, grouped: bool, matched: bool) -> list[str]:
+        """`grouped` says whether any event has a value for `by`, and `matched` whether the filter lets any through."""
+        found = []
+        if not grouped and self.by not in BUILT_IN:
+            choices = ", ".join([*BUILT_IN, *fields[:30]])
+            found.append(f"No event has the field {self.by!r}. This trace can be grouped by: {choices}.")
+        if self.filter is not None and not matched:
+            found.append(f"The filter {self.filter!r} matches nothing.")
+        return found
+
     def wanted(self, analysis: Analysis) -> Bools | None:
         """Per GPU event, whether the filter lets it through."""
         if self.filter is None:
             return None
         return analysis.grouping(PATH).matching(self.filter) | analysis.grouping(self.by).matching(self.filter)
+
+
+def texts(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

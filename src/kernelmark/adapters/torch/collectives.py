@@ -19,7 +19,7 @@ from kernelmark.adapters.torch import private
 from kernelmark.capture.stack import Frame
 from kernelmark.capture.watcher import Captures
 from kernelmark.model.errors import warn_on_failure
-from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS
+from kernelmark.model.fields import COLLECTIVE, COLLECTIVE_FIELDS, PROCESS_GROUP_LANE
 from kernelmark.model.labels import Fields
 
 _KINETO_NAMES = {
@@ -107,7 +107,7 @@ def _labelled(captures: Captures, described: Fields | None) -> Iterator[None]:
     # The backend launches on a stream of its own.
     captures.expect_branches()
     name, description = described["Process Group Name"], described["Process Group Description"]
-    lane = f"process group {name}" + ("" if description in ("", "undefined") else f" ({description})")
+    lane = f"{PROCESS_GROUP_LANE}{name}" + ("" if description in ("", "undefined") else f" ({description})")
     chosen = next((frame for frame in reversed(parent.lineage()) if frame.names or frame.lane is not None), None)
     frame = Frame(parent, (), described, lane if chosen is None or chosen.lane is None else None)
     stack.enter(frame, frame)

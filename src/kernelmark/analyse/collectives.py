@@ -1,0 +1,182 @@
+"""Which GPU events communicate, and which of them belong to one call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelmark.analyse.columns import firsts, innermost
+from kernelmark.analyse.devices import device_column
+from kernelmark.analyse.tree import Path, wildcard
+from kernelmark.model import fields
+from kernelmark.model.arrays import distinct, gather
+from kernelmark.model.kernel_names import short_kernel
+from kernelmark.model.labelled import Label, Labelled
+from kernelmark.model.labels import Fields, Labels
+from kernelmark.model.launches import launch_calls
+from kernelmark.model.trace import Bools, Ints, Trace
+
+_NCCL = re.compile(r"(?:nccl|rccl|msccl)(?:Dev|Symk?|SymkDev|SymDev|Generic)?Kernel_?([A-Za-z]*)")
+
+# Searched for in a kernel's qualified name, in any case. A bare "all_reduce" would not do: Inductor names its own
+# kernels after the ops around them. The first that fits wins.
+_OTHER_LIBRARIES = [
+    (name, re.compile(pattern, re.IGNORECASE))
+    for name, pattern in [
+        # vLLM, SGLang and AITER
+        ("AllReduce", r"cross_device_reduce|allreduce_prototype|all_reduce_(one|two)_shot|allreduce_LL_\dnode"),
+        # TensorRT-LLM, FlashInfer and PyTorch's symmetric memory
+        ("AllReduce", r"(one|two)_?shot_?(prenorm_)?all_?reduce\w*kernel|multimem_all_reduce_kernel"),
+        ("AllReduce", r"allreduce_fusion_kernel|userbuffers_fp16_sum|mixed_comm::\w*allreduce|pcie_ipc::\w+_kernel"),
+        ("AllGather", r"multimem_all_gather_kernel|mixed_comm::allgather"),
+        ("ReduceScatter", r"mixed_comm::reducescatter"),
+        ("AllToAll", r"moeAllToAllKernel|moeA2A(Dispatch|Combine)Kernel|ulysses_a2a_kernel|\ballToAllV(_2d\w*)?$"),
+        ("Barrier", r"symmetric_memory::barrier_kernel"),
+        ("Signal", r"symmetric_memory::(put|wait)_signal_kernel"),
+        # NVSHMEM
+        ("AllReduce", r"\brdxn_on_stream_kernel"),
+        ("AllGather", r"\bfcollect_on_stream_kernel"),
+        ("ReduceScatter", r"\breducescatter_on_stream_kernel"),
+        ("AllToAll", r"\balltoall_on_stream_kernel"),
+        ("Broadcast", r"\bbroadcast_on_stream_kernel"),
+        ("Barrier", r"\b(barrier|sync)_on_stream_kernel"),
+        ("Signal", r"\bnvshmemi_(proxy_|signal_|\w+_wait_until_)"),
+        # DeepEP. Its layout kernels and epilogues are local work.
+        ("Notify", r"deep_ep::.*notify"),
+        ("Dispatch", r"deep_ep::.*::(hybrid_)?dispatch(_impl)?$"),
+        ("Combine", r"deep_ep::.*::(hybrid_)?combine(_impl)?$"),
+        ("Barrier", r"deep_ep::.*::barrier"),
+        ("SendRecv", r"deep_ep::.*::pp_(send|recv)"),
+        # MSCCL++
+        ("AllReduce", r"mscclpp::(\w+::)*allreduce"),
+        ("AllGather", r"mscclpp::(\w+::)*allgather"),
+        ("collective", r"mscclpp::executionKernel"),
+    ]
+]
+
+_ELEMENT_BYTES = {
+    name: size
+    for size, names in {
+        1: "bool byte char int8 uint8",
+        2: "bfloat16 half float16 short int16 uint16",
+        4: "float float32 int int32 uint32 complexhalf complex32",
+        8: "double float64 long int64 uint64 complexfloat complex64",
+        16: "complexdouble complex128",
+    }.items()
+    for name in names.split()
+}
+
+
+class CollectiveKind(NamedTuple):
+    path: Path
+    name: str
+    bytes: int | None
+    """Of one call: the larger of its input and its output."""
+    group_size: int | None
+    group: str
+    """The same text on all the ranks of a process group; empty where the trace does not say."""
+
+
+@dataclass
+class CollectiveCalls:
+    """A library may run one call as several kernels."""
+
+    is_collective: Bools
+    """Per GPU event."""
+    events: Ints
+    """Those that have a time, by call."""
+    first: Ints
+    """Per call, where it begins in `events`."""
+    kind: Ints
+    """Per call; indexes `kinds`."""
+    kinds: list[CollectiveKind]
+
+
+def collective_calls(labelled: Labelled, users_kernels: Sequence[str] = ()) -> CollectiveCalls:
+    """A kernel whose name holds one of `users_kernels` communicates too."""
+    trace, attribution = labelled.trace, labelled.attribution
+    by_kernel = [_name_in_kernel(each.name, users_kernels) for each in trace.signatures]
+    is_collective = _with_labelled(labelled, np.array([name is not None for name in by_kernel], bool))
+    events = np.flatnonzero(is_collective & trace.gpu.timed)
+    columns = attribution.label[events], trace.gpu.fields[events], trace.gpu.signature[events]
+    examples, example = distinct(*columns)
+    kinds: dict[CollectiveKind, int] = {}
+    numbers = []
+    for label, own, signature in zip(*(column[examples].tolist() for column in columns), strict=True):
+        labelled_as = attribution.table[label] if label >= 0 else Label(())
+        known = labelled_as.fields | (trace.field_sets[own] if own >= 0 else {})
+        name = str(known.get(fields.COLLECTIVE) or by_kernel[signature] or "collective kernel")
+        group = " ".join(str(known[key]) for key in ("Process Group Name", "Process Group Ranks") if key in known)
+        found = CollectiveKind(labelled_as.path, name, _bytes(known), _count(known.get("Group size")), group)
+        numbers.append(kinds.setdefault(found, len(kinds)))
+    kind = np.array(numbers, np.int64)[example]
+    replay = labelled.replay[events]
+    entry = np.array([*(_entry(attribution.labels, label) for label in attribution.table), -1])[columns[0]]
+    within = np.where(replay >= 0, entry, _ranges_around(trace, events))
+    _, call = distinct(kind, replay, device_column(trace)[1][events], np.where(within >= 0, within, -1 - events))
+    order = np.argsort(call, kind="stable")
+    first = firsts(call[order])
+    return CollectiveCalls(is_collective, events[order], first, kind[order[first]], list(kinds))
+
+
+def _name_in_kernel(kernel: str, users_kernels: Sequence[str]) -> str | None:
+    # NCCL runs other collectives through a kernel named for one, so this is the kernel's name and no more.
+    if found := _NCCL.search(kernel):
+        return f"{found[1] or 'collective'} kernel"
+    if any(re.search(wildcard(pattern), kernel) for pattern in users_kernels):
+        return short_kernel(kernel)
+    function = re.split("[<(]", kernel.replace("(anonymous namespace)::", ""), maxsplit=1)[0]
+    return next((f"{name} kernel" for name, pattern in _OTHER_LIBRARIES if pattern.search(function)), None)
+
+
+def _with_labelled(labelled: Labelled, known_kernel: Bools) -> Bools:
+    """The events of the known kernels, and whatever else did the work of a labelled collective."""
+    trace, attribution = labelled.trace, labelled.attribution
+    found: Bools = known_kernel[trace.gpu.signature]
+    tagged = np.array([*(fields.COLLECTIVE in label.fields for label in attribution.table), False])
+    if tagged.any():
+        # Beside a library's kernel, the other events of a collective's scope only pack its buffers.
+        served = {attribution.table[index].path for index in np.unique(attribution.label[found]) if index >= 0}
+        tagged[:-1] &= np.array([label.path not in served for label in attribution.table])
+        found |= tagged[attribution.label]
+    found |= np.array([*(fields.COLLECTIVE in each for each in trace.field_sets), False])[trace.gpu.fields]
+    return found
+
+
+def _entry(labels: Labels, label: Label) -> int:
+    """The scope of a capture that stands for one call, or -1. A call that got its group's lane has one of its own."""
+    if fields.COLLECTIVE not in label.fields or not label.scopes or not labels.scopes:
+        return -1
+    if str(label.lane).startswith(fields.PROCESS_GROUP_LANE):
+        return label.scopes[-1]
+    return next((at for at in reversed(label.scopes) if at >= 0 and fields.COLLECTIVE in labels.scopes[at].fields), -1)
+
+
+def _ranges_around(trace: Trace, events: Ints) -> Ints:
+    """For each event, the host range of the collective that launched it, or -1."""
+    ranges, found = trace.ranges, np.full(len(events), -1)
+    rows = np.flatnonzero(np.array([*(fields.COLLECTIVE in each for each in trace.field_sets), False])[ranges.fields])
+    if not len(rows) or not len(events):
+        return found
+    call = launch_calls(trace)[events]
+    for track in np.unique(ranges.track[rows]).tolist():
+        own, asked = rows[ranges.track[rows] == track], gather(trace.calls.track, call) == track
+        start = ranges.start[own].astype(np.int64)
+        found[asked] = gather(own, innermost(start, start + ranges.duration[own], trace.calls.start[call[asked]]))
+    return found
+
+
+def _count(value: Any) -> int | None:
+    text = str(value)
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+def _bytes(known: Fields) -> int | None:
+    dtype = str(known.get("dtype")).lower().removeprefix("torch.")
+    size = 1 if dtype.startswith("float8") else _ELEMENT_BYTES.get(dtype)
+    counts = [count for name in ("In msg nelems", "Out msg nelems") if (count := _count(known.get(name))) is not None]
+    return size * max(counts) if size and counts else None
