@@ -159,7 +159,7 @@ def test_numbers_round_without_misleading():
 def test_ops_or_kernels_are_listed_where_scopes_say_too_little():
     coarse, bare = Made(), Made()
     for index in range(12):
-        coarse.eager("forward", 10 * index, 10, fields={"op": f"aten.op{index % 2}"})
+        coarse.eager("forward", 10 * index, 10, fields={"op": f"aten.op{index}"})
         bare.eager("", 10 * index, 10, kernel="void ns::gemm<4>(int)")
     assert {"forward", "aten.op0", "aten.op1"} <= {line.split(" ")[0] for line in str(coarse.report()).splitlines()}
     assert "\ngemm " in str(bare.report())

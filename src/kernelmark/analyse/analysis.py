@@ -8,15 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.analyse import communication, critical, idle, launches, parts
+from kernelmark.analyse import communication, critical, launches, parts
 from kernelmark.analyse.amounts import Amounts, amounts
 from kernelmark.analyse.collectives import CollectiveCalls, collective_calls
 from kernelmark.analyse.columns import extent
 from kernelmark.analyse.devices import Device, devices
 from kernelmark.analyse.faults import find_faults, loop_warnings, stepless_warnings, without_faults
 from kernelmark.analyse.grouping import KERNEL, PATH, Grouping, group
+from kernelmark.analyse.idle import Idle, summarise_idle
 from kernelmark.analyse.parts import Part
+from kernelmark.analyse.steps import StepSummary, StepTimes, step_times, summarise_steps
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
+from kernelmark.analyse.waits import IdleTime, idle_time
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.launches import launch_calls
@@ -95,6 +98,10 @@ class Analysis:
     @cached_property
     def steps(self) -> Part | None:
         return parts.step_part(self.labelled)
+
+    @cached_property
+    def step_kinds(self) -> list[Part]:
+        return parts.step_kinds(self.labelled, self.steps) if self.steps else []
 
     @cached_property
     def whole(self) -> Part:
@@ -182,8 +189,24 @@ class Analysis:
         return launches.launches(self.labelled.trace, launch_calls(self.labelled.trace))
 
     @cached_property
-    def idle(self) -> idle.Idle:
-        return idle.idle(self.labelled, self.grouping(), launch_calls(self.labelled.trace))
+    def idle_time(self) -> IdleTime:
+        return idle_time(self.labelled, launch_calls(self.labelled.trace), self.faults.unrecorded)
+
+    @cached_property
+    def idle(self) -> Idle:
+        return summarise_idle(self.labelled, self.grouping(), self.idle_time, self.whole)
+
+    @cached_property
+    def idle_in_steps(self) -> Idle | None:
+        return summarise_idle(self.labelled, self.grouping(), self.idle_time, self.steps) if self.steps else None
+
+    @cached_property
+    def step_times(self) -> StepTimes | None:
+        return step_times(self.labelled, self.idle_time) if self.steps else None
+
+    @cached_property
+    def step_summary(self) -> StepSummary | None:
+        return summarise_steps(self.step_times, self.steps.left_out) if self.step_times and self.steps else None
 
     @cached_property
     def collectives(self) -> CollectiveCalls:

@@ -41,9 +41,9 @@ def pair(before: Analysis, after: Analysis) -> Pairing:
         [part.name for part in side.graphs if id(part) not in paired] for side in (before, after)
     )
     eager = [_eager_share(side) >= _NOTABLE_EAGER_SHARE for side in (before, after)]
-    if before.steps and after.steps:
+    if (steps := _marked_steps(before)) and (others := _marked_steps(after)):
         if any(eager) or len(before.graphs) + len(after.graphs) > 2:
-            pairing.pairs.append((before.steps, after.steps))
+            pairing.pairs.append((steps, others))
     elif not pairing.pairs:
         pairing.pairs.append(_all_work(before, after, pairing.notes))
     elif any(eager):
@@ -119,9 +119,13 @@ def _eager_per_replay(side: Analysis) -> Part:
     return Part(gpu, EAGER_WORK, "repeat", events[order], sample[order], len(begins))
 
 
+def _marked_steps(side: Analysis) -> Part | None:
+    return side.steps if side.labelled.steps.found_by == "ranges" else None
+
+
 def _all_work(before: Analysis, after: Analysis, notes: list[str]) -> tuple[Part, Part]:
-    if before.steps and after.steps:
-        return before.steps, after.steps
+    if (steps := _marked_steps(before)) and (others := _marked_steps(after)):
+        return steps, others
     sides = before, after
     known = [_natural_samples(side) for side in sides]
     counts = [
@@ -149,8 +153,8 @@ def _all_work(before: Analysis, after: Analysis, notes: list[str]) -> tuple[Part
 
 
 def _natural_samples(side: Analysis) -> Part | None:
-    if side.steps or len(side.graphs) != 1:
-        return side.steps
+    if _marked_steps(side) or len(side.graphs) != 1:
+        return _marked_steps(side)
     graph = side.graphs[0]
     if _eager_share(side) < _NOTABLE_EAGER_SHARE:
         return graph

@@ -1,4 +1,4 @@
-"""What repeats in a trace: the replays of each graph, and the profiler's steps."""
+"""What repeats in a trace: the replays of each graph, and the steps."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from kernelmark.analyse.columns import Cover, compact, extent, firsts, median, narrow, positions, sums
-from kernelmark.model.arrays import BLOCK
-from kernelmark.model.kinds import RangeKind
+from kernelmark.analyse.columns import Cover, compact, extent, firsts, narrow, positions, sums
+from kernelmark.model.arrays import BLOCK, split_by
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Bools, GpuEvents, Ints
 
 Unit = Literal["replay", "step", "repeat", "trace"]
@@ -119,28 +117,19 @@ def graph_parts(labelled: Labelled) -> list[Part]:
 
 
 def step_part(labelled: Labelled) -> Part | None:
-    """All GPU work by the step that launched it, if the trace has steps."""
-    trace, ranges = labelled.trace, labelled.trace.ranges
-    steps = np.flatnonzero((ranges.kind == RangeKind.STEP) & (ranges.duration >= 0))
-    if not len(steps) or not len(trace.calls):
+    """All GPU work by the step that launched it, if the trace has whole steps."""
+    whole = labelled.steps.whole
+    if not whole.any():
         return None
-    steps = steps[np.argsort(ranges.start[steps], kind="stable")]
-    begin = ranges.start[steps].astype(np.int64)
-    step_of_call = (np.searchsorted(begin, trace.calls.start, "right") - 1).astype(np.int32)
-    step_of_call[trace.calls.start > (begin + ranges.duration[steps])[step_of_call]] = -1
-    step = narrow(np.append(step_of_call, -1))[launch_calls(trace)]
+    events = positions(np.append(whole, False)[labelled.step])
+    return Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step[events], int((~whole).sum()))
 
-    count = sums(step[step >= 0], None, len(steps))
-    used = np.flatnonzero(count)
-    if not len(used):
-        return None
-    whole = np.append(count > 0, False)
-    whole[step[~np.append(labelled.replays.whole, True)[labelled.replay]]] = False
-    # The profiler's window can open or close in the middle of a step.
-    for edge in used[0], used[-1]:
-        whole[edge] &= 2 * count[edge] >= median(count[used])
-    whole[used[-1]] &= not trace.partial
-    events = positions(whole[step])
-    if not len(events):
-        return None
-    return Part.of(trace.gpu, ALL_WORK, "step", events, step[events], len(used) - int(whole.sum()))
+
+def step_kinds(labelled: Labelled, steps: Part) -> list[Part]:
+    """One for each kind of step, by its name; the most costly first."""
+    kind, names = labelled.steps.kind[labelled.step[steps.events]], labelled.steps.kind_names
+    parts = [
+        Part.of(steps.gpu, names[labelled.steps.kind[labelled.step[events[0]]]], "step", events, labelled.step[events])
+        for events in split_by(steps.events, kind)
+    ]
+    return sorted(parts, key=lambda part: -int(part.durations().sum()))

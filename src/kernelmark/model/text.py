@@ -24,3 +24,8 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 def listed(names: Sequence[str], most: int) -> str:
     """`a, b, ...`"""
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])
+
+
+def natural_order(name: str) -> str:
+    """A sort key by which `size 8` comes before `size 16`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)

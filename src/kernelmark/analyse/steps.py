@@ -1,0 +1,157 @@
+"""Each step's time, split into graphs, eager work and idle time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmark.analyse.columns import Cover, gaps
+from kernelmark.analyse.host import IdleCause
+from kernelmark.analyse.idle import CauseTime, ranked
+from kernelmark.analyse.table import stat
+from kernelmark.analyse.waits import IdleTime
+from kernelmark.model.arrays import Bools, Ints, filled, split_by
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.steps import FoundBy
+from kernelmark.model.text import natural_order
+from kernelmark.model.trace import GpuEvents
+
+
+@dataclass
+class StepTimes:
+    """One sample for each whole step and each GPU that its process uses. `graph + eager + idle == total`."""
+
+    step: Ints
+    """Indexes `Labelled.steps`."""
+    kind: Ints
+    device: Ints
+    """The GPU's position among those of the trace."""
+    total: Ints
+    graph: Ints
+    """The time in which any event of a replay ran."""
+    eager: Ints
+    """The time in which only other events ran."""
+    idle: Ints
+    causes: dict[IdleCause, Ints]
+    """They add up to `idle`."""
+    kind_names: list[str]
+    found_by: FoundBy | None
+    unwatched_ns: int | None
+
+
+@dataclass
+class StepSplit:
+    """Of some steps. The three parts are means that add up to `mean_ns`."""
+
+    count: int
+    median_ns: int
+    spread_ns: int
+    max_ns: int
+    mean_ns: int
+    graph_ns: int
+    eager_ns: int
+    idle_ns: int
+
+
+@dataclass
+class KindSplit(StepSplit):
+    name: str
+
+
+@dataclass
+class DeviceSplit(StepSplit):
+    position: int
+    """In the report's `devices`."""
+
+
+@dataclass
+class StepSummary(StepSplit):
+    """Of all whole steps. With several GPUs, the parts are means over them too."""
+
+    found_by: FoundBy | None
+    unwatched_ns: int | None
+    """The median step before the recording began."""
+    left_out: int
+    """Steps of which the trace has only a part."""
+    causes: list[CauseTime]
+    """Means that add up to `idle_ns`; the longest first."""
+    kinds: list[KindSplit]
+    """In the order of their names, with numbers by value."""
+    devices: list[DeviceSplit]
+
+    @property
+    def watching_ns(self) -> int:
+        """How much longer the waits of a step are for being watched, as far as that is known."""
+        return min(max(self.median_ns - self.unwatched_ns, 0), self.idle_ns) if self.unwatched_ns else 0
+
+
+def step_times(labelled: Labelled, idle: IdleTime) -> StepTimes | None:
+    devices = [device for device in idle.devices if len(device.steps)]
+    if not devices:
+        return None
+    gpu, steps = labelled.trace.gpu, labelled.steps
+    step = np.concatenate([device.steps for device in devices])
+    position = np.concatenate([filled(len(device.steps), device.position) for device in devices])
+    graph = np.concatenate(
+        [_busy(gpu, each.events & (labelled.replay >= 0), each.start[:-1], each.end[:-1]) for each in devices]
+    )
+    causes: dict[IdleCause, Ints] = {}
+    for device in devices:
+        own = position == device.position
+        for cause, times in device.by_cause.items():
+            if times[:-1].any():
+                causes.setdefault(cause, np.zeros(len(step), np.int64))[own] = times[:-1]
+    total = (steps.end[step] - steps.start[step]).astype(np.int64)
+    idling = sum(causes.values(), np.zeros(len(step), np.int64))
+    split = total, graph, total - graph - idling, idling
+    unwatched = labelled.trace.unwatched_step_ns
+    return StepTimes(step, steps.kind[step], position, *split, causes, steps.kind_names, steps.found_by, unwatched)
+
+
+def _busy(gpu: GpuEvents, chosen: Bools, start: Ints, end: Ints) -> Ints:
+    """For how long of each window any of the chosen events ran."""
+    busy = np.zeros(len(start), np.int64)
+    for _, starts, until in gaps(gpu.start, gpu.duration, chosen):
+        begin = np.maximum(starts, until[:-1])
+        busy += Cover(begin, until[1:] - begin).within(start, end)
+    return busy
+
+
+def summarise_steps(times: StepTimes, left_out: int) -> StepSummary:
+    samples = np.arange(len(times.step))
+    whole = _split(times, samples)
+    means = _means([int(each.sum()) for each in times.causes.values()], len(samples), whole.idle_ns)
+    kinds = [
+        KindSplit(**vars(_split(times, own)), name=times.kind_names[times.kind[own[0]]])
+        for own in split_by(samples, times.kind)
+    ]
+    return StepSummary(
+        **vars(whole),
+        found_by=times.found_by,
+        unwatched_ns=times.unwatched_ns,
+        left_out=left_out,
+        causes=ranked(Counter(dict(zip(times.causes, means, strict=True)))),
+        kinds=sorted(kinds, key=lambda kind: natural_order(kind.name)),
+        devices=[
+            DeviceSplit(**vars(_split(times, own)), position=int(times.device[own[0]]))
+            for own in split_by(samples, times.device)
+        ],
+    )
+
+
+def _split(times: StepTimes, own: Ints) -> StepSplit:
+    total = stat(times.total[own])
+    mean = (total.sum_ns + len(own) // 2) // len(own)
+    parts = _means([int(part[own].sum()) for part in (times.graph, times.eager, times.idle)], len(own), mean)
+    return StepSplit(len(np.unique(times.step[own])), total.median_ns, total.spread_ns, total.max_ns, mean, *parts)
+
+
+def _means(totals: Sequence[int], count: int, target: int) -> list[int]:
+    """Each total over `count`, rounded up or down so that they add up to `target`."""
+    means = [total // count for total in totals]
+    for at in sorted(range(len(totals)), key=lambda at: -(totals[at] % count))[: target - sum(means)]:
+        means[at] += 1
+    return means
