@@ -300,7 +300,7 @@ def test_a_missing_private_api_labels_less_and_warns(torch, model, x, monkeypatc
     monkeypatch.setattr(torch_private, "MODULE_CALL", torch_private.MODULE_CALL._replace(attribute="nn.Module._gone"))
     with pytest.warns(km.KernelmarkWarning, match="has no torch.nn.Module._gone, so kernels get no module"):
         events = replayed(captured(torch, lambda: model(x), modules=True, ops=True))
-    assert runs(events) == [""]
+    assert not any("module" in event.fields for event in events)
     assert events[0].fields["op"] == "aten.mm.default"
 
 

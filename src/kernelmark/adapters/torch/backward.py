@@ -80,6 +80,7 @@ class _Pass:
         self._options = options_of(around)
         self._creates_graph = creates_graph
         self._caller = get_ident()
+        self._caller_listened = self._options.ops and hooks.ops.listen(False)
         self._lent_by_outer_pass = self._stack.lent.get(self._caller)
         self._workers: dict[int, _Worker] = {}
         self._forward: dict[AutogradNode, Forward] = {}
@@ -102,33 +103,30 @@ class _Pass:
                     parameters.setdefault(following, []).append(origin)
                 elif following is not None:
                     pending.append(following)
-            name = node.name() if self._options.ops else ""
-            handles += node.register_prehook(partial(self._before, origin, name, source)), node.register_hook(after)
+            handles += node.register_prehook(partial(self._before, origin, source, False)), node.register_hook(after)
         # Accumulating into a parameter has no forward op: it belongs to whatever used the parameter.
         for node, users in parameters.items():
-            before = partial(self._before, common_frame(users), None, None)
+            before = partial(self._before, common_frame(users), None, True)
             handles += node.register_prehook(before), node.register_hook(after)
         outside = self._new_worker().mirror.of(None)
         self._stack.enter(StandIn(outside), self)
         self._stack.lend(outside)
 
-    def _before(self, origin: Frame | None, name: str | None, source: str | None, gradients: object) -> None:
-        """`name` is None for a parameter's node."""
+    def _before(self, origin: Frame | None, source: str | None, of_parameter: bool, gradients: object) -> None:
         worker = self._workers.get(get_ident()) or self._new_worker()
         mirror = worker.mirror
         if worker.gap is not None:
             last = worker.last_origin
             worker.gap.settle_under(mirror.shared(last if last is origin else common_frame((last, origin))))
         worker.gap, worker.last_origin = None, origin
-        frame = mirror.shared(origin) if name is None else mirror.of(origin)
-        # Autograd restores the thread's dispatch modes before each node, so stopping ours lasts for one node.
-        if name and torch_ops.is_mode_sensitive(name) and self._hooks.ops.stop():
-            frame = Frame(frame, (), {fields.OP: name})
+        frame = mirror.shared(origin) if of_parameter else mirror.of(origin)
         self._stack.lend(Frame(frame).hand_down(source=source) if source else frame)
+        if self._options.ops:
+            self._hooks.ops.listen(True)
 
     def _after(self, produced: Iterable[Any], gradients: object) -> None:
         if self._options.ops:
-            self._hooks.ops.stop()
+            self._hooks.ops.listen(False)
         # What runs next is this node's summing or the next node's tensor hooks: `_before` settles its scope.
         worker = self._workers[get_ident()]
         worker.gap = Frame(worker.mirror.shared(None))
@@ -155,6 +153,8 @@ class _Pass:
                 pending += (following for following, _ in node.next_functions)
 
     def unhook(self, result: object) -> None:
+        if self._options.ops:
+            self._hooks.ops.listen(self._caller_listened)
         for handle in self._handles:
             handle.remove()
         if self._caller in self._workers:

@@ -57,7 +57,7 @@ class LabelHooks:
         self.captures = captures
         stack = captures.stack
         self.forward_log = ForwardLog()
-        self.ops = torch_ops.OpLabels(stack, self.forward_log)
+        self.ops = torch_ops.OpLabels(stack)
         self.autograd = torch_backward.BackwardHooks(stack, self.forward_log, self.ops)
         self.backward = SharedPatches(self.autograd.install)
         self.streams = SharedPatches(partial(_install_stream_hooks, captures))
@@ -67,47 +67,51 @@ class LabelHooks:
         hidden_from_compiler = self.modules.paused, self.ranges.paused, self.ops.paused
         self.compiled = SharedPatches(partial(torch_compiled.install, stack, self.forward_log, hidden_from_compiler))
 
+    def label_thread(self, options: LabelOptions) -> contextlib.ExitStack:
+        """Turns what this thread does into frames, until the result is closed."""
+        stack = self.captures.stack
+        automatic = options.modules or options.ops
+        if automatic and torch_compiled.compiler_is_loaded() and not private.AROUND_COMPILED_CALL.get():
+            options, automatic = options._replace(modules=False, ops=False), False
+        with contextlib.ExitStack() as held:
+            if options.backward or options.ops:
+                held.callback(self.backward.hold())
+            if options.collectives and torch_collectives.in_use():
+                with warn_on_failure("Labelling collectives"):
+                    held.callback(self.collectives.hold())
+            if automatic and torch_compiled.compiler_is_loaded():
+                held.callback(self.compiled.hold())
+            namer, owner = torch_modules.Namer(), object()
+            held.callback(namer.forget)
+            stack.enter(self._base_frame(options, namer), owner)
+            held.callback(stack.leave, owner)
+            if options.modules:
+                held.callback(torch_ranges.close_leftovers, stack)
+                held.callback(self.modules.hold())
+                held.callback(self.ranges.hold())
+            if options.ops:
+                held.callback(self.ops.start())
+            return held.pop_all()
+
+    def _base_frame(self, options: LabelOptions, namer: torch_modules.Namer) -> Frame:
+        base = Frame(self.captures.stack.current()).hand_down(options=options, namer=namer)
+        inner = self.autograd.under_running_node(base) if options.backward else base
+        if options.modules and inner is base:
+            inner = namer.enter_running(base)
+        return inner
+
 
 class TorchCapture:
     """Create it just after the capture has begun, on the capturing thread."""
 
     def __init__(self, hooks: LabelHooks, options: LabelOptions, name: str | None) -> None:
-        stack = hooks.captures.stack
-        automatic = options.modules or options.ops
-        if automatic and torch_compiled.compiler_is_loaded() and not private.AROUND_COMPILED_CALL.get():
-            options, automatic = options._replace(modules=False, ops=False), False
         with contextlib.ExitStack() as held:
             current_stream = private.current_stream_getter()
             held.callback(hooks.streams.hold())
-            if options.backward or options.ops:
-                held.callback(hooks.backward.hold())
-            if options.collectives and torch_collectives.in_use():
-                with warn_on_failure("Labelling collectives"):
-                    held.callback(hooks.collectives.hold())
-            if automatic and torch_compiled.compiler_is_loaded():
-                held.callback(hooks.compiled.hold())
-            namer = torch_modules.Namer()
-            held.callback(namer.forget)
-            stack.enter(self._base_frame(hooks, options, namer), self)
-            held.callback(stack.leave, self)
-            if options.modules:
-                held.callback(torch_ranges.close_leftovers, stack)
-                held.callback(hooks.modules.hold())
-                held.callback(hooks.ranges.hold())
-            if options.ops:
-                hooks.ops.start()
-                held.callback(hooks.ops.stop)
+            held.enter_context(hooks.label_thread(options))
             self._watcher = Watcher(hooks.captures, current_stream(), name, current_stream, sees_forks=True)
             held.callback(self._watcher.abandon)
             self._held = held.pop_all()
-
-    @staticmethod
-    def _base_frame(hooks: LabelHooks, options: LabelOptions, namer: torch_modules.Namer) -> Frame:
-        base = Frame(hooks.captures.stack.current()).hand_down(options=options, namer=namer)
-        inner = hooks.autograd.under_running_node(base) if options.backward else base
-        if options.modules and inner is base:
-            inner = namer.enter_running(base)
-        return inner
 
     def on_close(self, callback: Callable[[], object]) -> None:
         self._held.callback(callback)

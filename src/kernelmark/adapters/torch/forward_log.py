@@ -8,11 +8,22 @@ from collections.abc import Callable
 
 from kernelmark.adapters.torch import private
 from kernelmark.capture.stack import Frame
+from kernelmark.model import fields
 
 Forward = tuple[Frame | None, str | None]
 """A frame and a source line."""
 
 UNKNOWN: Forward = None, None
+
+RUNNING_OP = object()
+"""Owns the frame of an op. The ops that it calls have none, so a thread has one at most."""
+
+
+def without_op(frame: Frame) -> Forward:
+    """Backward keeps the source line of a forward op, and nothing else of it."""
+    if frame.owner is RUNNING_OP:
+        return frame.parent, frame.fields.get(fields.SOURCE)
+    return frame, None
 
 
 class _ThreadLog:
@@ -21,8 +32,6 @@ class _ThreadLog:
         """From each of these sequence numbers on, nodes were made under the frame at the same index."""
         self.frames: list[Frame | None] = [None]
         self.claims: dict[int, Frame] = {}
-        self.sources: dict[int, str] = {}
-        self.number_at_last_op = -1
         self.next_number: Callable[[], int] = private.SEQUENCE_NUMBER.get() or int
 
     def find(self, number: int) -> Frame | None:
@@ -60,14 +69,6 @@ class ForwardLog:
             log.numbers.append(number)
             log.frames.append(frame)
 
-    def note_source(self, source: str) -> None:
-        """For the node that autograd has just made for the op now running, if it made one."""
-        log = self._own()
-        number = log.next_number()
-        if number != log.number_at_last_op:
-            log.number_at_last_op = number
-            log.sources[number - 1] = source
-
     def claim_newest(self, frame: Frame) -> None:
         """For a compiled function's node, which exists before we learn which modules are around it."""
         log = self._own()
@@ -78,8 +79,8 @@ class ForwardLog:
         number = private.sequence_number_of(node)
         log = self._own()
         if (frame := log.find(number)) is None:
-            others = [(other, found) for other in self._logs if (found := other.find(number)) is not None]
+            others = [found for other in self._logs if (found := other.find(number)) is not None]
             if len(others) != 1 or number < log.next_number():
                 return UNKNOWN
-            log, frame = others[0]
-        return frame, log.sources.get(number)
+            frame = others[0]
+        return without_op(frame)

@@ -4,132 +4,130 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import re
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from types import FrameType
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 
-from kernelmark.adapters.patches import Function
-from kernelmark.adapters.torch import private
-from kernelmark.adapters.torch.forward_log import ForwardLog
-from kernelmark.adapters.torch.op_costs import OpCosts
+from kernelmark.adapters.options import options_of
+from kernelmark.adapters.torch import record_function
+from kernelmark.adapters.torch.forward_log import RUNNING_OP
+from kernelmark.adapters.torch.op_costs import Operand, costs_of
 from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.capture.values import plain_text
 from kernelmark.model import fields
-from kernelmark.model.errors import warn_of_failure
+from kernelmark.model.errors import warn_on_failure
+from kernelmark.model.labels import Fields
+from kernelmark.model.text import scope_name
 
-_MODE_SENSITIVE_NODES = re.compile(
-    r"(Atan2|BinaryCrossEntropy\w*|Clamp|CtcLoss|Cum(max|min|prod)|Gather|Index(Select)?|Kthvalue|Linalg(?!VectorNorm)\w+"
-    r"|Masked(Fill|Select)|Max|Median|Min|Mode|Nanmedian|Ormqr|Prod|Sort|Take|Topk|Trace)Backward\d"
-)
-"""Under any dispatch mode these backward formulas launch other kernels, such as a copy for an in-place scatter.
-
-They run without ours, and their op is the autograd node's name."""
-
-is_mode_sensitive = functools.cache(_MODE_SENSITIVE_NODES.fullmatch)
-
-_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
-_costs: dict[int, OpCosts] = {}
-"""By the op's id, since an op hashes in Python. Each entry keeps its op alive."""
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
+_TORCH_FOLDER = os.path.dirname(torch.__file__)
+_GENERATED_FILE = re.compile(r"<eval_with_key>.*|.*/c[a-z0-9]{51}\.py")
 
 
-@functools.cache
-def _is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
+class OpCall(NamedTuple):
+    fields: Fields
+    function: str | None = None
+    """The Python function that made the call."""
 
-
-def _source_line() -> str | None:
-    frame: FrameType | None = sys._getframe(1).f_back
-    while frame is not None and not _is_users(frame.f_code.co_filename):
-        if frame.f_code.co_name == "run_hooked":
-            # Above the backward pass there is only the line that started it.
-            return None
-        frame = frame.f_back
-    return None if frame is None else plain_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-
-
-def _dispatch(
-    stack: ScopeStack,
-    forward_log: ForwardLog,
-    mode: object,
-    op: Any,
-    types: tuple[type, ...],
-    args: Any = (),
-    kwargs: Any = None,
-) -> object:
-    if not _PLAIN_TENSORS.issuperset(types):
-        # Let a subclass such as DTensor turn the call into ops on plain tensors, which come back here.
-        return NotImplemented
-    kwargs = kwargs or {}
-    costs = _costs.get(id(op)) or _costs.setdefault(id(op), OpCosts(op))
-    if not costs.launches or (parent := stack.current()) is None:
-        return op(*args, **kwargs)
-    frame = Frame(parent)
-    stack.enter(frame, frame)
-    try:
-        result = op(*args, **kwargs)
-    finally:
-        stack.leave(frame)
-    try:
-        frame.fields = costs.fields(args, kwargs, result)
-        if source := _source_line() or parent.inherited.get("source"):
-            frame.fields[fields.SOURCE] = source
-            forward_log.note_source(source)
-    except Exception as error:
-        warn_of_failure("Describing an op", error)
-    return result
+    def scope_under(self, parent: Frame) -> Frame:
+        """Work that is in no module, range or mark is named after its function."""
+        frame: Frame | None = parent
+        while frame is not None and not frame.names and fields.PHASE not in frame.fields:
+            frame = frame.parent
+        return Frame(parent, (self.function,)) if self.function and frame is None else parent
 
 
 class OpLabels:
-    """Our dispatch mode, on this thread's stack of modes."""
+    """A frame for each op, on the threads that listen."""
 
-    def __init__(self, stack: ScopeStack, forward_log: ForwardLog) -> None:
-        self._dispatch = functools.partial(_dispatch, stack, forward_log)
+    def __init__(self, stack: ScopeStack) -> None:
+        self._stack = stack
+        self._lock = threading.Lock()
+        self._is_loaded = False
+        self.callbacks: record_function.Callbacks | None = None
+        self._running = threading.local()
+        self.describe = functools.lru_cache(maxsize=4096)(self._describe)
 
-    @functools.cached_property
-    def _mode(self) -> tuple[object, Function, Function, Function] | None:
-        """The mode, and how to push, pop and see the top. None if this PyTorch lacks what it takes."""
-        found = [api.get() for api in (private.DISPATCH_MODE, private.PUSH_MODE, private.POP_MODE, private.TOP_MODE)]
-        private.FLOP_FORMULAS.get()
-        if not all(found):
-            return None
-        kind = type("OpLabels", (found[0],), {"supports_higher_order_operators": True})
-        dispatch = self._dispatch
-        # Set afterwards, or PyTorch wraps it in a guard that imports the compiler in the middle of the capture.
-        kind.__torch_dispatch__ = lambda *args, **kwargs: dispatch(*args, **kwargs)  # type: ignore[attr-defined]
-        return kind(), found[1], found[2], found[3]
+    def load(self) -> record_function.Callbacks | None:
+        with self._lock:
+            if not self._is_loaded:
+                self.callbacks, self._is_loaded = record_function.load(self._on_op), True
+        return self.callbacks
 
-    def start(self) -> None:
-        """For this thread, and for the backward passes that it starts."""
-        if self._mode:
-            ours, push, _, _ = self._mode
-            push(ours)
+    def start(self) -> Callable[[], None]:
+        """For this thread. Returns what stops it."""
+        held = contextlib.ExitStack()
+        if callbacks := self.load():
+            held.callback(callbacks.installed.hold())
+            held.callback(callbacks.listen, callbacks.listen(True))
+        return held.close
 
-    def stop(self) -> bool:
-        """Returns whether op labels were on."""
-        if self._mode is None:
-            return False
-        ours, push, pop, innermost = self._mode
-        above = []
-        while (top := innermost()) is not None and top is not ours:
-            above.append(pop())
-        if top is not None:
-            pop()
-        for other in reversed(above):
-            push(other)
-        return top is not None
+    def listen(self, listening: bool) -> bool:
+        """For this thread. Returns whether it was listening."""
+        return self.callbacks is not None and self.callbacks.listen(listening)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_on = self.stop()
+        was_listening = self.listen(False)
         try:
             yield
         finally:
-            if was_on:
-                self.start()
+            self.listen(was_listening)
+
+    def _on_op(self, description: str, has_ended: bool) -> None:
+        if has_ended:
+            self._stack.leave(RUNNING_OP)
+            if (found := vars(self._running).pop("fields", None)) is not None:
+                found |= self.describe(description).fields
+        elif (parent := self._stack.current()) is not None and (options := options_of(parent)).ops:
+            # Described now as well, since the op may end the capture.
+            call = self.describe(description)
+            found = self._running.fields = dict(call.fields)
+            if source := parent.inherited.get("source"):
+                found.setdefault(fields.SOURCE, source)
+            self._stack.enter(Frame(call.scope_under(parent) if options.modules else parent, (), found), RUNNING_OP)
+
+    def _describe(self, description: str) -> OpCall:
+        """From what the native callback wrote."""
+        assert self.callbacks is not None
+        with warn_on_failure("Describing an op"):
+            parsed = json.loads(description, object_hook=self._operand)
+            name, overload, arguments, (line, *frames), *results = parsed
+            found = costs_of(name, overload).fields(arguments, results[0] if results else [])
+            codes = [self.callbacks.codes[index] for index in frames]
+            # Above the backward pass there is only the line that started it.
+            in_backward = any(code.co_name == "_engine_run_backward" for code in codes)
+            if not line or in_backward or _GENERATED_FILE.fullmatch(codes[-1].co_filename):
+                return OpCall(found)
+            found[fields.SOURCE] = plain_text(f"{codes[-1].co_filename}:{line}")
+            return OpCall(found, _function_name(codes))
+        return OpCall({})
+
+    def _operand(self, tensor: dict[str, Any]) -> Operand:
+        assert self.callbacks is not None
+        if not tensor:
+            return Operand()
+        dtype = self.callbacks.dtype(tensor["dtype"])
+        return Operand.of(tensor["shape"], tensor["strides"], dtype, on_cpu=tensor["cpu"])
+
+
+def _function_name(codes: Sequence[CodeType]) -> str | None:
+    """The public function of PyTorch that the user's code called, such as `clip_grad_norm_`, or else the user's own."""
+    *library, users = codes
+    for code in reversed(library):
+        name, file = _qualified_name(code), code.co_filename
+        is_public = not name.startswith("_") and f"{os.sep}_" not in file.removeprefix(_TORCH_FOLDER)
+        if file.startswith(_TORCH_FOLDER) and name.isidentifier() and is_public:
+            return name
+    name = _qualified_name(users).rpartition("<locals>.")[2].removesuffix(".__call__")
+    return None if "<" in name else scope_name(plain_text(name))
+
+
+def _qualified_name(code: CodeType) -> str:
+    """Python 3.10 has only the last part."""
+    return str(getattr(code, "co_qualname", code.co_name))

@@ -19,6 +19,7 @@ from kernelmark.model.errors import warn_once
 BACKWARD = "backward kernels do not get their forward scope"
 COLLECTIVES = "collectives get no fields"
 COMPILED = "compiled kernels get no module"
+OPS = "kernels get no op"
 
 
 class Api(NamedTuple):
@@ -60,10 +61,11 @@ MODULE_CALL = Api("torch", "nn.Module._call_impl", "kernels get no module")
 NVTX_PUSH = Api("torch", "cuda.nvtx._nvtx.rangePushA", None)
 NVTX_POP = Api("torch", "cuda.nvtx._nvtx.rangePop", None)
 
-DISPATCH_MODE = Api("torch.utils._python_dispatch", "TorchDispatchMode", "kernels get no op")
-PUSH_MODE = Api("torch", "_C._push_on_torch_dispatch_stack", "kernels get no op")
-POP_MODE = Api("torch.utils._python_dispatch", "_pop_mode", "kernels get no op")
-TOP_MODE = Api("torch.utils._python_dispatch", "_get_current_dispatch_mode", "kernels get no op")
+KEY_SET = Api("torch", "_C.DispatchKeySet", OPS)
+PARSE_KEY = Api("torch", "_C._dispatch_key_parse", OPS)
+KEYS_OF_TENSOR = Api("torch", "_C._dispatch_keys", OPS)
+OPS_WITH_KERNEL = Api("torch", "_C._dispatch_get_registrations_for_dispatch_key", OPS)
+ALL_SCHEMAS = Api("torch", "_C._jit_get_all_schemas", OPS)
 FLOP_FORMULAS = Api("torch.utils.flop_counter", "flop_registry", "ops get no FLOPs")
 
 SEQUENCE_NUMBER = Api("torch", "_C._autograd._get_sequence_nr", BACKWARD)

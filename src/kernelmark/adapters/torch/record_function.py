@@ -1,0 +1,212 @@
+"""The native callbacks that see PyTorch's ops (native/torch_ops.cpp), and the check that they read this PyTorch right.
+
+A dispatch mode would be simpler, but it sends ops down other paths, which launch other kernels. A ctypes callback would
+swallow a KeyboardInterrupt, and is too slow for eager code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import struct
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int64, c_uint64, c_void_p, py_object
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kernelmark.adapters.patches import Patches, SharedPatches
+from kernelmark.adapters.torch import private
+from kernelmark.cuda import native
+from kernelmark.model.errors import KernelmarkError, warn_once
+
+Listener = Callable[[str, bool], None]
+"""Takes a call's description, and whether the call has ended."""
+
+ROW = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("thread", "system_thread", "start_ns", "end_ns"),
+            *("description", "first_number", "end_number", "forward_thread"),
+        )
+    ]
+)
+"""An op or a backward node in the log. `Row` in the C++ source says what the fields mean."""
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    str(Path(__file__).parents[2]) + os.sep,
+    contextlib.__file__,
+)
+_ALWAYS = (1 << 64) - 1
+_WRAPPER_KEYS = ("Python", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper", "Batched")
+_SNAPSHOT = struct.Struct("200x q 8x q 56x q q 8x q")
+"""In a RecordFunction: the sequence number, the count of inputs, both ends of the outputs, and the forward thread."""
+_TAGS = (1, 5, 10, 14), (1, 5, 9, 13)
+"""Of a tensor, an integer, a boolean and a list, with and without the tag that unsigned integers were given."""
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("sequence_number", "inputs", "outputs", "forward_thread")),
+        *((name, c_int64) for name in ("list_items", "tensor_keys")),
+        *((name, c_int64) for name in ("tensor_tag", "integer_tag", "boolean_tag", "list_tag")),
+        *((name, c_uint64) for name in ("dense_cpu", "dense_cuda", "wrappers")),
+    )
+
+
+class Log(NamedTuple):
+    rows: NDArray[np.void]
+    descriptions: list[str]
+    dropped: int
+
+
+def _function(library: ctypes.CDLL, name: str, returns: Any, *takes: Any) -> Any:
+    """One that keeps the GIL."""
+    return ctypes.PYFUNCTYPE(returns, *takes)((name, library))
+
+
+class Callbacks:
+    """One per process. Ops are seen only while `installed` is held."""
+
+    def __init__(self, listener: Listener) -> None:
+        """Create it on a new thread, where the trial ops meet none of the program's modes and profilers."""
+        self._library = library = native.load()
+        torch_library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_python.so"))
+        bind = _function(library, "km_ops_bind", c_char_p, c_void_p, c_void_p)
+        if missing := bind(torch_library._handle, ctypes.pythonapi._handle):
+            raise KernelmarkError(f"It does not export {missing.decode()}.")
+        self._dtype = _function(torch_library, "_ZN5torch11getTHPDtypeEN3c1010ScalarTypeE", c_void_p, c_int)
+        self.autograd_thread = _function(torch_library, "_ZN2at14RecordFunction15currentThreadIdEv", c_uint64)
+        """The calling thread's number, as `forward_thread` gives it."""
+        self.listen = _function(library, "km_ops_listen", c_bool, c_bool)
+        """Turns the listener on or off for the calling thread, and returns whether it was on."""
+        self.installed = SharedPatches(self._install)
+        self.codes: list[CodeType] = []
+        """What a description's source indexes."""
+        self._check_record_function()
+        self._skip_composite_ops()
+        self._configure(next(filter(self._reads_calls_right, _layouts()), None), listener)
+
+    def dtype(self, number: int) -> Any:
+        return ctypes.cast(self._dtype(number), py_object).value
+
+    def start_log(self, most_bytes: int) -> None:
+        _function(self._library, "km_ops_start_log", None, c_int64)(most_bytes)
+
+    def stop_log(self) -> Log:
+        rows, count, descriptions = c_void_p(), c_int64(), c_char_p()
+        stop = _function(self._library, "km_ops_stop_log", c_int64, *[c_void_p] * 3)
+        dropped = stop(byref(rows), byref(count), byref(descriptions))
+        copied = np.frombuffer(ctypes.string_at(rows, count.value * ROW.itemsize), ROW)
+        log = Log(copied, (descriptions.value or b"").decode().splitlines(), dropped)
+        _function(self._library, "km_ops_free_log", None)()
+        return log
+
+    def _install(self, patches: Patches) -> None:
+        _function(self._library, "km_ops_add_callbacks", None)()
+        patches.callback(_function(self._library, "km_ops_remove_callbacks", None))
+
+    def _configure(self, layout: _Layout | None, listener: Listener) -> None:
+        if layout is None:
+            raise KernelmarkError("It stores an op's arguments in a way that kernelmark does not know.")
+        self.codes.clear()
+        configure = _function(self._library, "km_ops_configure", None, POINTER(_Layout), *[py_object] * 3)
+        configure(layout, listener, self.codes, _LIBRARY_FOLDERS)
+
+    def _check_record_function(self) -> None:
+        """Before any pointer in one is followed."""
+        take = _function(self._library, "km_ops_snapshot", c_void_p, py_object, c_int)
+
+        def snapshot(run: Callable[[], object], *, of_node: bool) -> tuple[int, ...]:
+            return _SNAPSHOT.unpack(ctypes.string_at(take(run, of_node), _SNAPSHOT.size))
+
+        values = _trial_tensor(2, 3)
+        _, inputs, first_output, end_of_outputs, _ = snapshot(lambda: values.max(1), of_node=False)
+        node = values.clone().requires_grad_().sin().sin().grad_fn
+        number, *_, thread = snapshot(lambda: node(values), of_node=True)
+        expected = 3, 2 * 16, private.sequence_number_of(node), self.autograd_thread()
+        if (inputs, end_of_outputs - first_output, number, thread) != expected:
+            raise KernelmarkError("Its RecordFunction has a layout that kernelmark does not know.")
+
+    def _reads_calls_right(self, layout: _Layout) -> bool:
+        seen: list[str] = []
+        self._configure(layout, lambda description, _: seen.append(description))
+        values, release = _trial_tensor(2, 3), self.installed.hold()
+        self.listen(True)
+        try:
+            values.sum((1,), keepdim=True)
+        finally:
+            self.listen(False)
+            release()
+        name, _, (tensor, *others), _, outputs = json.loads(seen[-1])
+        found = name, tensor["shape"], tensor["strides"], others, outputs[0]["shape"]
+        return found == ("aten::sum", [2, 3], [3, 1], [[1], True, None], [2, 1]) and (
+            self.dtype(tensor["dtype"]) is values.dtype
+        )
+
+    def _skip_composite_ops(self) -> None:
+        skip = _function(self._library, "km_ops_skip", None, c_char_p, c_char_p, c_uint64)
+        for op, under_keys in _skipped_ops():
+            name, _, overload = op.partition(".")
+            skip(name.encode(), overload.encode(), under_keys)
+
+
+def _trial_tensor(*shape: int) -> Any:
+    return torch.ones(shape, dtype=torch.float64, device="cpu")
+
+
+def _keys(name: str) -> int:
+    return int(private.KEY_SET.get()(private.PARSE_KEY.get()(name)).raw_repr())
+
+
+def _layouts() -> Iterator[_Layout]:
+    tensor = _trial_tensor(1)
+    words = struct.unpack("24Q", ctypes.string_at(tensor._cdata, 24 * 8))
+    # A list's items and a tensor's storage both come straight after the reference counts.
+    list_items = 8 * words.index(tensor.untyped_storage()._cdata)
+    tensor_keys = 8 * words.index(private.KEYS_OF_TENSOR.get()(tensor).raw_repr())
+    wrappers = sum(map(_keys, _WRAPPER_KEYS))
+    for tags in _TAGS:
+        yield _Layout(200, 208, 280, 304, list_items, tensor_keys, *tags, _keys("CPU"), _keys("CUDA"), wrappers)
+
+
+def _skipped_ops() -> Iterator[tuple[str, int]]:
+    """Ops that launch nothing of their own, and the dispatch keys under which that is so."""
+    ops_with = private.OPS_WITH_KERNEL.get()
+    for key in "AutocastCPU", "AutocastCUDA":
+        keys = _keys(key)
+        yield from ((op, keys) for op in ops_with(key))
+    # An extension's op with one kernel for every key counts as composite too, yet it may launch.
+    composite = set(ops_with("CompositeImplicitAutograd")).difference(ops_with("CPU"), ops_with("CUDA"))
+    yield from ((op, _ALWAYS) for op in composite if op.startswith("aten::"))
+    for schema in private.ALL_SCHEMAS.get()():
+        if schema.name.startswith("aten::") and _only_makes_a_tensor(schema):
+            yield f"{schema.name}.{schema.overload_name}", _ALWAYS
+
+
+def _only_makes_a_tensor(schema: Any) -> bool:
+    if schema.name.startswith(("aten::empty", "aten::new_empty", "aten::_unsafe_view")):
+        return True
+    return not schema.is_mutable and any(result.alias_info is not None for result in schema.returns)
+
+
+def load(listener: Listener) -> Callbacks | None:
+    """None, after a warning, where ops cannot be seen."""
+    apis = private.KEY_SET, private.PARSE_KEY, private.KEYS_OF_TENSOR, private.OPS_WITH_KERNEL, private.ALL_SCHEMAS
+    if not all(api.get() for api in apis):
+        return None
+    try:
+        with ThreadPoolExecutor(1) as new_thread:
+            return new_thread.submit(Callbacks, listener).result()
+    except Exception as error:
+        warn_once(f"the ops of PyTorch {torch.__version__} cannot be seen, so {private.OPS}. {error}")
+        return None
