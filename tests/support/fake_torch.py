@@ -18,7 +18,7 @@ _LAUNCHING = (
 
 
 def install(monkeypatch, fake):
-    cuda, local, functions, kernels = Cuda(), threading.local(), {}, []
+    cuda, local, functions, kernels, eager = Cuda(), threading.local(), {}, [], []
 
     class Stream:
         def __init__(self):
@@ -62,7 +62,7 @@ def install(monkeypatch, fake):
         later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
         def run(keys, *args, **kwargs):
-            if is_capturing():
+            if is_capturing() or eager:
                 launch(f"{packet}_kernel")
             if overload == "Tensor" and not isinstance(args[1], torch.Tensor):
                 args = args[0], torch.scalar_tensor(args[1], dtype=args[0].dtype)
@@ -70,19 +70,35 @@ def install(monkeypatch, fake):
 
         return torch.compiler.disable(run)
 
+    def add_kernels():
+        kernels.append(None if kernels else torch.library.Library("aten", "IMPL"))
+        for name in _LAUNCHING if len(kernels) == 1 else ():
+            kernels[0].impl(name, launching(name), "BackendSelect", with_keyset=True)
+
+    def remove_kernels():
+        if library := kernels.pop():
+            library._destroy()
+
+    @contextlib.contextmanager
+    def launching_eagerly():
+        add_kernels()
+        eager.append(True)
+        try:
+            yield
+        finally:
+            eager.pop()
+            remove_kernels()
+
     class CUDAGraph:
         def __init__(self, keep_graph=False):
             self._keep, self._graph, self._executable = keep_graph, None, None
 
         def capture_begin(self, pool=None, capture_error_mode="global"):
             cuda.begin(current_stream().cuda_stream)
-            kernels.append(None if kernels else torch.library.Library("aten", "IMPL"))
-            for name in _LAUNCHING if len(kernels) == 1 else ():
-                kernels[0].impl(name, launching(name), "BackendSelect", with_keyset=True)
+            add_kernels()
 
         def capture_end(self):
-            if library := kernels.pop():
-                library._destroy()
+            remove_kernels()
             self._graph = cuda.end(current_stream().cuda_stream)
             if not self._keep:
                 self._executable = cuda.instantiate(self._graph)
@@ -131,6 +147,7 @@ def install(monkeypatch, fake):
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "launching_eagerly", launching_eagerly, raising=False)
     monkeypatch.setattr(torch.cuda, "launch_fake_kernel", launch, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_setStream", lambda stream: setattr(local, "stream", stream), raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current_stream().cuda_stream, raising=False)

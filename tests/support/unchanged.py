@@ -26,7 +26,10 @@ from kernelmark.runtime.session import session
 from tests.support.live import events_of
 
 EVERYTHING = LabelOptions(modules=True, ops=True)
-WATCHERS = {"capture": lambda: session.torch.labels.label_thread(EVERYTHING)}
+WATCHERS = {
+    "capture": lambda: session.torch.labels.label_thread(EVERYTHING),
+    "eager": lambda: session.torch.label_eager(EVERYTHING),
+}
 MODES = {
     "grad": lambda device: torch.enable_grad(),
     "no_grad": lambda device: torch.no_grad(),

@@ -12,6 +12,8 @@ class LabelOptions(NamedTuple):
     ops: bool = False
     collectives: bool = True
     backward: bool = True
+    eager: bool = False
+    """These are in force outside captures, while a profile records."""
 
 
 _NONE = LabelOptions(collectives=False, backward=False)

@@ -117,6 +117,24 @@ class SourceFile:
     path: str | os.PathLike[str]
 
 
+class HostThread(NamedTuple):
+    """Autograd's threads have no `threading.Thread`."""
+
+    ident: int
+    native_id: int
+
+
+class HostRange(NamedTuple):
+    """A row for `Ranges`, as this process logs it. The times are on the clock of `time.time_ns`."""
+
+    start_ns: int
+    end_ns: int
+    thread: HostThread
+    kind: RangeKind
+    name: str
+    fields: Fields
+
+
 @dataclass
 class Trace:
     name: str

@@ -14,6 +14,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.trace import HostThread
 from kernelmark.record import layouts, locate
 from kernelmark.record.buffers import UnsupportedError
 
@@ -94,7 +95,7 @@ class Cupti:
             return valid_bytes
         return (record.value or 0) - buffer
 
-    def thread_id(self, thread: threading.Thread) -> int:
+    def thread_id(self, thread: threading.Thread | HostThread) -> int:
         """As this CUPTI writes it into call records."""
         uses_system_ids = c_int()
         self.library.cuptiGetThreadIdType(byref(uses_system_ids))

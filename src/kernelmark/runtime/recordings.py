@@ -7,17 +7,23 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from kernelmark.adapters import host
+from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.profilers import SeenLaunch
-from kernelmark.model.errors import KernelmarkError, warn_once
+from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
+from kernelmark.model.kinds import STEP_PREFIX
 from kernelmark.model.labelled import Labelled
+from kernelmark.record.host_ranges import add_ranges
 from kernelmark.record.other_profilers import BusyError, refuse_if_busy
 from kernelmark.record.recorder import Recorder
 from kernelmark.runtime import torch_traces
 from kernelmark.runtime.joining import join
 from kernelmark.runtime.session import Session
+
+if TYPE_CHECKING:
+    from kernelmark.adapters.torch.eager import EagerLabels
 
 RECORDERS = ("cupti", "torch")
 
@@ -42,12 +48,23 @@ class CuptiRecording:
         self._max_events = max_events
         self._distributed = host.distributed_info()
         self._held = contextlib.ExitStack()
-        session.profilers.range_recorders.append(self._recorder.add_range)
-        self._held.callback(session.profilers.range_recorders.remove, self._recorder.add_range)
+        self._eager: EagerLabels | None = None
+        session.profilers.range_recorders.append(self._add_range)
+        self._held.callback(session.profilers.range_recorders.remove, self._add_range)
+        self._held.callback(when_imported("torch", self._label_eager))
         if "torch" in sys.modules:
             from kernelmark.adapters.torch import profiler as torch_profiler
 
             self._held.enter_context(torch_profiler.before_any_start(on_torch_profiler))
+
+    def _label_eager(self) -> None:
+        if (options := self._session.options()) and (options.modules or options.ops):
+            self._eager = self._held.enter_context(self._session.torch.label_eager(options))
+
+    def _add_range(self, name: str, start_ns: int, end_ns: int) -> None:
+        # Eager labels have the marks already.
+        if self._eager is None or name.startswith(STEP_PREFIX):
+            self._recorder.add_range(name, start_ns, end_ns)
 
     def can_stop_here(self) -> bool:
         return True
@@ -64,6 +81,10 @@ class CuptiRecording:
             trace = self._recorder.finish()
         finally:
             self._session.recording = None
+        if self._eager is not None:
+            with warn_on_failure("Labelling eager work"):
+                add_ranges(trace, self._eager.ranges(trace), self._recorder.cupti.thread_id)
+                trace.warnings += self._eager.warnings
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
         return join(captures.registry, trace, self._launches, same_clock=True)

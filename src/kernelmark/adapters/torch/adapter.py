@@ -11,6 +11,7 @@ from kernelmark.adapters.patches import SharedPatches
 from kernelmark.adapters.profilers import Profilers
 from kernelmark.adapters.torch import inductor_codegen
 from kernelmark.adapters.torch.capture import LabelHooks, TorchCapture
+from kernelmark.adapters.torch.eager import EagerLabels
 from kernelmark.adapters.torch.graphs import GraphHooks
 from kernelmark.capture.watcher import Captures
 
@@ -32,6 +33,10 @@ class TorchAdapter:
             if options.modules or options.ops:
                 held.callback(self._codegen.hold())
             return held.pop_all()
+
+    def label_eager(self, options: LabelOptions) -> EagerLabels:
+        """On all threads, until the result is stopped."""
+        return EagerLabels(self.labels, options)
 
     def forget_labels(self) -> None:
         self.graphs.forget_labels()

@@ -9,11 +9,12 @@ from threading import get_ident
 from typing import Any
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import ops as torch_ops
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward, ForwardLog
-from kernelmark.capture.stack import Frame, ScopeStack, StandIn, common_frame, mover
+from kernelmark.adapters.torch.scopes import Scopes
+from kernelmark.capture.stack import Frame, StandIn, common_frame, mover
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_on_failure
 
@@ -35,7 +36,7 @@ class Mirror:
             merged.pop(key, None)
         lane = next((frame.lane for frame in reversed(lineage) if frame.lane is not None), None)
         self._root = Frame(None, (), merged | _PHASE, lane)
-        self._unscoped = Frame(around, (), _PHASE)
+        self._unscoped = Frame(around, (), _PHASE).hand_down(backward_of=(None, around))
         self._root.thread = self._unscoped.thread = thread
         self._move = mover(self._root)
         self._handed = {key: around.inherited.get(key) for key in _FROM_BACKWARD_CALL}
@@ -138,7 +139,7 @@ class _Pass:
         ident = get_ident()
         # The caller waits while one thread works for it. A second device's thread runs beside that one.
         beside = ident != self._caller and any(other != self._caller for other in self._workers)
-        kind = Mirror if self._options.backward else _NoMirror
+        kind = Mirror if self._options.backward else NoMirror
         return self._workers.setdefault(ident, _Worker(kind(self._around, ident if beside else self._around.thread)))
 
     def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
@@ -173,7 +174,7 @@ class _Pass:
             nodes.clear()
 
 
-class _NoMirror(Mirror):
+class NoMirror(Mirror):
     """With `backward=False`, everything lies in the scope around the call."""
 
     def of(self, forward: Frame | None) -> Frame:
@@ -181,10 +182,12 @@ class _NoMirror(Mirror):
 
 
 class BackwardHooks:
-    def __init__(self, stack: ScopeStack, forward_log: ForwardLog, ops: torch_ops.OpLabels) -> None:
-        self.stack = stack
+    def __init__(self, scopes: Scopes, forward_log: ForwardLog, ops: torch_ops.OpLabels) -> None:
+        self._scopes = scopes
+        self.stack = scopes.stack
         self.forward_log = forward_log
         self.ops = ops
+        self.checkpoints = SharedPatches(self._install_checkpoint_hook)
         self.tagged_any = False
         """Asking a node for its metadata allocates some, so until one has a tag we do not."""
 
@@ -194,10 +197,19 @@ class BackwardHooks:
         node = running_node and running_node()
         return base if node is None else Frame(Mirror(base, base.thread).of(self.forward_log.find(node)[0]))
 
+    def current(self) -> Frame | None:
+        """In eager code nothing hooks the nodes, so this asks whether one is running."""
+        frame = self._scopes.current()
+        options = options_of(frame)
+        if frame is not None and options.eager and options.backward and "backward_of" not in frame.inherited:
+            return self.under_running_node(frame)
+        return frame
+
     def _hooked(self, run: Function) -> Function:
         def run_hooked(outputs: Any, *args: Any, **kwargs: Any) -> object:
             around = self.stack.current()
-            if around is None or not (options_of(around).backward or options_of(around).ops):
+            options = options_of(around)
+            if around is None or options.eager or not (options.backward or options.ops):
                 return run(outputs, *args, **kwargs)
             one_pass, result = _Pass(self, around, creates_graph=bool(args[2:3] and args[2])), None
             try:
@@ -215,10 +227,10 @@ class BackwardHooks:
         """Checkpointing recomputes a whole region inside one node's backward, but its scopes belong where they were."""
 
         def initialise_anchored(checkpoint: object, recompute: Function, *args: object, **kwargs: object) -> None:
-            forward = self.stack.current()
+            forward = self._scopes.current()
 
             def recompute_in_place(*inputs: object, **named: object) -> object:
-                now = self.stack.current()
+                now = self.current()
                 if now is None or "backward_of" not in now.inherited:
                     return recompute(*inputs, **named)
                 frame = Mirror(now.inherited["backward_of"][1], now.thread).of(forward)
@@ -233,7 +245,10 @@ class BackwardHooks:
 
         return private.untraced(initialise_anchored)
 
+    def _install_checkpoint_hook(self, patches: Patches) -> None:
+        private.CHECKPOINT.wrap(patches, self._anchoring)
+
     def install(self, patches: Patches) -> None:
         patches.callback(self.stack.listen(self.forward_log.note))
         private.RUN_BACKWARD.wrap(patches, self._hooked)
-        private.CHECKPOINT.wrap(patches, self._anchoring)
+        patches.callback(self.checkpoints.hold())

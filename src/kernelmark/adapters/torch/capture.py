@@ -18,6 +18,7 @@ from kernelmark.adapters.torch import ops as torch_ops
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch import ranges as torch_ranges
 from kernelmark.adapters.torch.forward_log import ForwardLog
+from kernelmark.adapters.torch.scopes import Scopes
 from kernelmark.capture.registry import Draft
 from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.capture.watcher import Captures, Watcher
@@ -56,16 +57,17 @@ class LabelHooks:
     def __init__(self, captures: Captures) -> None:
         self.captures = captures
         stack = captures.stack
+        self.scopes = scopes = Scopes(stack)
         self.forward_log = ForwardLog()
         self.ops = torch_ops.OpLabels(stack)
-        self.autograd = torch_backward.BackwardHooks(stack, self.forward_log, self.ops)
+        self.autograd = torch_backward.BackwardHooks(scopes, self.forward_log, self.ops)
         self.backward = SharedPatches(self.autograd.install)
         self.streams = SharedPatches(partial(_install_stream_hooks, captures))
         self.collectives = SharedPatches(partial(torch_collectives.install, captures))
-        self.modules = SharedPatches(partial(torch_modules.install, stack))
-        self.ranges = SharedPatches(partial(torch_ranges.install, stack))
+        self.modules = SharedPatches(partial(torch_modules.install, scopes))
+        self.ranges = torch_ranges.RangeHooks(scopes).patches
         hidden_from_compiler = self.modules.paused, self.ranges.paused, self.ops.paused
-        self.compiled = SharedPatches(partial(torch_compiled.install, stack, self.forward_log, hidden_from_compiler))
+        self.compiled = torch_compiled.CompiledHooks(scopes, self.autograd, hidden_from_compiler)
 
     def label_thread(self, options: LabelOptions) -> contextlib.ExitStack:
         """Turns what this thread does into frames, until the result is closed."""
@@ -80,13 +82,13 @@ class LabelHooks:
                 with warn_on_failure("Labelling collectives"):
                     held.callback(self.collectives.hold())
             if automatic and torch_compiled.compiler_is_loaded():
-                held.callback(self.compiled.hold())
+                held.callback(self.compiled.patches.hold())
             namer, owner = torch_modules.Namer(), object()
             held.callback(namer.forget)
             stack.enter(self._base_frame(options, namer), owner)
             held.callback(stack.leave, owner)
             if options.modules:
-                held.callback(torch_ranges.close_leftovers, stack)
+                held.callback(torch_ranges.close_leftovers, stack, owner)
                 held.callback(self.modules.hold())
                 held.callback(self.ranges.hold())
             if options.ops:

@@ -7,20 +7,26 @@ import functools
 import json
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 
 from kernelmark.adapters.options import options_of
-from kernelmark.adapters.patches import Function, Patches
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import modules as torch_modules
 from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.backward import BackwardHooks
 from kernelmark.adapters.torch.forward_log import ForwardLog
 from kernelmark.adapters.torch.inductor_codegen import ModuleChain
 from kernelmark.adapters.torch.modules import Namer, Place, place_of
+from kernelmark.adapters.torch.scopes import Scopes
 from kernelmark.capture.stack import Frame, ScopeStack, common_frame
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_on_failure, warn_once
 from kernelmark.model.labels import Fields
+
+_WRAPPERS = "compile_wrapper", "_fn"
+_SET_ON_THE_WAY_IN = "prior_skip_guard_eval_unsafe"
 
 
 class _Call:
@@ -109,51 +115,69 @@ def _parse(expression: str) -> tuple[str, tuple[str, ...]]:
     return variable, tuple(word for word in path if word not in ("_modules", "_orig_mod"))
 
 
-def install(
-    stack: ScopeStack,
-    forward_log: ForwardLog,
-    paused_hooks: Iterable[Callable[[], contextlib.AbstractContextManager[None]]],
-    patches: Patches,
-) -> None:
-    open_calls: dict[FrameType, tuple[contextlib.ExitStack, int]] = {}
-    calls_with_provenance = 0
+class CompiledHooks:
+    def __init__(
+        self,
+        scopes: Scopes,
+        autograd: BackwardHooks,
+        paused_hooks: Iterable[Callable[[], contextlib.AbstractContextManager[None]]],
+    ) -> None:
+        self._stack = scopes.stack
+        self._autograd = autograd
+        self._paused_hooks = paused_hooks
+        self._open_calls: dict[FrameType, tuple[contextlib.ExitStack, int]] = {}
+        self._calls_with_provenance = 0
+        self.patches = SharedPatches(self._install)
 
-    def begin_call(makes_node: bool) -> _Call | None:
-        nonlocal calls_with_provenance
-        if (parent := stack.current()) is not None and (options_of(parent).modules or options_of(parent).ops):
-            calls_with_provenance += 1
+    def pause_for_calls_under_way(self) -> None:
+        """A profile can begin inside a compiled call, at a replay, and go on after it."""
+        for innermost in sys._current_frames().values():
+            for frame, _ in traceback.walk_stack(innermost):
+                is_wrapper = frame.f_code.co_name in _WRAPPERS and frame not in self._open_calls
+                if is_wrapper and _SET_ON_THE_WAY_IN in frame.f_locals:
+                    self._pause(frame)
+
+    def _pause(self, wrapper: FrameType) -> None:
+        pauses = contextlib.ExitStack()
+        for pause in self._paused_hooks:
+            pauses.enter_context(pause())
+        self._open_calls[wrapper] = pauses, self._calls_with_provenance
+
+    def _begin_call(self, makes_node: bool) -> _Call | None:
+        if (parent := self._autograd.current()) is not None and (options_of(parent).modules or options_of(parent).ops):
+            self._calls_with_provenance += 1
             with warn_on_failure("Labelling a compiled function"):
-                return _Call(stack, forward_log, parent, makes_node)
+                return _Call(self._stack, self._autograd.forward_log, parent, makes_node)
         return None
 
-    # Generated code looks this name up at each call, and does nothing while it is absent.
-    globals()["begin_call"] = begin_call
-    patches.callback(globals().pop, "begin_call")
+    def _pausing(self, set_flag: Function) -> Function:
+        """The compiler's wrapper calls this function on its way in and on its way out, both times with tracing off."""
 
-    # The compiler's wrapper calls this function on its way in and on its way out, both times with tracing off.
-    def pausing(set_flag: Function) -> Function:
         def set_flag_and_pause(value: object) -> object:
             wrapper = sys._getframe(1)
-            if wrapper in open_calls:
-                pauses, calls_before = open_calls.pop(wrapper)
+            if wrapper in self._open_calls:
+                pauses, calls_before = self._open_calls.pop(wrapper)
                 pauses.close()
-                if calls_before == calls_with_provenance and options_of(stack.current()).modules:
+                options = options_of(self._stack.current())
+                if calls_before == self._calls_with_provenance and options.modules and not options.eager:
                     _warn_without_provenance()
-            elif wrapper.f_code.co_name in ("compile_wrapper", "_fn"):
-                pauses = contextlib.ExitStack()
-                for pause in paused_hooks:
-                    pauses.enter_context(pause())
-                open_calls[wrapper] = pauses, calls_with_provenance
+            elif wrapper.f_code.co_name in _WRAPPERS:
+                self._pause(wrapper)
             return set_flag(value)
 
         return set_flag_and_pause
 
-    @patches.callback
-    def end_pauses() -> None:
-        while open_calls:
-            open_calls.popitem()[1][0].close()
+    def _install(self, patches: Patches) -> None:
+        # Generated code looks this name up at each call, and does nothing while it is absent.
+        globals()["begin_call"] = self._begin_call
+        patches.callback(globals().pop, "begin_call")
 
-    private.AROUND_COMPILED_CALL.wrap(patches, pausing)
+        @patches.callback
+        def end_pauses() -> None:
+            while self._open_calls:
+                self._open_calls.popitem()[1][0].close()
+
+        private.AROUND_COMPILED_CALL.wrap(patches, self._pausing)
 
 
 def _warn_without_provenance() -> None:

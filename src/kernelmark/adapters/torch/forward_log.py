@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.scopes import is_in_capture
 from kernelmark.capture.stack import Frame
 from kernelmark.model import fields
 
@@ -41,7 +42,7 @@ class _ThreadLog:
         at = bisect_right(self.numbers, number)
         frame = self.frames[at - 1] if at < len(self.numbers) else None
         # Work outside a watched capture has no later boundary, so its frame would seem to last into the next capture.
-        return frame if frame is not None and "options" in frame.inherited else None
+        return frame if is_in_capture(frame) else None
 
 
 class ForwardLog:

@@ -1,7 +1,8 @@
-"""A scope for each `nn.Module` that runs during a capture."""
+"""A scope for each `nn.Module` that runs during a capture or a profile."""
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,9 +14,11 @@ import torch
 from kernelmark.adapters.options import options_of
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import private
-from kernelmark.capture.stack import Frame, ScopeStack
+from kernelmark.adapters.torch.scopes import Scopes
+from kernelmark.capture.stack import Frame
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_of_failure
+from kernelmark.model.labels import Fields
 from kernelmark.model.text import scope_name
 
 Module = Any
@@ -23,16 +26,23 @@ _COMPILED_WRAPPER, _COMPILED_ATTRIBUTE = "OptimizedModule", "_orig_mod"
 
 
 class _Tree:
-    """A root module, and the dotted names of everything in it."""
+    """A root module, and the dotted names of everything in it. It keeps none of them alive."""
 
     def __init__(self, root: Module) -> None:
-        self.root = root
-        self.title: str | None = None
-        self.names: dict[int, list[str]] = {}
+        self.root = weakref.ref(root)
+        self.title = ""
+        self._names: dict[int, tuple[weakref.ref[Module], list[str]]] = {}
         for dotted, module in root.named_modules(remove_duplicate=False):
             if _COMPILED_ATTRIBUTE in dotted:
                 dotted = ".".join(part for part in dotted.split(".") if part != _COMPILED_ATTRIBUTE)
-            self.names.setdefault(id(module), []).append(dotted)
+            self._names.setdefault(id(module), (weakref.ref(module), []))[1].append(dotted)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def names_of(self, module: Module) -> list[str]:
+        reference, names = self._names.get(id(module), (_nothing, []))
+        return names if reference() is module else []
 
 
 def _nothing() -> None:
@@ -66,57 +76,87 @@ def root_frame(parent: Frame, title: str, place: Place) -> Frame:
     return frame
 
 
-def member_frame(parent: Frame, outer: Place, place: Place) -> Frame:
-    """For a module of the same tree as `outer`. An index joins the name before it: `layers.3`."""
-    inside = place.dotted.startswith(f"{outer.dotted}.")
-    parts = (place.dotted[len(outer.dotted) + 1 :] if inside else place.dotted).split(".")
-    steps: list[str] = []
-    under: Frame | None = parent
-    if inside and parts[0].isdigit() and parent.names and parent.fields.get(fields.MODULE) == outer.dotted:
-        steps, under = list(parent.names), parent.parent
-    for part in parts:
-        if steps and part.isdigit():
-            steps[-1] += f".{part}"
+class _Member(NamedTuple):
+    """How a module's frame follows from that of an outer module of the same tree."""
+
+    outer: Place
+    place: Place
+    indexes: str
+    """Those that come first in its name under `outer`, as in ".3". They join the name before them: `layers.3`."""
+    steps: tuple[str, ...]
+    fields: Fields
+
+    @classmethod
+    def of(cls, outer: Place, place: Place) -> _Member:
+        inside = place.dotted.startswith(f"{outer.dotted}.")
+        steps = [""] if inside else []
+        for part in (place.dotted[len(outer.dotted) + 1 :] if inside else place.dotted).split("."):
+            if steps and part.isdigit():
+                steps[-1] += f".{part}"
+            else:
+                steps.append(scope_name(part))
+        indexes = steps.pop(0) if inside else ""
+        return cls(outer, place, indexes, tuple(steps), {fields.MODULE: place.dotted, fields.CLASS: place.class_name})
+
+    def frame(self, parent: Frame) -> Frame:
+        outer, place, indexes, steps, own = self
+        if not indexes:
+            frame = Frame(parent, steps, own)
+        elif parent.names and parent.fields.get(fields.MODULE) == outer.dotted:
+            frame = Frame(parent.parent, (*parent.names[:-1], parent.names[-1] + indexes, *steps), own)
         else:
-            steps.append(scope_name(part))
-    frame = Frame(under, tuple(steps), {fields.MODULE: place.dotted, fields.CLASS: place.class_name})
-    frame.inherited = {**parent.inherited, "module": place}
-    return frame
+            frame = Frame(parent, (indexes[1:], *steps), own)
+        frame.inherited = {**parent.inherited, "module": place}
+        return frame
+
+
+def member_frame(parent: Frame, outer: Place, place: Place) -> Frame:
+    """For a module of the same tree as `outer`."""
+    return _Member.of(outer, place).frame(parent)
 
 
 class Namer:
-    """Names modules by their place in the outermost model that holds them. One per capture."""
+    """Names modules by their place in the outermost model that holds them. One per capture or profile."""
 
     def __init__(self) -> None:
         self._trees: dict[int, _Tree] = {}
-        self._titles: dict[str, int] = {}
-        self._uncalled_roots: dict[tuple[Frame, int], Frame] = {}
+        self._roots: dict[_Tree, Place] = {}
+        self._uncalled_roots: dict[_Tree, Frame] = {}
+        self._members: dict[tuple[int, int], _Member] = {}
+        """By the ids of the outer place and of the module. Eager code makes the same calls in every step."""
 
     def forget(self) -> None:
-        """Let go of the models."""
-        self._trees.clear()
+        for known in self._trees, self._roots, self._uncalled_roots, self._members:
+            known.clear()
 
     def enter(self, parent: Frame, module: Module) -> Frame:
         """The frame for a call of `module`, or `parent` if it needs none."""
-        outer, class_name = place_of(parent), type(module).__name__
+        outer = parent.inherited.get("module")
+        if (member := self._members.get((id(outer), id(module)))) is not None and member.place.module() is module:
+            return member.frame(parent)
+        class_name = type(module).__name__
         if class_name == _COMPILED_WRAPPER or (outer is not None and outer.module() is module):
             return parent
         root = None if outer is None else outer.root()
         tree = None if root is None else self._tree(root)
-        if outer is None or tree is None or id(module) not in tree.names:
+        if outer is None or tree is None or not tree.names_of(module):
             tree = self._tree_of(module)
-            if outer is None or root is not tree.root:
-                if tree.root is module:
-                    return self._root(parent, tree)
-                key = parent, id(tree.root)
-                parent = self._uncalled_roots.get(key) or self._uncalled_roots.setdefault(key, self._root(parent, tree))
-                outer = parent.inherited["module"]
-        names = tree.names[id(module)]
+            if tree.root() is module:
+                return self._root(parent, tree)
+            if outer is None or root is not tree.root():
+                uncalled = self._uncalled_roots.get(tree)
+                if uncalled is None or uncalled.parent is not parent:
+                    uncalled = self._uncalled_roots[tree] = self._root(parent, tree)
+                parent, outer = uncalled, uncalled.inherited["module"]
+        names = tree.names_of(module)
         # A shared module has several names. The one under its caller is meant.
         dotted = names[0] if len(names) == 1 else next((n for n in names if n.startswith(f"{outer.dotted}.")), names[0])
         if not dotted:
             return self._root(parent, tree)
-        return member_frame(parent, outer, Place(dotted, class_name, outer.root, weakref.ref(module)))
+        member = self._members.get(key := (id(outer), id(module)))
+        if member is None or member.place.module() is not module:
+            member = self._members[key] = _Member.of(outer, Place(dotted, class_name, outer.root, weakref.ref(module)))
+        return member.frame(parent)
 
     def enter_running(self, parent: Frame) -> Frame:
         """Enter the modules whose calls are under way but had no hook: around the capture, or in compiled code."""
@@ -128,24 +168,31 @@ class Namer:
         return parent
 
     def _tree(self, root: Module) -> _Tree:
-        return self._trees.get(id(root)) or self._trees.setdefault(id(root), _Tree(root))
+        tree = self._trees.get(id(root))
+        if tree is None or tree.root() is not root:
+            tree = self._trees[id(root)] = _Tree(root)
+        return tree
 
     def _root(self, parent: Frame, tree: _Tree) -> Frame:
-        class_name = type(tree.root).__name__
-        if tree.title is None:
-            number = self._titles[class_name] = self._titles.get(class_name, 0) + 1
-            tree.title = class_name if number == 1 else f"{class_name}#{number}"
-        return root_frame(parent, tree.title, Place("", class_name, weakref.ref(tree.root), weakref.ref(tree.root)))
+        if tree not in self._roots:
+            # A module that is made for one call, as a loss often is, leaves its title to the next.
+            self._roots = {other: place for other, place in list(self._roots.items()) if place.module() is not None}
+            class_name, taken = type(tree.root()).__name__, {other.title for other in list(self._roots)}
+            titles = (class_name if number == 1 else f"{class_name}#{number}" for number in itertools.count(1))
+            tree.title = next(title for title in titles if title not in taken)
+            self._roots[tree] = Place("", class_name, tree.root, tree.root)
+        return root_frame(parent, tree.title, self._roots[tree])
 
     def _tree_of(self, module: Module) -> _Tree:
-        holders = [tree for tree in self._trees.values() if id(module) in tree.names]
-        if not holders:
+        if not self._holders(module):
             # The model itself may never be called: a program can run its `forward`, or its layers one by one.
             for candidate in (*_modules_in_reach(), module):
                 if type(candidate).__name__ != _COMPILED_WRAPPER:
                     self._tree(candidate)
-            holders = [tree for tree in self._trees.values() if id(module) in tree.names]
-        return max(holders, key=lambda tree: len(tree.names))
+        return max(self._holders(module), key=len)
+
+    def _holders(self, module: Module) -> list[_Tree]:
+        return [tree for tree in list(self._trees.values()) if tree.root() is not None and tree.names_of(module)]
 
 
 def _python_frames() -> Iterator[FrameType]:
@@ -158,9 +205,9 @@ def _python_frames() -> Iterator[FrameType]:
 def _self_of(frame: FrameType) -> Module | None:
     # Reading a frame's locals keeps them alive, so look only at the methods that run a module.
     code = frame.f_code
-    if code.co_name not in ("forward", "_call_impl", "_wrapped_call_impl") or code.co_varnames[:1] != ("self",):
+    if code.co_name not in ("forward", "_call_impl", "_wrapped_call_impl") or not code.co_argcount:
         return None
-    owner = frame.f_locals.get("self")
+    owner = frame.f_locals.get(code.co_varnames[0])
     return owner if issubclass(type(owner), torch.nn.Module) else None
 
 
@@ -171,10 +218,12 @@ def _modules_in_reach() -> Iterator[Module]:
     yield from (value for value in main_globals if issubclass(type(value), torch.nn.Module))
 
 
-def install(stack: ScopeStack, patches: Patches) -> None:
+def install(scopes: Scopes, patches: Patches) -> None:
+    current, enter, leave = scopes.current, scopes.stack.enter, scopes.stack.leave
+
     def scoped(call: Function) -> Function:
         def call_in_scope(module: Module, /, *args: object, **kwargs: object) -> object:
-            parent = frame = stack.current()
+            parent = frame = current()
             if parent is not None and options_of(parent).modules:
                 try:
                     frame = parent.inherited["namer"].enter(parent, module)
@@ -183,11 +232,11 @@ def install(stack: ScopeStack, patches: Patches) -> None:
             if frame is None or frame is parent:
                 return call(module, *args, **kwargs)
             entry = object()
-            stack.enter(frame, entry)
+            enter(frame, entry)
             try:
                 return call(module, *args, **kwargs)
             finally:
-                stack.leave(entry)
+                leave(entry)
 
         return call_in_scope
 

@@ -34,9 +34,9 @@ class OpCall(NamedTuple):
     function: str | None = None
     """The Python function that made the call."""
 
-    def scope_under(self, parent: Frame) -> Frame:
+    def scope_under(self, parent: Frame | None) -> Frame | None:
         """Work that is in no module, range or mark is named after its function."""
-        frame: Frame | None = parent
+        frame = parent
         while frame is not None and not frame.names and fields.PHASE not in frame.fields:
             frame = frame.parent
         return Frame(parent, (self.function,)) if self.function and frame is None else parent

@@ -69,6 +69,9 @@ class Log(NamedTuple):
     dropped: int
 
 
+EMPTY_LOG = Log(np.empty(0, ROW), [], 0)
+
+
 def _function(library: ctypes.CDLL, name: str, returns: Any, *takes: Any) -> Any:
     """One that keeps the GIL."""
     return ctypes.PYFUNCTYPE(returns, *takes)((name, library))

@@ -1,0 +1,269 @@
+"""From the logs of eager code to host ranges, which give kernels the labels that a capture would have given them."""
+
+from __future__ import annotations
+
+import enum
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelmark.adapters.options import LabelOptions
+from kernelmark.adapters.torch.backward import Mirror, NoMirror
+from kernelmark.adapters.torch.forward_log import RUNNING_OP, UNKNOWN, Forward
+from kernelmark.adapters.torch.ops import OpCall
+from kernelmark.adapters.torch.record_function import Log
+from kernelmark.capture.stack import NO_FIELDS, Frame, common_frame
+from kernelmark.model import fields
+from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.collector import collector_paused
+from kernelmark.model.kinds import RangeKind, annotation_kind
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import HostRange, HostThread
+
+
+class ScopeLog(NamedTuple):
+    thread: HostThread
+    autograd_thread: int | None
+    changes: list[Any]
+    """For each change of scope: the time, autograd's next sequence number, and the frame from then on.
+
+    Flat, because a tuple for each would set off garbage collections that the program does not have."""
+
+
+class BackwardCall(NamedTuple):
+    start_ns: int
+    end_ns: int
+    caller: int
+    around: Frame | None
+
+
+class Logs(NamedTuple):
+    scopes: list[ScopeLog]
+    ops: Log
+    backward_calls: list[BackwardCall]
+    end_ns: int
+
+
+class _Event(enum.IntEnum):
+    """In the order that they take at equal times."""
+
+    OP_END = 0
+    NODE_END = 1
+    PASS_END = 2
+    SCOPE = 3
+    PASS_START = 4
+    NODE_START = 5
+    OP_START = 6
+
+
+class _InBackward(NamedTuple):
+    """A backward node, or the work between two."""
+
+    frame: Frame
+    forward: Forward
+    mirror: Mirror
+    twins: dict[Frame | None, Frame]
+    """Where the scopes that are open on the thread belong meanwhile."""
+
+
+@dataclass
+class _Thread:
+    host: HostThread
+    scope: Frame | None = None
+    nodes: list[_InBackward] = field(default_factory=list)
+    gap: _InBackward | None = None
+    frames: list[tuple[int, Frame | None]] = field(default_factory=list)
+    """From each time on, the frame that its launches belong to."""
+    numbers: list[int] = field(default_factory=list)
+    origins: list[Frame | None] = field(default_factory=list)
+    """From each of `numbers` on, autograd nodes were made under the frame at the same index."""
+    made_by_ops: dict[int, Forward] = field(default_factory=dict)
+
+    @property
+    def in_backward(self) -> _InBackward | None:
+        return self.gap or (self.nodes[-1] if self.nodes else None)
+
+    def frame(self) -> Frame | None:
+        return self.scope if (backward := self.in_backward) is None else _placed(backward, self.scope)
+
+    def forward_of(self, number: int) -> Forward:
+        at = bisect_right(self.numbers, number)
+        return self.made_by_ops.get(number) or ((self.origins[at - 1], None) if at else UNKNOWN)
+
+
+def _placed(backward: _InBackward, scope: Frame | None) -> Frame:
+    """A scope that opens during backward lies in its node's frame."""
+    if scope is not None and scope not in backward.twins:
+        if "backward_of" in scope.inherited:
+            return scope
+        under, forward = _placed(backward, scope.parent), backward.forward[0]
+        if fields.MODULE in scope.fields and fields.MODULE not in _fields_around(scope.parent):
+            # A module that runs again, as under checkpointing, is named from its root.
+            while forward is not None and fields.MODULE in _fields_around(forward):
+                forward = forward.parent
+            under = backward.mirror.of(forward)
+        backward.twins[scope] = Frame(under, scope.names, scope.fields)
+    return backward.twins.get(scope, backward.frame)
+
+
+def _fields_around(frame: Frame | None) -> set[str]:
+    return set() if frame is None else {key for outer in frame.lineage() for key in outer.fields}
+
+
+class _Replay:
+    """Goes through the logs in order of time, and finds each thread's frame at each moment."""
+
+    def __init__(self, logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall]) -> None:
+        self._logs, self._options, self._describe = logs, options, describe
+        self.threads: dict[int, _Thread] = {log.thread.ident: _Thread(log.thread) for log in logs.scopes}
+        self._by_autograd_number = {log.autograd_thread: self.threads[log.thread.ident] for log in logs.scopes}
+        self._passes: dict[BackwardCall, Mirror] = {}
+        self._unknown_pass = self._mirror(None)
+        self.ops: list[HostRange] = []
+
+    def run(self, rows: list[tuple[int, ...]]) -> None:
+        events: list[tuple[int, _Event, Any, Any]] = []
+        for log in self._logs.scopes:
+            thread, changes = self.threads[log.thread.ident], log.changes
+            triples = zip(changes[::3], changes[1::3], changes[2::3], strict=False)
+            events += ((time_ns, _Event.SCOPE, thread, change) for time_ns, *change in triples)
+        for ident, native_id, start_ns, end_ns, description, *numbers in rows:
+            thread = self.threads.get(ident) or self.threads.setdefault(ident, _Thread(HostThread(ident, native_id)))
+            start, end = (_Event.NODE_START, _Event.NODE_END) if description < 0 else (_Event.OP_START, _Event.OP_END)
+            events += (start_ns, start, thread, (end_ns, description, *numbers)), (end_ns, end, thread, None)
+        for call in self._logs.backward_calls:
+            events += (call.start_ns, _Event.PASS_START, None, call), (call.end_ns, _Event.PASS_END, None, call)
+        events.sort(key=lambda event: event[:2])
+        for time_ns, kind, thread, details in events:
+            if time_ns > self._logs.end_ns:
+                break
+            self._apply(time_ns, kind, thread, details)
+
+    def _apply(self, time_ns: int, kind: _Event, thread: _Thread, details: Any) -> None:
+        if kind is _Event.PASS_START:
+            self._passes[details] = self._mirror(details.around)
+        elif kind is _Event.PASS_END:
+            self._end_pass(time_ns, self._passes.pop(details))
+        elif kind is _Event.OP_START:
+            thread.frames.append((time_ns, self._start_op(thread, time_ns, *details)))
+        else:
+            if kind is _Event.SCOPE:
+                number, thread.scope = details
+                thread.numbers.append(number)
+                thread.origins.append(thread.frame())
+            elif kind is _Event.NODE_START:
+                self._start_node(thread, *details)
+            elif kind is _Event.NODE_END:
+                self._end_node(thread)
+            thread.frames.append((time_ns, thread.frame()))
+
+    def _start_op(
+        self, thread: _Thread, start_ns: int, end_ns: int, description: int, first_node: int, end_node: int, _: int
+    ) -> Frame | None:
+        call, frame = self._describe(self._logs.ops.descriptions[description]), thread.frame()
+        if frame is not None and frame.owner is RUNNING_OP:
+            # The op is in a capture, which labels it.
+            return frame
+        if self._options.modules:
+            frame = call.scope_under(frame)
+        found = call.fields
+        if (backward := thread.in_backward) and (source := backward.forward[1]) and fields.SOURCE not in found:
+            found = found | {fields.SOURCE: source}
+        thread.made_by_ops |= dict.fromkeys(range(first_node, end_node), (frame, found.get(fields.SOURCE)))
+        if self._options.ops and found:
+            self.ops.append(HostRange(start_ns, end_ns, thread.host, RangeKind.OP, found[fields.OP], found))
+        return frame
+
+    def _mirror(self, around: Frame | None) -> Mirror:
+        return (Mirror if self._options.backward else NoMirror)(around or Frame(None), 0)
+
+    def _pass_of(self, thread: _Thread) -> Mirror:
+        """A node does not say which `backward()` call it runs for."""
+        calls = [call for call in self._passes if call.caller == thread.host.ident] or list(self._passes)
+        return self._passes[calls[-1]] if len({call.caller for call in calls}) == 1 else self._unknown_pass
+
+    def _start_node(self, thread: _Thread, _: int, __: int, number: int, ___: int, forward_thread: int) -> None:
+        mirror, gap = self._pass_of(thread), thread.gap
+        last = gap.forward[0] if gap is not None and gap.mirror is mirror else None
+        if number < 0:
+            # Autograd accumulates into a parameter straight after the last node that uses it.
+            forward: Forward = last, None
+        else:
+            maker = self._by_autograd_number.get(forward_thread)
+            forward = UNKNOWN if maker is None else maker.forward_of(number)
+        if gap is not None:
+            gap.frame.settle_under(gap.mirror.of(common_frame((last, forward[0]))))
+        thread.gap = None
+        thread.nodes.append(self._in_backward(thread, mirror.of(forward[0]), forward, mirror))
+
+    def _end_node(self, thread: _Thread) -> None:
+        node = thread.nodes.pop()
+        if node.mirror is not self._unknown_pass:
+            # What runs next is this node's summing or the next node's hooks: `_start_node` settles its scope.
+            gap = _InBackward(Frame(node.mirror.of(None)), (node.forward[0], None), node.mirror, {})
+            thread.gap = gap._replace(twins={scope: gap.frame for scope, to in node.twins.items() if to is node.frame})
+
+    def _end_pass(self, time_ns: int, mirror: Mirror) -> None:
+        for thread in self.threads.values():
+            if thread.gap is not None and thread.gap.mirror is mirror:
+                thread.gap = None
+                thread.frames.append((time_ns, thread.frame()))
+
+    @staticmethod
+    def _in_backward(thread: _Thread, frame: Frame, forward: Forward, mirror: Mirror) -> _InBackward:
+        open_already = [] if thread.scope is None else thread.scope.lineage()
+        return _InBackward(frame, forward, mirror, dict.fromkeys(open_already, frame))
+
+
+def _scope_ranges(thread: _Thread, end_ns: int) -> Iterator[HostRange]:
+    """In order of their starts, so that of two with the same times the outer one comes first."""
+    entries: list[list[Any]] = []
+    open_entries: dict[Frame | None, list[Any]] = {}
+    for time_ns, frame in (*thread.frames, (end_ns, None)):
+        entered = []
+        while frame is not None and frame not in open_entries:
+            entered.append(frame)
+            frame = frame.parent
+        while open_entries and next(reversed(open_entries)) is not frame:
+            open_entries.popitem()[1][1] = time_ns
+        for frame in reversed(entered):
+            entries.append(open_entries.setdefault(frame, [time_ns, end_ns, frame]))
+    for start_ns, left_ns, frame in entries:
+        if frame.names or frame.fields:
+            yield from (HostRange(start_ns, left_ns, thread.host, *part) for part in _parts(frame))
+
+
+def _parts(frame: Frame) -> Iterator[tuple[RangeKind, str, Fields]]:
+    """A range has one name, and a frame may have several or none."""
+    if fields.PHASE in frame.fields and not frame.names:
+        yield RangeKind.BACKWARD, fields.BACKWARD, NO_FIELDS
+        if around := {key: value for key, value in frame.fields.items() if key != fields.PHASE}:
+            yield RangeKind.ANNOTATION, "", around
+    elif fields.OP in frame.fields and not frame.names:
+        yield RangeKind.FUNCTION, str(frame.fields[fields.OP]), frame.fields
+    else:
+        for at, name in enumerate(names := frame.names or ("",), 1):
+            kind = RangeKind.MODULE if fields.CLASS in frame.fields and name else annotation_kind(name)
+            # The recording has a range of its own for the DataLoader, with or without automatic labels.
+            if kind != RangeKind.DATA_LOADER:
+                yield kind, name, frame.fields if at == len(names) else NO_FIELDS
+
+
+def _hold_any(starts_ns: Ints, ends_ns: Ints, times_ns: Ints) -> Bools:
+    return np.searchsorted(times_ns, starts_ns) < np.searchsorted(times_ns, ends_ns, "right")
+
+
+@collector_paused()
+def ranges(logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall], calls_ns: Ints) -> list[HostRange]:
+    rows = logs.ops.rows
+    is_node, made_nodes = rows["description"] < 0, rows["first_number"] < rows["end_number"]
+    replay = _Replay(logs, options, describe)
+    replay.run(rows[is_node | made_nodes | _hold_any(rows["start_ns"], rows["end_ns"], calls_ns)].tolist())
+    found = [each for thread in replay.threads.values() for each in _scope_ranges(thread, logs.end_ns)] + replay.ops
+    times = np.array([each[:2] for each in found], np.int64).reshape(-1, 2)
+    is_needed = _hold_any(times[:, 0], times[:, 1], calls_ns)
+    always = RangeKind.ANNOTATION, RangeKind.OPTIMIZER, RangeKind.STEP
+    return [each for each, needed in zip(found, is_needed.tolist(), strict=True) if needed or each.kind in always]

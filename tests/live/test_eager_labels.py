@@ -1,0 +1,199 @@
+"""Eager kernels get the labels that a capture of the same step gives."""
+
+import contextlib
+import gc
+import threading
+import weakref
+
+import pytest
+
+import kernelmark as km
+from tests.live.test_automatic_labels import FORWARD, backward_of, captured, model, runs, x  # noqa: F401
+from tests.support.live import events_of, named, replayed
+
+# ruff: noqa: F811
+
+AUTOMATIC = {"modules": True, "ops": True}
+
+
+@contextlib.contextmanager
+def profiled(torch, **options):
+    with getattr(torch.cuda, "launching_eagerly", contextlib.nullcontext)(), km.enable(**AUTOMATIC | options):
+        with km.profile() as profile:
+            yield profile
+        torch.cuda.synchronize()
+
+
+def eager(torch, step, **options):
+    step()
+    with profiled(torch, **options) as profile:
+        step()
+    return events_of(profile, eager=True)
+
+
+def told(events):
+    """A capture counts an op's amounts on its first kernel, and eager work on its range."""
+    amounts = "flops", "moved_bytes"
+    return [(e.label, {key: value for key, value in e.fields.items() if key not in amounts}) for e in events]
+
+
+def assert_same_as_graphed(torch, step, **options):
+    graphed = replayed(captured(torch, step, **AUTOMATIC | options))
+    events = eager(torch, step, **options)
+    assert len(events) == len(graphed) > 0
+    for ours, (label, fields) in zip(told(events), told(graphed), strict=True):
+        # A capture does not see the ops that sum gradients.
+        unseen = () if "op" in fields else ("op", "shapes", "dtypes")
+        assert (ours[0], {key: value for key, value in ours[1].items() if key not in unseen}) == (label, fields)
+    return events
+
+
+def test_modules_ops_shapes_source_and_amounts(torch, model, x):
+    events = assert_same_as_graphed(torch, lambda: model(x))
+    assert runs(events) == FORWARD
+    assert events[0].fields["flops"] == 2 * 16 * 64 * 32
+
+
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_training_step(torch, model, x, backward):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        with km.mark("step", number=1):
+            output = model(x)
+            output.backward(output.detach())
+        optimizer.step()
+
+    events = assert_same_as_graphed(torch, step, backward=backward)
+    assert events[-1].label == "Optimizer.step#SGD.step"
+    assert set(runs(events, "backward")) >= ({f"step/{path}" for path in FORWARD} if backward else set())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(torch, model, x, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def through(layer, x):
+        return checkpoint(lambda x: layer(x.cos()), x, use_reentrant=reentrant, preserve_rng_state=False)
+
+    model.through = through
+
+    def step():
+        with km.mark("forward"):
+            output = model(x)
+        output.backward(output.detach())
+
+    assert_same_as_graphed(torch, step)
+
+
+def test_double_backward_and_a_mark_inside_a_backward_function(torch, x):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return values.exp()
+
+        @staticmethod
+        def backward(context, gradient):
+            with km.mark("inner"):
+                gradient = gradient.sin()
+            return gradient.cos()
+
+    def step():
+        with km.mark("first"):
+            hidden = x.tanh()
+        with km.mark("custom"):
+            output = Custom.apply(hidden)
+        (gradient,) = torch.autograd.grad(output, x, output.detach(), create_graph=True)
+        backward_of(gradient, x)
+
+    assert "custom/inner" in runs(assert_same_as_graphed(torch, step), "backward")
+
+
+def test_work_outside_any_scope_is_named_after_its_function(torch, x):
+    class Sampler:
+        def __call__(self, values):
+            return values.exp()
+
+    def loss(values):
+        return values.sin()
+
+    def step():
+        Sampler()(x)
+        backward_of(loss(x), x)
+        torch.nn.functional.relu(x)
+        with km.mark("named"):
+            loss(x)
+
+    events = assert_same_as_graphed(torch, step)
+    sampler = "Sampler" if hasattr(step.__code__, "co_qualname") else "__call__"
+    assert (runs(events), runs(events, "backward")) == ([sampler, "loss", "relu", "named"], ["loss"])
+
+
+def test_a_kernel_launched_without_an_op_gets_its_module(torch, x):
+    if torch.test_device == "cuda":
+        pytest.skip("needs the fake driver")
+
+    class Fused(torch.nn.Module):
+        def forward(self, values):
+            values.sin()
+            torch.cuda.launch_fake_kernel("cos_kernel")
+
+    events = eager(torch, lambda: Fused()(x))
+    assert [(event.label, event.fields.get("op")) for event in events] == [
+        ("Fused", "aten.sin.default"),
+        ("Fused", None),
+    ]
+
+
+def test_each_thread_has_its_own_scopes(torch, x):
+    def other():
+        with torch.profiler.record_function("other"):
+            x.cos()
+
+    def step():
+        with torch.profiler.record_function("main"):
+            (thread := threading.Thread(target=other)).start()
+            thread.join()
+            x.sin()
+
+    assert named(eager(torch, step)) == [("cos", "other"), ("sin", "main")]
+
+
+def test_a_range_that_outlasts_the_profile_still_closes(torch, x):
+    outlasting = torch.profiler.record_function("outlasting")
+    before = dict(vars(torch.profiler.record_function))
+    with profiled(torch) as profile:
+        outlasting.__enter__()
+        x.sin()
+    outlasting.__exit__(None, None, None)
+    assert named(events_of(profile, eager=True)) == [("sin", "outlasting")]
+    assert dict(vars(torch.profiler.record_function)) == before
+
+
+def test_a_module_made_for_one_call_keeps_its_name_and_is_freed(torch, x):
+    with profiled(torch) as profile:
+        for _ in range(3):
+            reference = weakref.ref(layer := torch.nn.Tanh())
+            layer(x)
+            del layer
+            gc.collect()
+            assert reference() is None
+    assert [event.label for event in events_of(profile, eager=True)] == ["Tanh"] * 3
+
+
+def test_without_automatic_labels_only_marks_count(torch, model, x):
+    events = eager(torch, km.mark("mine")(lambda: model(x)), modules=False, ops=False)
+    assert {(event.label, len(event.fields)) for event in events} == {("mine", 0)}
+
+
+@pytest.mark.parametrize("limit", ["MOST_SCOPE_CHANGES", "MOST_OP_BYTES"])
+def test_a_full_log_labels_no_later_kernel_and_says_so(torch, model, x, monkeypatch, limit):
+    whole = eager(torch, lambda: model(x))
+    monkeypatch.setattr(f"kernelmark.adapters.torch.eager.{limit}", 4)
+    with profiled(torch) as profile:
+        model(x)
+    events = events_of(profile, eager=True)
+    assert told(events)[0] == told(whole)[0]
+    assert all(cut in (full, ("", {})) for cut, full in zip(told(events), told(whole), strict=True))
+    assert events[-1].label == ""
+    assert "too long for automatic labels" in " ".join(profile.warnings)
