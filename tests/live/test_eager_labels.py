@@ -60,7 +60,7 @@ def test_a_training_step(torch, model, x, backward):
 
     def step():
         with km.mark("step", number=1):
-            output = model(x)
+            output = model(x.detach())
             output.backward(output.detach())
         optimizer.step()
 
@@ -189,7 +189,7 @@ def test_without_automatic_labels_only_marks_count(torch, model, x):
 @pytest.mark.parametrize("limit", ["MOST_SCOPE_CHANGES", "MOST_OP_BYTES"])
 def test_a_full_log_labels_no_later_kernel_and_says_so(torch, model, x, monkeypatch, limit):
     whole = eager(torch, lambda: model(x))
-    monkeypatch.setattr(f"kernelmark.adapters.torch.eager.{limit}", 4)
+    monkeypatch.setattr(f"kernelmark.adapters.torch.eager.{limit}", 8)
     with profiled(torch) as profile:
         model(x)
     events = events_of(profile, eager=True)

@@ -66,8 +66,9 @@ class LabelHooks:
         self.collectives = SharedPatches(partial(torch_collectives.install, captures))
         self.modules = SharedPatches(partial(torch_modules.install, scopes))
         self.ranges = torch_ranges.RangeHooks(scopes).patches
-        hidden_from_compiler = self.modules.paused, self.ranges.paused, self.ops.paused
-        self.compiled = torch_compiled.CompiledHooks(scopes, self.autograd, hidden_from_compiler)
+        self.around_compiled_calls: list[Callable[[], contextlib.AbstractContextManager[None]]]
+        self.around_compiled_calls = [self.modules.paused, self.ranges.paused, self.ops.paused]
+        self.compiled = torch_compiled.CompiledHooks(scopes, self.autograd, self.around_compiled_calls)
 
     def label_thread(self, options: LabelOptions) -> contextlib.ExitStack:
         """Turns what this thread does into frames, until the result is closed."""

@@ -81,7 +81,7 @@ class EagerLabels:
             changes = self._own.changes
         except AttributeError:
             thread = HostThread(threading.get_ident(), threading.get_native_id())
-            log = ScopeLog(thread, self._callbacks and self._callbacks.autograd_thread(), [])
+            log = ScopeLog(thread, self._callbacks.autograd_thread() if self._callbacks else None, [])
             self._scope_logs.append(log)
             changes = self._own.changes = log.changes
         if len(changes) < 3 * MOST_SCOPE_CHANGES:
@@ -116,9 +116,7 @@ class EagerLabels:
 
     def ranges(self, trace: Trace) -> list[HostRange]:
         """After `stop`, on any thread. Modules and ops get a range only where they hold one of the trace's calls."""
-        calls = trace.calls
-        call_times_ns = (
-            np.sort(calls.start.astype(np.int64) + calls.duration // 2) + trace.header["baseTimeNanoseconds"]
-        )
+        middles = trace.calls.start.astype(np.int64) + trace.calls.duration // 2
+        call_times_ns = np.sort(middles) + trace.header["baseTimeNanoseconds"]
         logs = eager_ranges.Logs(self._scope_logs, self._op_log, self._backward_calls, self._end_ns)
         return eager_ranges.ranges(logs, self._options, self._hooks.ops.describe, call_times_ns)

@@ -1,0 +1,170 @@
+"""Seeing ops: what they are described as, and that the program cannot tell."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+
+import pytest
+
+import kernelmark as km
+from kernelmark.runtime.session import session
+from tests.live.test_automatic_labels import backward_of, captured, x  # noqa: F401
+from tests.support.live import named, replayed
+
+# ruff: noqa: F811
+
+
+def ops_of(torch, step):
+    return [event.fields for event in replayed(captured(torch, step, ops=True))]
+
+
+def test_a_python_number_is_no_input_and_an_output_is_not_read(torch, x):
+    values, weights, out = x.detach(), x.detach().t(), x.new_empty(16, 16)
+    scaled, product = ops_of(torch, lambda: (values * 2, torch.mm(values, weights, out=out)))[:2]
+    assert (scaled["shapes"], scaled["moved_bytes"]) == ([[16, 64]], 2 * 4 * 16 * 64)
+    assert (product["op"], product["flops"]) == ("aten.mm.out", 2 * 16 * 64 * 16)
+    assert product["moved_bytes"] == 4 * (2 * 16 * 64 + 16 * 16)
+
+
+def test_under_autocast_the_op_has_the_dtypes_that_it_ran_with(torch, x):
+    def step():
+        with torch.autocast(torch.test_device, torch.bfloat16, cache_enabled=False):
+            torch.mm(x, x.t())
+
+    products = [found for found in ops_of(torch, step) if found["op"] == "aten.mm.default"]
+    assert products[-1]["dtypes"] == ["bfloat16", "bfloat16"]
+
+
+def test_a_tensor_subclass_and_vmap_give_the_ops_that_they_turn_into(torch, x):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(x.detach()[:8], x.detach()[:8])
+    found = ops_of(torch, lambda: (pair.sin(), torch.vmap(torch.cos)(x)))
+    seen = [(each["op"], each["shapes"]) for each in found if each.get("moved_bytes")]
+    assert seen == [("aten.sin.default", [[8, 64]])] * 2 + [("aten.cos.default", [[16, 64]])]
+
+
+def test_backward_has_ops_with_their_forward_line_and_their_own_flops(torch, x):
+    weights = torch.ones(64, 8, device=torch.test_device)
+
+    def step():
+        output = x.mm(weights).tanh()
+        backward_of(output, x)
+
+    found = [each for each in ops_of(torch, step) if each.get("moved_bytes")]
+    assert [each["op"].split(".")[1] for each in found] == ["mm", "tanh", "tanh_backward", "mm"]
+    assert [each.get("flops") for each in found] == [2 * 16 * 64 * 8, None, None, 2 * 16 * 64 * 8]
+    assert {each["source"] for each in found} == {f"{__file__}:{step.__code__.co_firstlineno + 1}"}
+
+
+def test_eager_kernels_after_a_compiled_call_keep_their_op_and_source(torch, x):
+    compiled = torch.compile(lambda values: values.sin(), backend="eager")
+    after = ops_of(torch, lambda: compiled(x).cos())[-1]
+    assert (after["op"], after["source"].rpartition(":")[0]) == ("aten.cos.default", __file__)
+
+
+def test_a_capture_can_be_split_inside_a_custom_op_again_and_again(torch, x):
+    graphs = [torch.cuda.CUDAGraph()]
+    pool = torch.cuda.graph_pool_handle()
+
+    @torch.library.custom_op("kernelmark_test::split", mutates_args=())
+    def split(values: torch.Tensor) -> torch.Tensor:
+        graphs[-1].capture_end()
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(pool=pool)
+        return values.cos()
+
+    with km.enable(modules=True, ops=True), torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        graphs[0].capture_begin(pool=pool)
+        for _ in range(400):
+            with km.mark("layer"):
+                split(x.sin())
+        graphs[-1].capture_end()
+    events = replayed(graphs[-2])
+    graphs.clear()
+    assert named(events) == [("cos", "layer"), ("sin", "layer")]
+    assert [event.fields["op"] for event in events] == ["kernelmark_test.split.default", "aten.sin.default"]
+
+
+def test_the_programs_own_profiler_sees_the_same_ops(torch, x):
+    def seen(**options):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
+            graph = captured(torch, lambda: backward_of(x.sin(), x), **options)
+        return graph, [(event.name, event.input_shapes) for event in profiler.events() if "aten::" in event.name]
+
+    graph, with_us = seen(ops=True)
+    assert with_us == seen(backward=False)[1] != []
+    assert replayed(graph)[0].fields["op"] == "aten.sin.default"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("torch", ["real"], indirect=True)
+def test_emit_nvtx_runs_beside_it(torch, x):
+    with torch.autograd.profiler.emit_nvtx(record_shapes=True):
+        graph = captured(torch, x.sin, ops=True)
+    assert replayed(graph)[0].fields["op"] == "aten.sin.default"
+
+
+def test_an_op_that_fails_raises_its_own_error(torch, x):
+    @torch.library.custom_op("kernelmark_test::fail", mutates_args=())
+    def fail(values: torch.Tensor) -> torch.Tensor:
+        raise LookupError("its own")
+
+    def step():
+        with pytest.raises(LookupError, match="its own"):
+            fail(x)
+        x.sin()
+
+    assert [each["op"] for each in ops_of(torch, step)] == ["aten.sin.default"]
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_ctrl_c_inside_the_callback_reaches_the_program(torch, x, monkeypatch, at_end):
+    ops, calls = session.torch.labels.ops, []
+    describe = ops.describe
+
+    def interrupted(description):
+        if calls.append(description) or len(calls) == 1 + at_end:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1)
+        return describe(description)
+
+    with km.graph(graph := torch.cuda.CUDAGraph(), ops=True):
+        monkeypatch.setattr(ops, "describe", interrupted)
+        with contextlib.suppress(KeyboardInterrupt):
+            x.sin()
+            time.sleep(1)
+            pytest.fail("the KeyboardInterrupt was lost")
+        assert "op" not in session.stack.current().fields
+        x.cos()
+    assert replayed(graph)[-1].fields["op"] == "aten.cos.default"
+
+
+def test_tensors_without_plain_sizes_give_only_the_op(torch, capfd):
+    ops = session.torch.labels.ops
+    sparse, nested = torch.eye(3).to_sparse(), torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    release = (callbacks := ops.load()).installed.hold()
+    callbacks.start_log(1 << 20)
+    sparse.neg(), nested.relu(), torch.ones(2, device="meta").sin()
+    descriptions = callbacks.stop_log().descriptions
+    release()
+    assert [json.loads(each)[0] for each in descriptions] == ["aten::neg", "aten::relu", "aten::ones", "aten::sin"]
+    assert {key for each in descriptions for key in ops.describe(each).fields} == {"op", "source"}
+    assert capfd.readouterr().err == ""
+
+
+def test_an_unknown_layout_warns_once_and_leaves_the_modules(torch, x, monkeypatch):
+    import struct
+
+    from kernelmark.adapters.torch import record_function
+
+    monkeypatch.setattr(record_function, "_SNAPSHOT", struct.Struct("192x q 8x q 56x q q 8x q"))
+    monkeypatch.setattr(session.torch.labels.ops, "_is_loaded", False)
+    monkeypatch.setattr(session.torch.labels.ops, "callbacks", None)
+    layer = torch.nn.Tanh()
+    with pytest.warns(km.KernelmarkWarning, match="kernels get no op. Its RecordFunction has a layout") as said:
+        events = replayed(captured(torch, lambda: backward_of(layer(x), x), modules=True, ops=True))
+    assert len(said) == 1
+    assert {(event.label, "op" in event.fields) for event in events} == {("Tanh", False)}
