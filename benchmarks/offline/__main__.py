@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import kernelmark
-from benchmarks.offline import peers, traces
+from benchmarks.offline import graphs, peers, traces
 from benchmarks.offline.measure import measure
 
 MB = 10**6
@@ -44,6 +44,8 @@ class Benchmark:
             path.unlink()
         if self.options.scale > 1:
             self.scaling(*first)
+        if self.options.graphs:
+            self.similar_graphs()
         self.start_up()
 
     def conclude(self):
@@ -63,8 +65,8 @@ class Benchmark:
         print(f"  {'':<34}{'seconds':>9}{'CPU s':>9}{'peak MB':>9}")
         return path, written
 
-    def time(self, title, command, output=None):
-        cost = measure(command, self.options.repeat, output)
+    def time(self, title, command, output=None, status=0):
+        cost = measure(command, self.options.repeat, output, status)
         print(f"  {title:<34}{cost.seconds:>9.2f}{cost.cpu_seconds:>9.2f}{cost.peak_bytes / MB:>9.0f}", flush=True)
         return cost
 
@@ -117,6 +119,20 @@ class Benchmark:
             self.judge(each <= 100, f"{name}: {each:.0f} bytes per further GPU event (at most 100)")
         path.unlink()
 
+    def similar_graphs(self):
+        trace, labels = self.folder / "graphs.json", self.folder / "graphs.labels.json"
+        command = [*KERNELMARK, "report", trace, "-a", labels]
+        for case, title in graphs.CASES.items():
+            print(f"\n{title}")
+            costs = []
+            for count in self.options.graphs, 10 * self.options.graphs:
+                graphs.write_graphs(case, count, trace, labels)
+                costs.append(self.time(f"report on {count:,} graphs", command, status=2 if case == "stale" else 0))
+            few, many = costs
+            slower, larger = many.cpu_seconds / few.cpu_seconds, many.peak_bytes / max(few.peak_bytes, 1)
+            text = f"{title}: 10 times as many take {slower:.1f} times the time, {larger:.1f} the memory (at most 10)"
+            self.judge(max(slower, larger) <= 10, text)
+
     def start_up(self):
         print("\nStart-up")
         self.time("python -c pass", [sys.executable, "-c", "pass"])
@@ -145,6 +161,7 @@ def main(args=None):
     parser.add_argument("--size", type=float, default=400, metavar="MB", help="of the trace (default: 400)")
     parser.add_argument("--scale", type=int, default=10, help="also run at this many times the size; 1 skips that")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--graphs", type=int, default=300, help="match this many, and 10 times as many; 0 skips that")
     parser.add_argument("--repeat", type=int, default=5, help="take the median of this many runs of a short command")
     parser.add_argument("--no-peers", action="store_true", help="neither install nor run the peers")
     parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")

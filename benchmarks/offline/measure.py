@@ -22,17 +22,17 @@ class Cost(NamedTuple):
     output: str
 
 
-def measure(command, repeat=1, output=None):
+def measure(command, repeat=1, output=None, status=0):
     """The median of some runs, with the most memory that any took. A long run evens out its own noise."""
     runs = []
     while len(runs) < repeat and sum(run.seconds for run in runs) < ENOUGH_SECONDS:
-        runs.append(_once([str(word) for word in command]))
+        runs.append(_once([str(word) for word in command], status))
         if output is not None:
             output.unlink()
     return sorted(runs)[len(runs) // 2]._replace(peak_bytes=max(run.peak_bytes for run in runs))
 
 
-def _once(command):
+def _once(command, expected):
     peaks, finished = [0], threading.Event()
 
     def watch():
@@ -54,7 +54,7 @@ def _once(command):
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         text = output.read()
-    if process.returncode:
+    if process.returncode != expected:
         raise SystemExit(f"{' '.join(command)} failed:\n{text[-2000:]}")
     return Cost(seconds, usage.ru_utime + usage.ru_stime, max(peaks), text)
 

@@ -76,3 +76,55 @@ def test_where_bodies_have_no_correlation_a_larger_graph_is_not_taken_for_one():
 def test_a_conditional_graph_rivals_an_exact_one_only_if_its_own_nodes_are_half_of_the_replay(plain, graph):
     labels = sim.labels_for(sim.chain(["a", Node("conditional"), "b"], "loop"), sim.chain(plain))
     assert label_trace(sim.trace_of([sim.play(labels.graphs[1])]), labels).replays.graph.tolist() == [graph]
+
+
+def described(turns, exec_id, correlated):
+    """`a`, a loop of `a` and `b`, a switch between `c` and `d`, and `e`."""
+    graph = sim.chain(["a", Node("conditional"), Node("conditional"), "e"])
+    graph.nodes += [sim.kernel(name) for name in "abcd"]
+    for node, owner in zip(graph.nodes[4:], (1, 1, 2, 2), strict=True):
+        node.body_of = owner
+    replays = []
+    for count in turns:
+        ran = [0, *[4, 5] * count, 6 + count % 2, 3]
+        ids = [node if exec_id > 0 else -1 for node in ran]
+        signatures = [sim.signature_of(graph.nodes[node]) for node in ran]
+        replays.append(
+            [sim.Record(signatures[at], 1000 * at, 0, ran[at], True, exec_id, ids[at]) for at in range(len(ran))]
+        )
+    trace = sim.trace_of(replays)
+    if not correlated:
+        trace.gpu.correlation = np.where([r.node > 3 for replay in replays for r in replay], 0, trace.gpu.correlation)
+    return trace, sim.labels_for(graph), replays
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_a_described_body_gets_its_own_labels_and_its_iterations_are_counted(correlated):
+    trace, labels, replays = described([3, 0, 1], 2, correlated)
+    labelled = label_trace(trace, labels)
+    sim.assert_exact(labelled, replays)
+    assert (labelled.replays.whole.tolist(), labelled.warnings) == ([True] * 3, [])
+    assert [(each.name, each.iterations.tolist()) for each in labelled.conditionals] == [
+        ("model/g/part0/1", [3, 0, 1]),
+        ("model/g/part0/2", [1, 1, 1]),
+    ]
+
+
+def test_a_body_node_whose_id_has_another_signature_is_not_taken():
+    trace, labels, _ = described([2], 2, False)
+    labels.graphs[0].nodes[5].name = "other"
+    assert label_trace(trace, labels).attribution.node.tolist() == [0, 4, -1, 4, -1, 6, 3]
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_without_ids_a_described_body_is_matched_by_its_signatures(correlated):
+    trace, labels, replays = described([2, 1], -1, correlated)
+    labels.graphs[0].nodes[2] = Node("empty")
+    sim.assert_exact(label_trace(trace, labels), replays)
+
+
+@pytest.mark.parametrize(("exec_id", "iterations"), [(2, 2), (-1, -1)])
+def test_the_iterations_of_an_undescribed_body_are_counted_by_node_ids(exec_id, iterations):
+    trace, labels, _, _ = run("a?a", exec_id)
+    (loop,) = label_trace(trace, labels).conditionals
+    assert loop.iterations.tolist() == [iterations] * 3

@@ -8,6 +8,7 @@ from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.match.join import label_trace
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.fields import op_name
+from kernelmark.model.kinds import RangeKind
 from kernelmark.model.labelled import Match
 from kernelmark.model.labels import REPLAY_MARKER
 from tests.match import simulate as sim
@@ -190,3 +191,23 @@ def test_the_fields_of_ranges_reach_the_label_and_the_inner_one_wins():
         {"batch": 8, "part": "b", "op": "aten.mm", "source": "model.py:4"},
         {"batch": 8, "part": "b"},
     ]
+
+
+def test_modules_between_replays_leave_out_the_ranges_around_the_replays_as_the_graphs_do():
+    host = sim.Host()
+    for replays in True, False:
+        with host.mark("step"):
+            host.call("cudaGraphLaunch" if replays else "cudaEventQuery")
+            with host.module("Model"), host.op("attn", fields={"module": "attn"}, kind=RangeKind.MODULE):
+                host.launch()
+            host.launch()
+    assert sim.texts(label_trace(host.trace(), None)) == ["Model/attn", "step", "step/Model/attn", "step"]
+
+
+def test_an_op_may_bring_a_path_and_a_sampled_function_hides_nothing():
+    host = sim.Host()
+    with host.mark("jit"), host.op("fusion.3", fields={"scopes": ["Net", "block0"]}):
+        host.ranges.append((host.now + 1, 10**6, host._name("f"), sim.HOST, RangeKind.PYTHON, -1, -1))
+        host.launch()
+    (label,) = sim.labels_of(label_trace(host.trace(), None))
+    assert (label.text, label.fields) == ("jit/Net/block0", {"op": "fusion.3"})

@@ -203,3 +203,11 @@ def test_no_record_order_comes_from_replays_that_disagree_or_are_partial():
     steady, fickle = (play(graph, n, exec_id=n + 1) for n, graph in enumerate(labels.graphs))
     trace = trace_of([steady[::-1], fickle, steady[:2], fickle[::-1]], arrival_order=True)
     assert record_orders(label_trace(trace, labels)) == {0: [2, 1, 0]}
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_updated_executable_is_of_one_graph_and_then_of_another(live):
+    labels = labels_for(chain("abcd", "old", exec_ids=[2]), chain("abcX", "new", exec_ids=[2]))
+    ran = [0, 0, 0, 1, 1]
+    replays = [play(labels.graphs[n], n, exec_id=2) for n in ran]
+    sim.assert_exact(label_trace(trace_of(replays), labels, dict(enumerate(ran, 1)) if live else None), replays)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelmark.match import structure
+from kernelmark.match import shortlist, structure
 from kernelmark.match.join import label_trace
 from kernelmark.model.labels import RECORDED_TYPES, Node
 from kernelmark.model.trace import Signature
@@ -122,3 +122,39 @@ def test_a_body_that_imitates_the_graphs_own_nodes_never_takes_their_labels():
         body = [replace(branch, signature=rng.choice(own).signature, start=branch.start + n) for n in range(seed % 5)]
         replays = [sim.by_time(own + body)]
         sim.assert_never_wrong(label_trace(sim.trace_of(replays), sim.labels_for(graph)), replays)
+
+
+def similar_graphs(rng, count):
+    """Chains that differ in the grids of a few kernels, as a server's do."""
+    varying = rng.sample(range(20), rng.randint(1, 3))
+    grids = [[n + 1 if at in varying else 1 for at in range(20)] for n in range(count)]
+    return [
+        sim.chain([sim.kernel(f"k{at % 7}", grid) for at, grid in enumerate(own)], f"g{n}")
+        for n, own in enumerate(grids)
+    ]
+
+
+def test_no_label_is_wrong_among_many_similar_graphs():
+    known = total = 0
+    for seed in SEEDS[: len(SEEDS) // 12]:
+        rng = random.Random(seed)
+        graphs = similar_graphs(rng, 14)
+        harms = [{}, {"lost": 1}, {"lost": 1}, {"lost": 2}, {"extra": 1}]
+        replays = [damage(rng, sim.play(graphs[n], n, rng), **rng.choice(harms)) for n in rng.choices(range(14), k=30)]
+        labelled = label_trace(sim.trace_of(replays, arrival_order=False), sim.labels_for(*graphs))
+        sim.assert_never_wrong(labelled, replays)
+        known, total = known + (labelled.replays.graph >= 0).sum(), total + len(replays)
+    assert known > 0.9 * total
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_replay_is_compared_with_a_few_graphs_however_many_there_are(stale, monkeypatch):
+    compared, compare = [], shortlist.compare
+    monkeypatch.setattr(shortlist, "compare", lambda *args, **more: compared.append(1) or compare(*args, **more))
+    graphs = similar_graphs(rng := random.Random(0), 60)
+    replays = [damage(rng, sim.play(graph, n), lost=not stale) for n, graph in enumerate(graphs)]
+    for graph in graphs if stale else ():
+        graph.nodes[-1].name = "old"
+    labelled = label_trace(sim.trace_of(replays), sim.labels_for(*graphs), refuse_misfit=False)
+    assert (labelled.replays.graph >= 0).mean() == (0 if stale else 1)
+    assert len(compared) < 12 * len(replays)

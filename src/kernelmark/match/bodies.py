@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelmark.match.dag import CONDITIONAL, Dag
+from kernelmark.match.dag import Dag
 from kernelmark.match.graphs import Decisions
 from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import filled, gather, split_by
+from kernelmark.model.arrays import distinct, filled, gather, split_by
 from kernelmark.model.labelled import Attribution, Match
-from kernelmark.model.labels import Graph
+from kernelmark.model.labels import CONDITIONAL, Graph
+from kernelmark.model.launches import process_of
 from kernelmark.model.trace import Ints
 
 _FOREVER = 1 << 62
@@ -24,16 +25,17 @@ def attach_bodies(launches: GraphLaunches, decisions: Decisions, table: LabelTab
     events = launches.uncorrelated[gpu.duration[launches.uncorrelated] >= 0]
     if len(events) and len(launches):
         bodies = _Bodies(launches, events, table)
+        conditional = [any(_conditional_nodes(table.labels.graphs[at]) for at in each) for each in decisions.choices]
+        chosen = np.flatnonzero(np.array([*conditional, False])[decisions.choice])
         for rows in split_by(
-            np.arange(len(launches)), decisions.choice * (launches.exec_id.max() + 2) + launches.exec_id
+            chosen, distinct(*(each[chosen] for each in (decisions.choice, launches.exec_id, launches.process)))[1]
         ):
-            if decisions.choice[rows[0]] >= 0:
-                bodies.consider(rows, decisions, into)
+            bodies.consider(rows, decisions, into)
         bodies.write(into)
     loose = launches.uncorrelated[gpu.graph_id[launches.uncorrelated] > 0]
-    for own in split_by(loose, gpu.graph_id[loose]):
-        own = own[launches.replay[own] < 0]
-        rows = np.flatnonzero(launches.exec_id == gpu.graph_id[own[:1]]) if len(own) else filled(0)
+    loose = loose[launches.replay[loose] < 0]
+    for own in split_by(loose, launches.exec_ids(loose)):
+        rows = np.flatnonzero(launches.exec_id == launches.exec_ids(own[:1]))
         row = gather(rows, np.searchsorted(launches.start[rows], gpu.start[own], "right") - 1)
         enclosed = (gpu.start[own] <= gather(launches.last_start, row)) & (gpu.duration[own] >= 0) & (row >= 0)
         launches.replay[own[enclosed]] = row[enclosed]
@@ -44,7 +46,8 @@ def attach_bodies(launches: GraphLaunches, decisions: Decisions, table: LabelTab
 class _Bodies:
     def __init__(self, launches: GraphLaunches, events: Ints, table: LabelTable) -> None:
         self.launches, self.events, self.table = launches, events, table
-        self.start, self.exec_id = launches.trace.gpu.start[events], launches.trace.gpu.graph_id[events]
+        self.start, self.exec_id = launches.trace.gpu.start[events], launches.exec_ids(events)
+        self.process = process_of(launches.trace, launches.trace.gpu.track[events])
         self.label, self.graph, self.row = filled(len(events)), filled(len(events)), filled(len(events))
         self.candidates = filled(len(events), 0)
 
@@ -52,6 +55,7 @@ class _Bodies:
         """`rows` are the replays of one executable, or where there are no ids, of one choice of graphs."""
         launches = self.launches
         ours = (self.exec_id == launches.exec_id[rows[0]]) | (self.exec_id < 0)
+        ours &= self.process == launches.process[rows[0]]
         # A body with no node before it may begin at the replay before, and one with none after it may last until the
         # next. Where ids do not say whose body it is, it could as well be an unknown neighbour's.
         previous, following = np.full(len(rows), -_FOREVER), np.full(len(rows), _FOREVER)
@@ -69,7 +73,7 @@ class _Bodies:
         following = np.maximum(following, launches.last_start[rows])
         for index in decisions.choices[decisions.choice[rows[0]]]:
             graph = self.table.labels.graphs[index]
-            for position, parents, children in _conditionals(graph):
+            for position, parents, children in _neighbours(graph):
                 begin = np.maximum(previous, self._starts(rows, parents, into, np.maximum, -_FOREVER))
                 end = np.minimum(following, self._starts(rows, children, into, np.minimum, _FOREVER))
                 at = np.searchsorted(np.maximum.accumulate(begin), self.start, "right") - 1
@@ -100,9 +104,14 @@ class _Bodies:
             into.match[events] = np.where(self.candidates[found] == 1, Match.STRUCTURE, Match.AMBIGUOUS)
 
 
-def _conditionals(graph: Graph) -> Iterator[tuple[int, list[int], list[int]]]:
+def _conditional_nodes(graph: Graph) -> list[int]:
+    """Those that are in no other's body."""
+    return [at for at, node in enumerate(graph.nodes) if node.type == CONDITIONAL and node.body_of is None]
+
+
+def _neighbours(graph: Graph) -> Iterator[tuple[int, list[int], list[int]]]:
     """The position of each conditional node, with those of the nearest recorded nodes before and after it."""
-    positions = [position for position, node in enumerate(graph.nodes) if node.type == CONDITIONAL]
+    positions = _conditional_nodes(graph)
     if not positions:
         return
     dag = Dag(graph, bodies=True)

@@ -8,11 +8,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from kernelmark.model.labels import RECORDED_TYPES, Graph
+from kernelmark.model.labels import CONDITIONAL, RECORDED_TYPES, Graph
 from kernelmark.model.topology import parents_first
 from kernelmark.model.trace import Ints
-
-CONDITIONAL = "conditional"
 
 # Both limits only ever forget dependencies, which can make a label say less but never makes it wrong.
 _MAX_CLOCK_ENTRIES = 4_000_000
@@ -69,7 +67,7 @@ class Dag:
             else:
                 parents = tuple(sorted({vertex for parent in direct for vertex in stands_for[parent]}))
             room -= len(parents)
-            if graph.nodes[position].type in types:
+            if graph.nodes[position].type in types and graph.nodes[position].body_of is None:
                 stands_for[position] = (len(self.positions),)
                 self.positions.append(position)
                 self.parents.append(parents)

@@ -16,14 +16,14 @@ def label_eager(trace: Trace, replay: Ints, call: Ints, table: LabelTable, into:
     events = np.flatnonzero((replay < 0) & (into.label < 0) & (trace.gpu.graph_id <= 0)).astype(np.int32)
     if not len(events):
         return
-    calls = np.where(trace.gpu.correlation[events] > 0, call[events], -1)
+    calls = call[events]
     host = HostView(trace, calls)
     contexts, context = host.contexts(host.around(calls))
     numbers: dict[tuple[int, ...], int] = {}
     for block in blocks(len(events)):
         pairs, which = distinct_values(context[block], trace.gpu.fields[events[block]])
         for index, own_fields in (pair for pair in pairs if pair not in numbers):
-            path = contexts[index].path
+            path = contexts[index].path + host.op_scopes(contexts[index])
             fields = host.fields_of(contexts[index]) | host.collective_fields(own_fields)
             numbers[index, own_fields] = table.add(Label(path, fields, scopes=(-1,) * len(path)))
         label = np.array([numbers[pair] for pair in pairs], np.int32)[which]

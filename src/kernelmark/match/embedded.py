@@ -33,8 +33,10 @@ def earlier_decisions(launches: GraphLaunches, record_sets: list[RecordSet], att
     # Copies and memsets may leave no record in any replay, so the fullest replay says how many to expect.
     fullest = filled(len(labels.graphs) + 1, 0)
     np.maximum.at(fullest, graph, found)
-    kernels = [sum(node.type == "kernel" for node in each.nodes) for each in labels.graphs]
-    recorded = [sum(node.type in RECORDED_TYPES for node in each.nodes) for each in labels.graphs]
+    kernels = [sum(node.type == "kernel" and node.body_of is None for node in each.nodes) for each in labels.graphs]
+    recorded = [
+        sum(node.type in RECORDED_TYPES and node.body_of is None for node in each.nodes) for each in labels.graphs
+    ]
     whole = found >= gather(np.clip(fullest[:-1], kernels, recorded), graph)
     whole &= np.logical_and.reduceat(launches.trace.gpu.duration[events] >= 0, offset)
     ran, choice = np.unique(np.append(graph, -1), return_inverse=True)

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernelmark.match.fit import Fit
+from kernelmark.match.fit import Fit, Option
+from kernelmark.match.launches import RecordSet
+from kernelmark.match.pattern import GraphSet
+from kernelmark.model.labels import Graph
 
 MAX_SLACK = 2
 """How many records of one replay may be out of order."""
@@ -51,3 +54,28 @@ def convincing(fit: Fit, slack: int, evidence: Evidence) -> bool:
 def most_unknown_kernels(records: int) -> int:
     """With more unknown signatures than this, a graph is neither `convincing` nor a rival, unless it is identified."""
     return max(1, records // 4) + MAX_SLACK
+
+
+def trusted_exec_ids(
+    graphs: list[Graph], record_sets: list[RecordSet], exact: list[list[Option]]
+) -> dict[int, GraphSet]:
+    """By exec id, the graphs that list it. Empty if the trace shows that the ids are from another run.
+
+    One sign is an executable that fits other graphs than those that list it. The other is one that no graph lists,
+    although every graph that it fits lists some, and one of those graphs did not run under any of its own."""
+    listed: dict[int, GraphSet] = {}
+    for index, graph in enumerate(graphs):
+        for exec_id in graph.exec_ids:
+            listed[exec_id] = listed.get(exec_id, frozenset()) | {index}
+    fitting: dict[int, set[GraphSet]] = {}
+    for record_set, options in zip(record_sets, exact, strict=True):
+        if options and record_set.exec_id > 0:
+            fitting.setdefault(record_set.exec_id, set()).update(option.graphs for option in options)
+    if any(all(map(listed[exec_id].isdisjoint, fitting[exec_id])) for exec_id in fitting.keys() & listed.keys()):
+        return {}
+    ran = {record_set.exec_id for record_set in record_sets}
+    for sets in {frozenset(fitting[exec_id]) for exec_id in fitting.keys() - listed.keys()}:
+        ids = [graphs[index].exec_ids for each in sets for index in each]
+        if all(ids) and any(map(ran.isdisjoint, ids)):
+            return {}
+    return listed

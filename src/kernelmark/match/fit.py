@@ -7,10 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.match.dag import CONDITIONAL
 from kernelmark.match.launches import RecordSet
-from kernelmark.match.pattern import Pattern, work_type
-from kernelmark.model.labels import UNKNOWN_ID
+from kernelmark.match.pattern import GraphSet, Pattern, work_type
+from kernelmark.model.labels import CONDITIONAL, UNKNOWN_ID
 from kernelmark.model.trace import Bools, Ints, Trace
 
 
@@ -134,6 +133,10 @@ class Fit:
         return int(surplus.sum()) - min(int(np.minimum(surplus, copies).sum()), self.pattern.copies)
 
     @property
+    def faults(self) -> int:
+        return self.missing + self.extra
+
+    @property
     def perfect(self) -> bool:
         """One record for each node, and nothing else."""
         return bool((self.record_count == self.vertex_count).all()) and not self.pattern.conditional
@@ -142,7 +145,7 @@ class Fit:
     def needs_allowances(self) -> bool:
         """An exact fit only thanks to second records, unrecorded types, or a body that is most of the replay."""
         if self.pattern.conditional:
-            return 2 * self.matched < int(self.record_set.counts.sum())
+            return 2 * self.matched < self.record_set.size
         unsized = any(
             node_signature.type in ("memcpy", "memset") and not node_signature.bytes
             for node_signature in self.pattern.node_signatures
@@ -161,6 +164,14 @@ class Fit:
 
     def vertices_of(self, entry: int) -> Ints:
         return np.flatnonzero(np.isin(self.kind, self.kinds[entry]))
+
+
+@dataclass(eq=False)
+class Option:
+    """Graphs that some replays may be of. They all have the fit's pattern."""
+
+    fit: Fit
+    graphs: GraphSet
 
 
 def compare(pattern: Pattern, record_set: RecordSet, records: Records, *, use_ids: bool) -> Fit:
@@ -225,5 +236,9 @@ def _pin_by_id(
                     if base + node_signature in present
                 )
             )
-    contradicted = not pattern.conditional and bool((claimed != named).any())
+    contradicted = bool((claimed != named).any())
+    if pattern.conditional:
+        # A body's nodes are numbered after the graph's own. Only ids that collide show a profiler that does otherwise.
+        collide = len(set(zip(ids, record_set.signature.tolist(), strict=True))) > len(set(ids))
+        contradicted = not collide and (contradicted or not pattern.silent_ids.isdisjoint(ids))
     return Fit(pattern, record_set, records, kind, kinds, claimed, contradicted)

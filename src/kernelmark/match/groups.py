@@ -13,6 +13,7 @@ from kernelmark.match.launches import GraphLaunches, RecordSet
 from kernelmark.model.arrays import distinct_values, filled, gather
 from kernelmark.model.labelled import Replays
 from kernelmark.model.labels import Labels
+from kernelmark.model.launches import own_id
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Bools, Ints
 
@@ -33,12 +34,14 @@ def group_replays(
     )
     by_start = np.argsort(np.unique(group, return_index=True)[1])
     names, unnamed = [], 0
-    for choice, executable, _ in (keys[index] for index in by_start):
+    chosen = [either([labels.graphs[index].name for index in graphs]) for graphs in decisions.choices]
+    for choice, key, _ in (keys[index] for index in by_start):
+        executable = own_id(key) if key > 0 else 0
         if choice < 0:
             unnamed += 1
             names.append(f"graph {executable}" if executable > 0 else f"graph {_letters(unnamed)}")
         else:
-            name = either([labels.graphs[index].name for index in decisions.choices[choice]])
+            name = chosen[choice]
             names.append(f"{name} (graph {executable})" if executable > 0 else name)
     whole = np.where(decisions.choice >= 0, decisions.whole, whole)
     group = np.argsort(by_start).astype(np.int32)[group]

@@ -9,18 +9,19 @@ import numpy as np
 
 from kernelmark.match import embedded, messages, unverified
 from kernelmark.match.bodies import attach_bodies
+from kernelmark.match.conditionals import find_conditionals, label_described_bodies
 from kernelmark.match.eager import label_eager
 from kernelmark.match.graphs import FOREIGN, Decisions, GraphMatcher
 from kernelmark.match.groups import group_replays
-from kernelmark.match.host import Nesting
 from kernelmark.match.launches import GraphLaunches, find_launches, find_record_sets
+from kernelmark.match.nesting import Nesting
 from kernelmark.match.steps.finding import with_steps
 from kernelmark.match.table import LabelTable, used_only
 from kernelmark.model.arrays import filled, gather
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import REPLAY_MARKER, UNLABELLED_MARKER, Labels
-from kernelmark.model.launches import launch_calls
+from kernelmark.model.launches import launch_calls, per_process
 from kernelmark.model.trace import Ints, RangeKind, Trace
 
 
@@ -60,10 +61,13 @@ def label_trace(
             raise
         warnings.append(str(refusal))
     attach_bodies(launches, decisions, table, attribution)
+    replays = group_replays(launches, record_sets, decisions, attribution.labels)
+    if labels is not None:
+        label_described_bodies(launches, replays.graph, table, attribution)
     calls = launch_calls(trace)
     label_eager(trace, launches.replay, calls, table, attribution)
     attribution.table, attribution.label = used_only(table.rows, attribution.label)
-    replays = group_replays(launches, record_sets, decisions, attribution.labels)
+    conditionals = find_conditionals(launches, replays.graph, attribution)
     earlier = trace.verdict if labels is None else None
     if earlier is not None and np.array_equal(earlier.replays.correlation, replays.correlation):
         replays = dataclasses.replace(earlier.replays, call=replays.call)
@@ -72,7 +76,9 @@ def label_trace(
         warnings += messages.shortfalls(launches, decisions, attribution)
     elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
         warnings.append(unverified.warning(trace.name))
-    return with_steps(Labelled(trace, attribution, launches.replay, replays, warnings), calls)
+    return with_steps(
+        Labelled(trace, attribution, launches.replay, replays, warnings, conditionals=conditionals), calls
+    )
 
 
 def _named_graphs(launches: GraphLaunches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:
@@ -94,6 +100,7 @@ def _named_graphs(launches: GraphLaunches, labels: Labels, launched: Mapping[int
             correlation: index if 0 <= index < len(labels.graphs) else FOREIGN
             for correlation, index in launched.items()
         }
-        known = np.array([graphs.get(correlation, -1) for correlation in launches.correlation.tolist()], np.int32)
+        keys = per_process(trace, launches.correlation, trace.gpu.track[launches.events[launches.offset]])
+        known = np.array([graphs.get(correlation, -1) for correlation in keys.tolist()], np.int32)
         named = np.where(known != -1, known, named)
     return named, same_process

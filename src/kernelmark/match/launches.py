@@ -11,7 +11,7 @@ import numpy as np
 from kernelmark.model.arrays import distinct_rows, filled, split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Labels
-from kernelmark.model.launches import correlation_keys, launch_calls
+from kernelmark.model.launches import calls_by_id, correlation_keys, launch_calls, per_process, process_of
 from kernelmark.model.trace import Bools, CallKind, Ints, Trace
 
 CHUNK_EVENTS = 1 << 16
@@ -27,7 +27,7 @@ class GraphLaunches:
     correlation: Ints
     call: Ints
     exec_id: Ints
-    """The graph id that the replay's events report; -1 where they report none, or several."""
+    """The graph id that the replay's events report, as `per_process` has it; -1 where they report none, or several."""
     start: Ints
     last_start: Ints
     """When the replay's first and last events start."""
@@ -39,10 +39,18 @@ class GraphLaunches:
     replay: Ints
     """Per GPU event, its row; -1 for eager work."""
     uncorrelated: Ints
-    """The GPU events that have no correlation, and so are in no replay's `events`."""
+    """The GPU events that have no correlation and no launch, and so are in no replay's `events`."""
 
     def __len__(self) -> int:
         return len(self.size)
+
+    @cached_property
+    def process(self) -> Ints:
+        return process_of(self.trace, self.trace.gpu.track[self.events[self.offset]])
+
+    def exec_ids(self, events: Ints) -> Ints:
+        """The graph ids of some events, to compare with `exec_id`."""
+        return per_process(self.trace, self.trace.gpu.graph_id[events], self.trace.gpu.track[events])
 
     def chunks(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
         """Some rows at a time, with their events as a matrix. All the rows are of one size."""
@@ -80,11 +88,12 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> GraphLaunches:
 
     # The work is done on runs of one correlation, less those that an ordinary call accounts for.
     runs = np.flatnonzero(np.append(True, correlation[1:] != correlation[:-1])).astype(np.int32)
-    run_call = launch_calls(trace, untimed=True)[runs]
+    run_call = calls_by_id(trace)[runs]
     suspect = (launches_graph | unexplained)[run_call] | (gpu.graph_id[runs] > 0)
     suspect |= np.isin(correlation[runs], np.array(list(known), np.int64))
     values, first, owner = np.unique(correlation[runs[suspect]], return_index=True, return_inverse=True)
     call, lengths = run_call[suspect][first], np.diff(runs, append=np.int32(len(gpu)))
+    first_event = runs[suspect][first]
     size = np.bincount(owner, lengths[suspect]).astype(np.int64)
 
     def per_launch(reduce: np.ufunc, column: Ints, initial: int) -> Ints:
@@ -109,18 +118,19 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> GraphLaunches:
     row[chosen] = np.arange(len(chosen))
     run_row[suspect] = row[owner]
     replay, size = np.repeat(run_row, lengths), size[chosen]
+    uncorrelated = np.flatnonzero((replay < 0) & (correlation <= 0))
     return GraphLaunches(
         trace,
-        correlation=np.where(values >= 0, gpu.correlation[runs[suspect][first]], -1)[chosen].astype(np.int64),
+        correlation=np.where(values >= 0, gpu.correlation[first_event], -1)[chosen].astype(np.int64),
         call=call[chosen],
-        exec_id=np.where(lowest_id == highest_id, highest_id, -1)[chosen],
+        exec_id=per_process(trace, np.where(lowest_id == highest_id, highest_id, -1), gpu.track[first_event])[chosen],
         start=start[chosen],
         last_start=last_start[chosen],
         size=size,
         offset=np.cumsum(size) - size,
         events=np.argsort(replay, kind="stable")[len(gpu) - int(size.sum()) :].astype(np.int32),
         replay=replay,
-        uncorrelated=np.flatnonzero((replay < 0) & (correlation <= 0)),
+        uncorrelated=uncorrelated[launch_calls(trace)[uncorrelated] < 0] if len(uncorrelated) else uncorrelated,
     )
 
 
@@ -130,8 +140,9 @@ def _correlations(trace: Trace) -> Ints:
     orphans = np.flatnonzero((gpu.correlation <= 0) & (gpu.graph_id > 0))
     if not len(orphans) or (gpu.graph_id > 0).sum() > len(orphans):
         return keys
-    orphans = orphans[np.lexsort((gpu.start[orphans], gpu.node_id[orphans], gpu.graph_id[orphans]))]
-    graph = np.unique(gpu.graph_id[orphans], return_inverse=True)[1]
+    graph_id = per_process(trace, gpu.graph_id, gpu.track)
+    orphans = orphans[np.lexsort((gpu.start[orphans], gpu.node_id[orphans], graph_id[orphans]))]
+    graph = np.unique(graph_id[orphans], return_inverse=True)[1]
     node = graph.astype(np.int64) << 33 | (gpu.node_id[orphans].astype(np.int64) + 1)
     turn = np.arange(len(orphans)) - np.searchsorted(node, node)
     correlation = keys.astype(np.int64)
@@ -150,6 +161,10 @@ class RecordSet:
     exec_id: int
     named: int
     """The graph that the launch is known to be of; -1 where that is not known."""
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.counts.sum())
 
     @cached_property
     def signature(self) -> Ints:
@@ -199,3 +214,9 @@ def find_record_sets(launches: GraphLaunches, named: Ints) -> list[RecordSet]:
         keys, counts = np.unique(np.frombuffer(content, np.int64), return_counts=True)
         record_sets.append(RecordSet(np.concatenate(parts), keys, counts, exec_id, graph))
     return record_sets
+
+
+def overlap(first: RecordSet, second: RecordSet) -> int:
+    """How many records the two have in common."""
+    _, ours, theirs = np.intersect1d(first.keys, second.keys, assume_unique=True, return_indices=True)
+    return int(np.minimum(first.counts[ours], second.counts[theirs]).sum())

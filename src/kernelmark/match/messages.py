@@ -100,4 +100,4 @@ def _nearest(labels: Labels, decisions: Decisions) -> str:
     if fit.extra:
         differences.append(f"no node for {counted(fit.extra, 'record')}")
     how = f"there is {' and '.join(differences)}" if differences else "its kernels ran in another order"
-    return f" The nearest is {labels.graphs[option.graphs[0]].name}, but {how}."
+    return f" The nearest is {labels.graphs[min(option.graphs)].name}, but {how}."

@@ -6,22 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.match.fit import Fit
+from kernelmark.match.fit import Option
 from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.order import follows_record_order, in_arrival_order
+from kernelmark.match.pattern import GraphSet
 from kernelmark.match.structure import Solver
 from kernelmark.match.table import LabelTable
 from kernelmark.model.arrays import distinct_rows, filled, gather
 from kernelmark.model.labelled import Match
 from kernelmark.model.trace import Ints
-
-
-@dataclass
-class Option:
-    """Graphs that some replays may be of. They all have the fit's pattern."""
-
-    fit: Fit
-    graphs: tuple[int, ...]
 
 
 @dataclass
@@ -41,7 +34,7 @@ class Labeller:
         self._table = table
         self._solver = Solver()
         self._arrival_order = bool((launches.exec_id <= 0).any()) and in_arrival_order(launches)
-        self._vertex_labels: dict[tuple[int, ...], Ints] = {}
+        self._vertex_labels: dict[GraphSet, Ints] = {}
 
     def outcome(self, option: Option, events: Ints, entries: Ints, max_slack: int) -> Outcome:
         fit = option.fit
@@ -66,7 +59,7 @@ class Labeller:
         """Per vertex, what its node's labels in all the option's graphs share."""
         if option.graphs not in self._vertex_labels:
             graphs, positions = self._table.labels.graphs, option.fit.pattern.dag.positions
-            shared, *others = (self._table.of_nodes(graphs[index], positions) for index in option.graphs)
+            shared, *others = (self._table.of_nodes(graphs[index], positions) for index in sorted(option.graphs))
             for labels in others:
                 shared = self._table.shared(shared, labels)
             self._vertex_labels[option.graphs] = shared

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.match.dag import CONDITIONAL, Dag
-from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID, Dim3, Graph, Labels
+from kernelmark.match.dag import Dag
+from kernelmark.model.labels import CONDITIONAL, RECORDED_TYPES, UNKNOWN_ID, Dim3, Graph, Labels, Node
 from kernelmark.model.trace import Ints, Signature
+
+GraphSet = frozenset[int]
+"""Indexes of `Labels.graphs`."""
 
 _DRIVER_KERNEL = re.compile(
     r"(?:(?P<memcpy>memcpy\d*(?:_\w+)?|__amd_rocclr_copy\w+)|memset\d*(?:_\w+)?|__amd_rocclr_fill\w+)"
@@ -35,12 +38,22 @@ def work_type(signature: Signature) -> str:
     return "memcpy" if found["memcpy"] else "memset"
 
 
+def could_leave(node: Node, record: Signature) -> bool:
+    """`Pattern.fitting`, for a single node."""
+    if node.type != record.type:
+        return node.type == work_type(record)
+    theirs = (record.name, record.grid, record.block) if node.type == "kernel" else (record.bytes,)
+    ours = (node.name, node.grid, node.block) if node.type == "kernel" else (node.bytes,)
+    return all(a is None or b is None or a == b for a, b in zip(ours, theirs, strict=True))
+
+
 class Pattern:
-    def __init__(self, graph: Graph, signatures: list[Signature], *, bodies: bool) -> None:
+    def __init__(self, graph: Graph, graphs: GraphSet, signatures: list[Signature], *, bodies: bool) -> None:
         self.graph = graph
-        self.graphs: list[int] = []
-        """The indexes of all the graphs that look like this."""
-        types = [node.type for node in graph.nodes]
+        self.graphs = graphs
+        """All the graphs that look like this."""
+        self.own_nodes = [node for node in graph.nodes if node.body_of is None]
+        types = [node.type for node in self.own_nodes]
         self.kernels = types.count("kernel")
         self.copies = types.count("memcpy")
         self.size = sum(kind in RECORDED_TYPES for kind in types)
@@ -74,7 +87,21 @@ class Pattern:
     @cached_property
     def nameless(self) -> bool:
         """Most kernels have no name to check, so a near fit is no evidence."""
-        return 2 * sum(node.type == "kernel" and node.name is None for node in self.graph.nodes) > self.kernels
+        return 2 * sum(node.type == "kernel" and node.name is None for node in self.own_nodes) > self.kernels
+
+    @cached_property
+    def may_be_renumbered(self) -> bool:
+        """Node ids that contradict the graph may be a fault of the labels, and the records could still prove it.
+
+        A capture that kernelmark watched knows its ids, except in child graphs. A body would excuse any record."""
+        has_children = any(node.type == "graph" for node in self.own_nodes)
+        return not self.conditional and (self.graph.marker is None or has_children)
+
+    @cached_property
+    def silent_ids(self) -> set[int]:
+        """The ids of the nodes that leave no record of their own."""
+        silent = (at for at, node in enumerate(self.graph.nodes) if node.type not in RECORDED_TYPES)
+        return set(map(self.graph.node_id, silent)) - {UNKNOWN_ID}
 
     @cached_property
     def ids(self) -> list[int]:
@@ -133,40 +160,11 @@ class Pattern:
         return by_size.get(size, []) + by_size.get(None, [])
 
 
-class Patterns:
-    """All the patterns of some labels, with an index that spares comparing each replay with each of them."""
-
-    def __init__(self, labels: Labels, signatures: list[Signature], *, bodies: bool) -> None:
-        """`bodies` says whether the records of a conditional's body may be among a replay's own."""
-        distinct: dict[object, Pattern] = {}
-        for index, graph in enumerate(labels.graphs):
-            nodes = tuple((node.type, node.name, node.grid, node.block, node.bytes, node.id) for node in graph.nodes)
-            key = nodes, tuple(graph.edges), tuple(graph.record_order or ())
-            if key not in distinct:
-                distinct[key] = Pattern(graph, signatures, bodies=bodies)
-            distinct[key].graphs.append(index)
-        self.all = [pattern for pattern in distinct.values() if pattern.size or pattern.conditional]
-        self._signatures = signatures
-        self._by_kernel: dict[str | None, dict[Dim3 | None, list[int]]] = {}
-        for number, pattern in enumerate(self.all):
-            kernels = {(node.name, node.grid) for node in pattern.graph.nodes if node.type == "kernel"}
-            for name, grid in {(None, None)} if pattern.conditional else kernels:
-                self._by_kernel.setdefault(name, {}).setdefault(grid, []).append(number)
-        self._holders: dict[int, Ints] = {}
-
-    def unknown_kernels(self, signatures: Ints, counts: Ints) -> Ints:
-        """Per pattern, how many of these kernels it lacks for certain."""
-        holders = [self._holding(signature) for signature in signatures.tolist()]
-        weights = np.repeat(counts, [len(numbers) for numbers in holders])
-        held = np.bincount(np.concatenate([np.empty(0, np.int64), *holders]), weights, len(self.all))
-        return int(counts.sum()) - held.astype(np.int64)
-
-    def _holding(self, signature: int) -> Ints:
-        if signature not in self._holders:
-            record = self._signatures[signature]
-            found: set[int] = set()
-            for by_grid in (self._by_kernel.get(name, {}) for name in (record.name, None)):
-                for grid in by_grid if record.grid is None else (record.grid, None):
-                    found.update(by_grid.get(grid, ()))
-            self._holders[signature] = np.array(list(found), np.int64)
-        return self._holders[signature]
+def distinct_patterns(labels: Labels, signatures: list[Signature], *, bodies: bool) -> list[Pattern]:
+    """`bodies` says whether the records of a conditional's body may be among a replay's own."""
+    alike: dict[object, list[int]] = {}
+    for index, graph in enumerate(labels.graphs):
+        nodes = tuple((n.type, n.name, n.grid, n.block, n.bytes, n.id, n.body_of) for n in graph.nodes)
+        alike.setdefault((nodes, tuple(graph.edges), tuple(graph.record_order or ())), []).append(index)
+    patterns = (Pattern(labels.graphs[own[0]], frozenset(own), signatures, bodies=bodies) for own in alike.values())
+    return [pattern for pattern in patterns if pattern.size or pattern.conditional]

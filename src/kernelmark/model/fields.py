@@ -10,6 +10,8 @@ PHASE = "autograd_phase"
 BACKWARD = "backward"
 STEP_KIND = "step_kind"
 """On a step range: what the producer calls this kind of step, such as prefill."""
+SCOPES = "scopes"
+"""On an op's range, further steps of the path, for a producer that gives each op its whole path."""
 OWNERS = "owners"
 """The modules whose ops a compiler fused into one kernel."""
 

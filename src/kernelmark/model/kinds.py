@@ -71,6 +71,8 @@ SCOPE_KINDS = frozenset({RangeKind.ANNOTATION, RangeKind.MODULE, RangeKind.OPTIM
 """These add their name to the path, and their fields, for all that is launched inside them."""
 OP_KINDS = frozenset({RangeKind.OP, RangeKind.COMPOSITE_OP, RangeKind.FUNCTION, RangeKind.BACKWARD_NODE})
 """One of these gives its name as the op, and its fields, to what is launched inside it."""
+OVERLAY_KINDS = frozenset({RangeKind.PYTHON, RangeKind.GC})
+"""These may partly overlap other ranges, so nothing lies in them and they lie in nothing."""
 
 # The first that fits wins. CUDA's runtime, its driver and HIP differ only in prefixes and suffixes.
 _CALL_WORDS = {

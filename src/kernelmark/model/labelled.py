@@ -10,7 +10,7 @@ from kernelmark.model.kinds import CallKind
 from kernelmark.model.steps import Steps
 from kernelmark.model.trace import Trace, no_ints
 
-__all__ = ["Attribution", "Label", "Labelled", "Match", "ReplayGroup", "Replays", "Verdict"]
+__all__ = ["Attribution", "Conditional", "Label", "Labelled", "Match", "ReplayGroup", "Replays", "Verdict"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,19 @@ class ReplayGroup:
 
 
 @dataclass
+class Conditional:
+    """One IF, WHILE or SWITCH node, over the replays of its graph."""
+
+    graph: int
+    name: str
+    """Its path, or else its position."""
+    replays: Ints
+    """Indexes `Labelled.replays`."""
+    iterations: Ints
+    """For each of those, how many runs of its body were recorded; -1 where that cannot be told."""
+
+
+@dataclass
 class Labelled:
     trace: Trace
     attribution: Attribution
@@ -45,6 +58,7 @@ class Labelled:
     """Per GPU event, the row in `steps`; -1 for work in no step."""
     groups: list[ReplayGroup] = field(default_factory=list)
     """One for each of `replays.group_names`."""
+    conditionals: list[Conditional] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.groups = self.groups or [ReplayGroup(name, name) for name in self.replays.group_names]

@@ -18,7 +18,10 @@ LARGEST_STREAM = 2**31 - 1
 """Viewers hold a thread id in 32 bits."""
 
 RECORDED_TYPES = frozenset({"kernel", "memcpy", "memset"})
-"""Node types that leave a GPU event. A "conditional" node leaves any number, from a body that is not described."""
+"""Node types that leave a GPU event."""
+
+CONDITIONAL = "conditional"
+"""The type of an IF, WHILE or SWITCH node. Its body leaves any number of events."""
 
 UNDESCRIBED = "undescribed"
 """The type of a node of which only the id is known, as in PyTorch's annotations."""

@@ -2,40 +2,124 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
-from kernelmark.model.arrays import Ints, blocks, changes, filled
-from kernelmark.model.kinds import CallKind, among
-from kernelmark.model.trace import Calls, GpuEvents, Trace
+from kernelmark.model.arrays import Bools, Ints, blocks, changes, filled
+from kernelmark.model.kinds import among
+from kernelmark.model.trace import CallKind, Calls, GpuEvents, Trace
 
 _PROCESS_SHIFT = 48
 
 
+def process_of(trace: Trace, tracks: Ints) -> Ints:
+    return np.array([track.process for track in trace.tracks], np.int32)[tracks]
+
+
+def per_process(trace: Trace, ids: Ints, tracks: Ints) -> Ints:
+    """Ids that each process counts for itself, made distinct. Those of process 0, and those below 1, stay the same."""
+    if not any(track.process for track in trace.tracks):
+        return ids
+    return np.where(ids > 0, ids + (process_of(trace, tracks).astype(np.int64) << _PROCESS_SHIFT), ids)
+
+
+def own_id(key: int) -> int:
+    """Undoes `per_process`."""
+    return key % (1 << _PROCESS_SHIFT)
+
+
 def correlation_keys(trace: Trace, events: GpuEvents | Calls) -> Ints:
-    """The correlation ids, made distinct across processes. Those of process 0 stay as they are."""
-    process = np.array([track.process for track in trace.tracks], np.int64)
-    if not process.any():
-        return events.correlation
-    return np.where(events.correlation > 0, events.correlation + (process << _PROCESS_SHIFT)[events.track], -1)
+    return per_process(trace, events.correlation, events.track)
 
 
-def launch_calls(trace: Trace, *, untimed: bool = False) -> Ints:
-    """Per GPU event, the row of its launch in `trace.calls`, or -1. Of nested calls that share an id, the outer.
+def calls_by_id(trace: Trace) -> Ints:
+    """Per GPU event, the call with its correlation, or -1. Of nested calls that share one, the outer.
 
-    Calls that have no valid time count only if `untimed` is set."""
+    An id that unrelated calls share names none of them. Profilers write 0 for "none", but also count from it."""
     calls, keys, wanted = trace.calls, correlation_keys(trace, trace.calls), correlation_keys(trace, trace.gpu)
-    usable = np.flatnonzero((keys >= 0) & (untimed or calls.duration >= 0))
+    usable = np.flatnonzero((keys > 0) | ((keys == 0) & (calls.kind == CallKind.GRAPH_LAUNCH)))
     found = filled(len(wanted))
     if not len(usable):
         return found
-    order = usable[np.lexsort((calls.start[usable], keys[usable]))].astype(np.int32)
+    order = usable[np.lexsort((-calls.duration[usable], calls.start[usable], keys[usable]))].astype(np.int32)
     known = keys[order]
+    again = np.flatnonzero(~changes(known))
+    first = np.searchsorted(known, known[again])
+    outer, inner = order[first], order[again]
+    apart = calls.start[inner] > calls.start[outer].astype(np.int64) + calls.duration[outer]
+    order[first[apart | (calls.track[inner] != calls.track[outer])]] = -1
     for block in blocks(len(found)):
         runs = np.flatnonzero(changes(wanted[block]))
         place = np.searchsorted(known[:-1], wanted[block][runs])
         call = np.where(known[place] == wanted[block][runs], order[place], -1)
         found[block] = np.repeat(call, np.diff(runs, append=len(found[block])))
     return found
+
+
+def launch_calls(trace: Trace) -> Ints:
+    """Per GPU event, the row of its launch in `trace.calls`; -1 where that is not known or has no valid time.
+
+    This is `calls_by_id`, corrected for profilers that give a kernel another launch's id, or none."""
+    calls, found = trace.calls, calls_by_id(trace)
+    if not len(calls):
+        return found
+    is_kernel = np.array([each.type == "kernel" for each in trace.signatures], np.bool_)[trace.gpu.signature]
+    _drop_shared(trace, found, is_kernel)
+    # Launches inside a capture leave no record either, and could be mistaken for those that are wanted.
+    if not (calls.kind == CallKind.BEGIN_CAPTURE).any():
+        _pair_leftovers(trace, found, is_kernel)
+    if (untimed := calls.duration < 0).any():
+        found[np.append(untimed, False)[found]] = -1
+    return found
+
+
+def _drop_shared(trace: Trace, found: Ints, is_kernel: Bools) -> None:
+    """A kernel launch runs one kernel. Where different ones have its id, it is the launch of the one that it names."""
+    calls, signature = trace.calls, trace.gpu.signature
+    events = np.flatnonzero(np.append(calls.kind == CallKind.KERNEL_LAUNCH, False)[found] & is_kernel)
+    last, mixed = filled(len(calls)), np.zeros(len(calls), np.bool_)
+    last[found[events]] = signature[events]
+    mixed[found[events[last[found[events]] != signature[events]]]] = True
+    for event in events[mixed[found[events]]].tolist():
+        if _kernel_name(trace, calls.signature[found[event]]) != _kernel_name(trace, signature[event]):
+            found[event] = -1
+
+
+def _pair_leftovers(trace: Trace, found: Ints, is_kernel: Bools) -> None:
+    """Pair kernels that have no launch with launches that have no kernel, where only one pairing is possible."""
+    gpu, calls = trace.gpu, trace.calls
+    events = np.flatnonzero((found < 0) & is_kernel & gpu.timed & (gpu.graph_id <= 0))
+    # A kernel whose id is that of no call was launched before the trace began.
+    ids = correlation_keys(trace, gpu)[events]
+    events = events[(ids <= 0) | np.isin(ids, correlation_keys(trace, calls))] if len(events) else events
+    if not len(events):
+        return
+    unused = (calls.kind == CallKind.KERNEL_LAUNCH) & (calls.duration >= 0)
+    unused &= ~np.isin(correlation_keys(trace, calls), correlation_keys(trace, gpu)[found >= 0])
+    launches: dict[tuple[int, str | None], list[int]] = defaultdict(list)
+    for call in _by_start(calls, np.flatnonzero(unused)):
+        launches[trace.tracks[calls.track[call]].process, _kernel_name(trace, calls.signature[call])].append(call)
+    kernels: dict[tuple[int, str | None], list[int]] = defaultdict(list)
+    for event in _by_start(gpu, events):
+        key = trace.tracks[gpu.track[event]].process, _kernel_name(trace, gpu.signature[event])
+        kernels[key if key in launches else (key[0], None)].append(event)
+    # Work that was queued before the trace began would shift the whole pairing by one.
+    queue_is_known = gpu.start[(found >= 0) & gpu.timed].min(initial=np.iinfo(gpu.start.dtype).max)
+    for key, own in kernels.items():
+        theirs = launches[key]
+        one_queue = len(set(gpu.track[own].tolist())) == len(set(calls.track[theirs].tolist())) == 1
+        if len(own) == len(theirs) and one_queue and gpu.start[own[0]] >= queue_is_known:
+            found[own] = theirs if (calls.start[theirs] <= gpu.start[own]).all() else -1
+
+
+def _by_start(events: GpuEvents | Calls, rows: Ints) -> list[int]:
+    ordered: list[int] = rows[np.argsort(events.start[rows], kind="stable")].tolist()
+    return ordered
+
+
+def _kernel_name(trace: Trace, signature: int) -> str | None:
+    return trace.signatures[signature].name if signature >= 0 else None
 
 
 def unrecorded_launches(trace: Trace) -> Ints:

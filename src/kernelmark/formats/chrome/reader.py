@@ -12,6 +12,7 @@ from kernelmark.formats.chrome import embedded, health, limits, pieces, pytorch_
 from kernelmark.formats.chrome.batch import Batch, parse
 from kernelmark.formats.chrome.columns import Columns
 from kernelmark.formats.chrome.header import TopLevel
+from kernelmark.formats.chrome.processes import assign_processes
 from kernelmark.formats.chrome.repair import Repair, Repairs
 from kernelmark.formats.chrome.source import Extent, Frames, Slices, Source, stamp_of
 from kernelmark.formats.inputs import Input, identify
@@ -144,6 +145,7 @@ class _Reading:
         )
         trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
         embedded.restore(trace, self.top_level.own, own, annotation, [text for text in columns.annotations if text])
+        assign_processes(trace)
         trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)
         return trace
 

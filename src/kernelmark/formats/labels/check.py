@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID, Graph, Labels
+from kernelmark.model.labels import CONDITIONAL, RECORDED_TYPES, UNKNOWN_ID, Graph, Labels
 from kernelmark.model.topology import parents_first
 
 MAX_SCOPE_DEPTH = 1000
@@ -53,6 +53,7 @@ def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
         if meant in RECORDED_TYPES:
             yield f'nodes has the type "{kind[:40]}", which must be spelled "{meant}"'
     ids: set[int] = set()
+    types = [node.type for node in graph.nodes]
     for position, node in enumerate(graph.nodes):
         if node.scope is not None and not 0 <= node.scope < scopes:
             yield f"nodes[{position}].scope is {node.scope}, and there are {scopes} scopes"
@@ -60,6 +61,8 @@ def _graph_faults(graph: Graph, scopes: int) -> Iterator[str]:
             yield f"nodes[{position}].stream is out of range"
         if node.fields and nests_deeper(node.fields, MAX_VALUE_DEPTH):
             yield f"nodes[{position}].fields is nested more than {MAX_VALUE_DEPTH} deep"
+        if node.body_of is not None and not (0 <= node.body_of < position and types[node.body_of] == CONDITIONAL):
+            yield f"nodes[{position}].body_of is {node.body_of}, which is not an earlier conditional node"
         node_id = position if node.id is None else node.id
         if not UNKNOWN_ID <= node_id <= _MAX_NUMBER:
             yield f"nodes[{position}].id is out of range"

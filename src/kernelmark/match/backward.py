@@ -1,0 +1,88 @@
+"""Where autograd's work belongs. It runs on threads of its own, outside every range that the program opened."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelmark.match.nesting import Nesting
+from kernelmark.model.arrays import Bools, Ints, filled, gather, split_by
+from kernelmark.model.kinds import OVERLAY_KINDS, SCOPE_KINDS, CallKind, RangeKind, among
+from kernelmark.model.launches import per_process
+from kernelmark.model.trace import Ranges, Trace
+
+
+def backward_ranges(ranges: Ranges, parent: Ints) -> Bools:
+    """The outermost range of each autograd node's run. Old traces have only the node's own."""
+    engine = ranges.kind == RangeKind.BACKWARD
+    node = (ranges.kind == RangeKind.BACKWARD_NODE) & (ranges.sequence >= 0)
+    backward: Bools = engine | (node & ~np.append(engine, False)[parent])
+    return backward
+
+
+def place_backward(trace: Trace, nesting: Nesting, backward: Bools) -> Ints:
+    """Each range's parent: for a node's run that of its forward op, or failing that, the range around `backward()`."""
+    if not backward.any():
+        return nesting.parent
+    parent = nesting.parent.copy()
+    placed, makers = _forward_ops(trace, nesting.parent, backward)
+    parent[placed] = nesting.parent[makers]
+    ranges = trace.ranges
+    outermost = (nesting.parent < 0) & nesting.included
+    runs, everything = (
+        np.bincount(ranges.track[own], minlength=len(trace.tracks)) for own in (outermost & backward, outermost)
+    )
+    is_autograd = 2 * runs > everything
+    unplaced = outermost & backward & is_autograd[ranges.track]
+    unplaced[placed] = False
+    # A live profile puts the forward scopes inside the run.
+    unplaced[nesting.parent[among(ranges.kind, SCOPE_KINDS) & (nesting.parent >= 0)]] = False
+    left = np.flatnonzero(unplaced)
+    for own in split_by(left, ranges.track[left]):
+        parent[own] = _callers_ranges(trace, nesting, own, is_autograd)
+    return parent
+
+
+def _forward_ops(trace: Trace, parent: Ints, is_backward: Bools) -> tuple[Ints, Ints]:
+    """The nodes' runs whose forward op is in the trace, and those ops."""
+    ranges = trace.ranges
+    sequence = per_process(trace, ranges.sequence + 1, ranges.track)
+    numbered = (sequence > 0) & (ranges.duration >= 0)
+    backward = np.flatnonzero(numbered & is_backward)
+    repeats_parent = np.append(is_backward, False)[parent] & (gather(sequence, parent) == sequence)
+    forward = np.flatnonzero(numbered & ~is_backward & ~repeats_parent)
+    if not len(forward):
+        return forward, forward
+    # Ops that make no autograd node show the number that the next node will get, so the last op is the maker.
+    forward = forward[np.lexsort((-ranges.duration[forward], ranges.start[forward], sequence[forward]))]
+    numbers, first = np.unique(sequence[forward], return_index=True)
+    last = forward[np.append(first[1:], len(forward)) - 1]
+    # Each thread counts for itself, so a number that two threads used proves nothing.
+    tracks = ranges.track[forward]
+    one_thread = np.minimum.reduceat(tracks, first) == np.maximum.reduceat(tracks, first)
+    at = np.minimum(np.searchsorted(numbers, sequence[backward]), len(numbers) - 1)
+    found = (numbers[at] == sequence[backward]) & one_thread[at]
+    found &= ranges.start[last[at]] < ranges.start[backward]
+    return backward[found], last[at[found]]
+
+
+def _callers_ranges(trace: Trace, nesting: Nesting, runs: Ints, is_autograd: Bools) -> Ints:
+    """For the runs of one autograd thread, the range around `backward()`, where only one thread can be waiting in it.
+
+    That thread begins nothing meanwhile. If any thread of the program launches GPU work, it is one of those."""
+    ranges, calls = trace.ranges, trace.calls
+    start = ranges.start[runs].astype(np.int64)
+    end = start + ranges.duration[runs]
+    process = trace.tracks[ranges.track[runs[0]]].process
+    ours = ~is_autograd & np.array([track.process == process for track in trace.tracks])
+    launching = np.unique(calls.track[among(calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH))])
+    threads = launching if ours[launching].any() else np.unique(ranges.track)
+    exact = ~among(ranges.kind, OVERLAY_KINDS)
+    found, waiting = filled(len(runs)), filled(len(runs), 0)
+    for track in threads[ours[threads]].tolist():
+        begun = np.sort(
+            np.concatenate([ranges.start[exact & (ranges.track == track)], calls.start[calls.track == track]])
+        )
+        waits = np.searchsorted(begun, start, "right") >= np.searchsorted(begun, end)
+        found[waits] = nesting.enclosing(track, start[waits], end[waits])
+        waiting += waits
+    return np.where(waiting == 1, found, -1)
