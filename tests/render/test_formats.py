@@ -101,7 +101,7 @@ def test_data_frames_hold_the_same_numbers():
 def test_a_deep_model_fits_a_screen_while_its_data_stays_whole():
     report = llama().report()
     lines = report.render(width=80).splitlines()
-    assert len(lines) < 26
+    assert len(lines) < 36
     assert max(map(len, lines)) <= 80
     assert any("layers.* ×32" in line for line in lines)
     assert len(report.rows) == 2 + 32 * 10

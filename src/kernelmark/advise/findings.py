@@ -11,14 +11,15 @@ from kernelmark.advise.rules import (
     hot_spot,
     launch_bound,
     outlier,
+    synchronisation,
     unsteady,
 )
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.parts import Part
 
-RULES = outlier, hot_spot, gaps, unsteady, host_wait, between_launches, launch_bound, communication
+RULES = outlier, hot_spot, gaps, unsteady, host_wait, synchronisation, between_launches, launch_bound, communication
 
-_MOST = 4
+_MOST = 5
 
 
 def findings(analysis: Analysis, parts: list[Part]) -> list[Finding]:

@@ -21,7 +21,7 @@ from kernelmark.analyse.steps import StepSummary, StepTimes, step_times, summari
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
 from kernelmark.analyse.waits import IdleTime, idle_time
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labelled import Labelled
+from kernelmark.model.labelled import Labelled, ReplayGroup
 from kernelmark.model.launches import launch_calls
 from kernelmark.model.text import listed
 from kernelmark.model.trace import Bools
@@ -115,6 +115,11 @@ class Analysis:
     @cached_property
     def eager(self) -> Part:
         return self.overall.only(self.labelled.replay < 0, EAGER_WORK)
+
+    def group_of(self, graph: Part) -> ReplayGroup:
+        labelled = self.labelled
+        group: ReplayGroup = labelled.groups[labelled.replays.group[labelled.replay[graph.events[0]]]]
+        return group
 
     def graph(self, name: str | None) -> Part:
         """The graph of that name; with no name, the only one."""

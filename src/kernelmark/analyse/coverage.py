@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
+from kernelmark.analyse.columns import sums
 from kernelmark.model.arrays import blocks
+from kernelmark.model.fields import CLASS, MODULE
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.text import counted
+from kernelmark.model.units import percent
 
 REASONS = {
     "no_labels": "has no labels to match",
@@ -59,8 +63,8 @@ class Coverage:
         """Rounding never turns some into all or none."""
         if part.events in (0, self.total.events):
             return "100%" if part.events else "0%"
-        percent = 100 * self.fraction(part)
-        return "under 0.1%" if percent < 0.1 else f"{min(percent, 99.9):.1f}%"
+        share = 100 * self.fraction(part)
+        return "under 0.1%" if share < 0.1 else f"{min(share, 99.9):.1f}%"
 
 
 def coverage(labelled: Labelled) -> Coverage:
@@ -85,3 +89,45 @@ def coverage(labelled: Labelled) -> Coverage:
     return Coverage(
         Share(int(events.sum()), int(time.sum())), known, {why: part for why, part in reasons if part.events}
     )
+
+
+@dataclass(frozen=True)
+class RootCoverage:
+    """Of all GPU time. A kernel that has only the model's name has a label, but one that says next to nothing."""
+
+    below_ns: int
+    root_ns: int
+    unlabelled_ns: int
+    root: str | None
+
+    @property
+    def sentence(self) -> str:
+        """Empty where nothing is labelled, or all is below the root."""
+        whole = self.below_ns + self.root_ns + self.unlabelled_ns
+        if whole in (self.below_ns, self.unlabelled_ns):
+            return ""
+        rest = (self.root_ns, f"in {self.root} itself"), (self.unlabelled_ns, "in no scope")
+        told = " and ".join(f"{percent(ns, whole)} {where}" for ns, where in rest if ns)
+        return f"Of all GPU time, {percent(self.below_ns, whole)} is in a scope below the root, {told}."
+
+
+def root_coverage(labelled: Labelled) -> RootCoverage:
+    """A root is a module that no other holds, or an outermost scope with others in it."""
+    table, duration = labelled.attribution.table, labelled.trace.gpu.duration
+    times = np.zeros(len(table) + 1, np.int64)
+    for block in blocks(len(duration)):
+        times += sums(
+            labelled.attribution.label[block].astype(np.int32) + 1, np.maximum(duration[block], 0), len(times)
+        )
+    parents = {label.path[:1] for label in table if len(label.path) > 1}
+    below, roots = 0, Counter[str]()
+    for label, ns in zip(table, times[1:].tolist(), strict=True):
+        if not label.path:
+            continue
+        if label.path in parents or label.path[-1] == label.fields.get(MODULE) == label.fields.get(CLASS):
+            roots[label.path[-1]] += ns
+        else:
+            below += ns
+    names = [name for name, ns in roots.most_common() if ns]
+    root = "a root" if len(names) > 1 else next(iter(names), None)
+    return RootCoverage(below, roots.total(), int(times.sum()) - below - roots.total(), root)

@@ -24,6 +24,12 @@ class Format:
     for_charts: Callable[[Any], float] = round
 
 
+def _bar(share: float, width: int = 10) -> str:
+    full, eighths = divmod(round(share * width * 8), 8)
+    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+BAR = Format(_bar, "words")
 WORDS = Format(str, "words")
 TIME = Format(time, "time")
 SIZE = Format(size, "count")

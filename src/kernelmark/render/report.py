@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelmark.advise.rule import WORTH_A_WORD
+from kernelmark.advise.rule import NOTABLE, WORTH_A_WORD
+from kernelmark.analyse.devices import device_titles
 from kernelmark.analyse.grouping import KERNEL, PATH
+from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, TimeTable
 from kernelmark.model.fields import OP
 from kernelmark.model.text import counted
@@ -15,10 +17,14 @@ from kernelmark.render.blocks import Block, Heading, Numbered, Sentence
 from kernelmark.render.document import Document, file_name
 from kernelmark.render.report_data import ReportData
 from kernelmark.render.tables.communication import communication_blocks
+from kernelmark.render.tables.graphs import graph_list_blocks
 from kernelmark.render.tables.idle import idle_blocks, launch_blocks, queue_sentence
-from kernelmark.render.tables.scopes import critical_blocks, graph_list_blocks, scope_blocks
+from kernelmark.render.tables.scopes import critical_blocks, scope_blocks
+from kernelmark.render.tables.steps import MOST_KINDS, step_blocks
 
 _SHORT_LIST = 5
+_COMPARED_ROWS = 12
+_MOST_CRITICAL_PATHS = 4
 
 
 class Report(ReportData, Document):
@@ -42,38 +48,67 @@ class Report(ReportData, Document):
             )
         if not gpu.events:
             return blocks
-        busy = f"The GPU was busy {time(gpu.busy_ns)} of {time(gpu.span_ns)} ({percent(gpu.busy_ns, gpu.span_ns)})."
-        blocks.append(Sentence(f"{busy} {self.coverage}" if self.graphs.launches else busy))
-        if self.graphs.launches and not (
-            self.graphs.labelled_events or self._analysis.labelled.attribution.labels.graphs
-        ):
-            blocks.append(Sentence("To name the replays' kernels, give the capture's label file (-a LABELS)."))
         # Someone who asks for a certain table has seen the rest, or does not want it.
         overview = view.full or (view.by == PATH and view.filter is None)
+        if overview and self._opening_steps:
+            blocks += step_blocks(self._opening_steps, device_titles(self.devices), view.full)
+            before, after = [], self._scope_notes()
+        else:
+            before, after = self._scope_notes(self._busy()), []
+        blocks += before
         if overview and self.findings:
             blocks += [Heading("Findings"), Numbered([finding.text for finding in self.findings])]
-        blocks += self._table_blocks()
+        blocks += [*self._table_blocks(), *after, *self._graph_blocks()]
         return [*blocks, *self._analysis_blocks()] if overview else blocks
 
+    def _busy(self) -> str:
+        titles = device_titles(self.devices) if len(self.devices) > 1 else ["The GPU"]
+        told = [
+            f"{title} was busy {time(each.busy_ns)} of {time(each.span_ns)} ({percent(each.busy_ns, each.span_ns)})."
+            for title, each in zip(titles, self.devices, strict=True)
+        ]
+        return " ".join(told)
+
+    def _scope_notes(self, opening: str = "") -> list[Block]:
+        notes = [f"{opening} {self._coverage_note}".strip()]
+        labels = self._analysis.labelled.attribution.labels
+        if self.graphs.launches and not (self.graphs.labelled_events or labels.graphs):
+            notes.append("To name the replays' kernels, give the capture's label file (-a LABELS).")
+        return [Sentence(note) for note in notes if note]
+
     def _table_blocks(self) -> Iterator[Block]:
-        analysis, shape = self._analysis, self._view.for_people
+        analysis, size = self._analysis, self._view.for_people
         for part in self._shown:
-            table = analysis.table(part, self.by, shape, self._wanted)
+            table = analysis.table(part, self.by, size, self._wanted)
             if table.rows or self.by != PATH or self._wanted is not None:
-                yield from scope_blocks(table)
-            if self.by == PATH and self._wanted is None and _too_coarse(table):
-                few = replace(shape, top=shape.top or (None if self._view.full else 2 * _SHORT_LIST))
-                ops = analysis.table(part, OP, few)
-                named = 2 * ops.unlabelled.sum_ns < ops.summed.sum_ns
-                yield from scope_blocks(ops if named else analysis.table(part, KERNEL, few))
-        if self._graphs and not any(part.unit == "replay" for part in self._shown):
-            listed = [analysis.table(part, PATH, TableSize(depth=1)) for part in self._graphs[:_SHORT_LIST]]
-            yield from graph_list_blocks(listed, len(self._graphs) - len(listed))
+                yield from scope_blocks(table, mixed=self._is_mixed(table))
+            if self.by == PATH and self._wanted is None and (closer := self._closer_look(part, table)):
+                yield from scope_blocks(closer, mixed=self._is_mixed(table))
+
+    def _closer_look(self, part: Part, table: TimeTable) -> TimeTable | None:
+        """Ops or kernels, where scopes say too little: for all of the part, or for its unlabelled work."""
+        analysis, size, top = self._analysis, self._view.for_people, 2 * _SHORT_LIST
+        if not _too_coarse(table):
+            if table.unlabelled.sum_ns < NOTABLE * table.summed.sum_ns:
+                return None
+            part, top = part.only(analysis.grouping().key == 0, "unlabelled work"), _SHORT_LIST
+        few = replace(size, top=size.top or (None if self._view.full else top))
+        ops = analysis.table(part, OP, few)
+        return ops if 2 * ops.unlabelled.sum_ns < ops.summed.sum_ns else analysis.table(part, KERNEL, few)
+
+    def _graph_blocks(self) -> Iterator[Block]:
+        view, size = self._view, self._view.for_people
+        few = size if view.full else replace(size, top=size.top or _COMPARED_ROWS)
+        yield from self._side_by_side_blocks(few, None if view.full else MOST_KINDS)
+        # Kinds of step that are named for their graphs have listed them already.
+        listed = self._opening_steps and len(self._compared) > 1 and self._compared.keys() <= self._passes.keys()
+        if self._graphs and not (listed or any(part.unit == "replay" for part in self._shown)):
+            yield from graph_list_blocks(self._passes, MOST_KINDS)
 
     def _analysis_blocks(self) -> Iterator[Block]:
         analysis, full = self._analysis, self._view.full
         top = None if full else _SHORT_LIST
-        for part in [part for part in self._shown if part.unit == "replay"]:
+        for part in self._graphs if full or len(self._graphs) <= _MOST_CRITICAL_PATHS else []:
             plan = analysis.schedule(part)
             if plan is None:
                 if full:
@@ -86,9 +121,10 @@ class Report(ReportData, Document):
                     yield from critical_blocks(path, self._view.top or (top and top + 3))
         if collectives := analysis.communication(folded=not full if self._view.fold is None else self._view.fold):
             yield from communication_blocks(collectives, top)
-        outside_replays = self.idle.idle_ns - self.idle.inside_replays_ns
-        if self.idle.idle_ns and (full or outside_replays > 0.1 * self.idle.span_ns):
-            yield from idle_blocks(self.idle, 20 if full else 3, 0 if full else WORTH_A_WORD)
+        if full or not self._opening_steps:
+            idle = self.idle
+            if idle.idle_ns and (full or idle.idle_ns - idle.inside_replays_ns > NOTABLE * idle.span_ns):
+                yield from idle_blocks(idle, 20 if full else 3, 0 if full else WORTH_A_WORD)
         if full and self.launches.launches:
             yield from (*launch_blocks(self.launches), queue_sentence(self.launches))
 

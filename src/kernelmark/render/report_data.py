@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,15 +13,22 @@ from kernelmark.advise.findings import findings
 from kernelmark.advise.rule import Finding
 from kernelmark.analyse.analysis import Analysis, GraphCounts, Totals
 from kernelmark.analyse.communication import Communication
-from kernelmark.analyse.coverage import coverage
+from kernelmark.analyse.coverage import coverage, root_coverage
 from kernelmark.analyse.critical import CriticalPath
+from kernelmark.analyse.devices import Device
 from kernelmark.analyse.grouping import KERNEL, LANE, PATH, field_names
 from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
+from kernelmark.analyse.side_by_side import side_by_side
+from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
+from kernelmark.analyse.tree import Path
+from kernelmark.model.text import natural_order
+from kernelmark.render.blocks import Block
 from kernelmark.render.columns import data_keys
 from kernelmark.render.document import DATA_VERSION, Record, plain
+from kernelmark.render.tables.graphs import side_by_side_blocks
 from kernelmark.render.tables.outline import no_value
 from kernelmark.render.tables.scopes import scope_columns
 from kernelmark.render.view import View
@@ -58,7 +65,7 @@ class ReportData:
 
     def __init__(self, analysis: Analysis, view: View) -> None:
         self._analysis, self._view = analysis, view
-        self._graphs = analysis.graphs if view.graph is None else [analysis.graph(view.graph)]
+        self._graphs = analysis.graphs if view.graph is None else analysis.graphs_named(view.graph)
         self._wanted = view.wanted(analysis)
         self.name = analysis.labelled.trace.name
         self.by = view.by
@@ -68,13 +75,30 @@ class ReportData:
         return self._analysis.totals
 
     @property
+    def devices(self) -> list[Device]:
+        return self._analysis.devices
+
+    @property
+    def steps(self) -> StepSummary | None:
+        """None where the trace has no whole step."""
+        return self._analysis.step_summary
+
+    @property
     def graphs(self) -> GraphCounts:
         return self._analysis.graph_counts
 
     @cached_property
     def coverage(self) -> str:
-        """What share of graph time is labelled, and why the rest is not."""
-        return coverage(self._analysis.labelled).sentence
+        """What share of graph time is labelled, and why the rest is not; then what share of all is below the root."""
+        return f"{coverage(self._analysis.labelled).sentence} {self._below_root}".rstrip()
+
+    @cached_property
+    def _below_root(self) -> str:
+        return root_coverage(self._analysis.labelled).sentence
+
+    @property
+    def _coverage_note(self) -> str:
+        return self.coverage if self.graphs.launches else self._below_root
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -88,13 +112,17 @@ class ReportData:
         return findings(self._analysis, self._shown)
 
     @cached_property
+    def _selected(self) -> Part:
+        """The whole trace, or all replays of the graphs that were asked for."""
+        labelled, name = self._analysis.labelled, self._view.graph
+        if name is None:
+            return self._analysis.whole
+        own = np.append(np.isin(labelled.replays.group, labelled.groups_named(name)), False)
+        return self._analysis.whole.only(own[labelled.replay], name)
+
+    @cached_property
     def _whole(self) -> TimeTable:
-        part = self._analysis.whole
-        if self._view.graph is not None:
-            replays = self._analysis.labelled.replays
-            own = np.append(replays.group == replays.group_names.index(self._view.graph), False)
-            part = part.only(own[self._analysis.labelled.replay], self._view.graph)
-        return self._table(part)
+        return self._table(self._selected)
 
     @property
     def rows(self) -> list[TimeRow]:
@@ -104,10 +132,10 @@ class ReportData:
     @cached_property
     def tables(self) -> list[TimeTable]:
         """One for each graph, per replay. Where one graph is not all there is, also one for all GPU work: per step
-        if the trace has steps. The table that tells most comes first."""
+        if the trace has steps. That one comes first where the graphs are many, or only pieces of the work."""
         parts = list(self._graphs)
         if self._view.graph is None and (len(parts) != 1 or self.graphs.events < self.gpu.events):
-            parts.insert(0 if self._shown[0].unit != "replay" else len(parts), self._analysis.overall)
+            parts.insert(0 if self._graphs_are_pieces else len(parts), self._analysis.overall)
         return [self._table(part) for part in parts]
 
     @cached_property
@@ -156,7 +184,9 @@ class ReportData:
             "trace": self.name,
             "by": self.by,
             "gpu": plain(self.gpu),
+            "devices": plain(self.devices),
             "graphs": plain(self.graphs),
+            "steps": plain(self.steps),
             "coverage": self.coverage,
             "findings": plain(self.findings),
             "rows": self._row_records(),
@@ -178,17 +208,46 @@ class ReportData:
         only_home = {row.path: (table.name, row) for table, row in replayed if homes[row.path] == 1}
         rest = self._whole.unlabelled
         keys = "events", *data_keys(scope_columns(self._whole, []))
+        per_step = self._per_step()
         records = []
         for row in [*self.rows, rest] if rest.events and self.by != PATH else self.rows:
             graph, per_replay = only_home.get(row.path, (None, None))
             record = {"label": row.label if row.path else no_value(self.by), **{key: getattr(row, key) for key in keys}}
             spread = {key: per_replay and getattr(per_replay, key) for key in ("median_ns", "spread_ns")}
-            records.append({**record, "graph": graph, **spread})
+            records.append({**record, "graph": graph, **spread, **per_step(row.path)})
+        return records
+
+    def _per_step(self) -> Callable[[Path], Record]:
+        """A row's mean time in a step, and in a step of each kind."""
+        steps, analysis = self._opening_steps, self._analysis
+        if steps is None:
+            return lambda path: {"step_ns": None, "by_kind_ns": None}
+        parts = {part.name: part for part in analysis.step_kinds}
+        kinds = [parts[kind.name] for kind in steps.kinds]
+        columns, size = {kind.name: [kind] for kind in kinds}, replace(self._view.for_data, top=None)
+        means = {row.path: row.mean_ns for row in side_by_side(analysis.grouping(self.by), columns, size, self._wanted)}
+
+        def record(path: Path) -> Record:
+            own = means.get(path, [0.0] * len(kinds))
+            total = sum(ns * kind.samples for ns, kind in zip(own, kinds, strict=True))
+            return {"step_ns": round(total / steps.count), "by_kind_ns": list(map(round, own))}
+
+        return record
+
+    def _flat_row_records(self) -> list[Record]:
+        kinds = [f"{kind.name} ns".replace(" ", "_") for kind in self.steps.kinds] if self.steps else []
+        records = self._row_records()
+        for record in records:
+            if len(by_kind := record.pop("by_kind_ns") or []) > 1:
+                # A kind may be called "sum" or "step", and must not take the place of those columns.
+                record.update((f"kind_{name}", ns) for name, ns in zip(kinds, by_kind, strict=True))
         return records
 
     def _sections(self) -> dict[str, Callable[[], list[Record]]]:
         return {
-            "rows": self._row_records,
+            "rows": self._flat_row_records,
+            "steps": lambda: plain(self.steps.kinds if self.steps else []),
+            "causes": lambda: plain(self.steps.causes if self.steps else self.idle.causes),
             "tables": lambda: [
                 {"table": table.name, "unit": table.unit, "samples": table.samples, **plain(row)}
                 for table in self.tables
@@ -204,16 +263,62 @@ class ReportData:
             "collectives": lambda: plain(self.communication.collectives if self.communication else []),
         }
 
+    @property
+    def _opening_steps(self) -> StepSummary | None:
+        return self.steps if self._view.graph is None else None
+
+    def _is_mixed(self, table: TimeTable) -> bool:
+        return table.unit == "step" and len(self._analysis.step_kinds) > 1
+
+    @cached_property
+    def _passes(self) -> dict[str, list[Part]]:
+        """The graphs, with the pieces of one pass together; the most costly first."""
+        passes = defaultdict(list)
+        for graph in self._graphs:
+            passes[self._analysis.group_of(graph).variant].append(graph)
+        return dict(sorted(passes.items(), key=lambda item: -sum(int(part.timing.summed.sum()) for part in item[1])))
+
+    @cached_property
+    def _compared(self) -> dict[str, list[Part]]:
+        """What to put side by side, the most costly first: the kinds of step, or else the sizes of a model."""
+        analysis = self._analysis
+        if len(analysis.step_kinds) > 1 and self._view.graph is None:
+            return {kind.name: [kind] for kind in analysis.step_kinds}
+        models: dict[str, dict[str, list[Part]]] = defaultdict(dict)
+        for name, pieces in self._passes.items():
+            models[analysis.group_of(pieces[0]).model][name] = pieces
+        return next((sizes for sizes in models.values() if len(sizes) > 1), {})
+
+    def _side_by_side_blocks(self, size: TableSize, most: int | None) -> list[Block]:
+        names = sorted(list(self._compared)[:most], key=natural_order)
+        grouping = self._analysis.grouping(self.by)
+        if not (names and grouping.key.any()):
+            return []
+        columns = {name: self._compared[name] for name in names}
+        rows = side_by_side(grouping, columns, size, self._wanted)
+        return side_by_side_blocks(rows, names, self.by, columns[names[0]][0].unit, len(self._compared) - len(names))
+
+    @property
+    def _eager_share(self) -> float:
+        return 1 - self.graphs.sum_ns / (self.gpu.sum_ns or 1)
+
+    @property
+    def _graphs_are_pieces(self) -> bool:
+        """There are none, or many, or much eager work runs between them."""
+        count, eager = len(self._graphs), self._eager_share
+        piecewise = count > 1 and eager >= 0.01 and self.graphs.events < 0.9 * self.gpu.events
+        marked = self.steps is not None and self.steps.found_by == "ranges"
+        return not 0 < count <= _MOST_GRAPH_TABLES or piecewise or (eager >= 0.1 and marked)
+
     @cached_property
     def _shown(self) -> list[Part]:
         """The parts whose tables people see."""
-        analysis, graphs = self._analysis, self._graphs
+        analysis, graphs, full, eager = self._analysis, self._graphs, self._view.full, self._eager_share
         if self._view.graph is not None:
-            return graphs
-        eager = 1 - self.graphs.sum_ns / (self.gpu.sum_ns or 1)
-        # Several graphs with much eager work between them are pieces of one step.
-        piecewise = len(graphs) > 1 and eager >= 0.01 and self.graphs.events < 0.9 * self.gpu.events
-        if not graphs or len(graphs) > _MOST_GRAPH_TABLES or piecewise or (eager >= 0.1 and analysis.steps):
-            return [analysis.overall, *(graphs if self._view.full else [])]
-        worth_showing = eager >= 0.01 or (self._view.full and self.graphs.events < self.gpu.events)
+            return graphs if full or len(graphs) == 1 else [self._selected]
+        # The table of a graph that is all of the step says more than the step's, which has no gaps.
+        per_step = analysis.steps and (len(graphs) > 1 or eager >= 0.01)
+        if per_step or self._graphs_are_pieces or self._compared:
+            return [analysis.overall, *(graphs if full else [])]
+        worth_showing = eager >= 0.01 or (full and self.graphs.events < self.gpu.events)
         return [*graphs, analysis.eager] if worth_showing and len(analysis.eager.events) else graphs

@@ -4,17 +4,18 @@ The work is held back: by an event of another stream, say, or by another process
 """
 
 from kernelmark.advise.rule import NOTABLE, Finding, Subject
-from kernelmark.model.units import percent, time
+from kernelmark.analyse.waits import NO_LAUNCH, QUEUED
+
+_WHY = {
+    QUEUED.name: "with its next work launched but not begun: latency, or a wait for an event or another process.",
+    NO_LAUNCH.name: "between replays or kernels. The trace lacks their launches, so it cannot tell why.",
+}
 
 
 def check(subject: Subject) -> Finding | None:
-    idle = subject.analysis.idle
-    lost = idle.between_launches_ns
-    if lost <= NOTABLE * idle.span_ns:
+    idle = subject.idle
+    cause = next((cause for cause in idle.causes if cause.name in _WHY and not cause.by_host), None)
+    if cause is None or cause.wait_ns <= NOTABLE * idle.span_ns:
         return None
-    text = f"The GPU idles {percent(lost, idle.span_ns)} of the time ({time(lost)}) "
-    if len(subject.analysis.labelled.trace.calls):
-        text += "with its next work launched but not begun: latency, or a wait for an event or another process."
-    else:
-        text += "between replays or kernels. The trace lacks their launches, so it cannot tell why."
-    return Finding("between_launches", text, None, lost)
+    text = f"The GPU idles {subject.amount(cause.wait_ns)} {_WHY[cause.name]}"
+    return Finding("between_launches", text, None, cause.wait_ns)

@@ -5,22 +5,30 @@ what the host does there, or do it while the GPU is still busy.
 """
 
 from kernelmark.advise.rule import NOTABLE, Finding, Subject
-from kernelmark.analyse.idle import OUTSIDE
-from kernelmark.model.kinds import CallKind, call_kind
-from kernelmark.model.units import percent, time
+from kernelmark.analyse.host import LAUNCHING_GRAPHS, UNKNOWN
+from kernelmark.model.units import percent
+
+_DOING = {"gc": "in {}", "data_loader": "in the {}", "launch": "{}"}
+_FIXES = {
+    "data_loader": " Give it more workers (num_workers), and pin_memory.",
+    "gc": " Call gc.freeze() after the set-up, or make fewer objects.",
+}
 
 
 def check(subject: Subject) -> Finding | None:
-    idle = subject.analysis.idle
+    idle = subject.idle
     waited = idle.waiting_for_host_ns
-    if waited <= NOTABLE * idle.span_ns:
+    stake = waited - subject.watching_ns
+    # The rule on launch-bound code says more about the same waits.
+    if stake <= NOTABLE * idle.span_ns or sum(region.wait_ns for region in idle.launch_bound) > 0.8 * waited:
         return None
-    first = idle.host[0]
-    doing = "outside any op or range" if first.name == OUTSIDE else f"in {first.name}"
-    text = (
-        f"The GPU waits for the host {percent(waited, idle.span_ns)} of the time ({time(waited)}); "
-        f"for {percent(first.wait_ns, waited)} of that the host is {doing}."
-    )
-    if call_kind(first.name) == CallKind.GRAPH_LAUNCH:
+    causes = [cause for cause in idle.causes if cause.by_host]
+    text = f"The GPU waits for the host {subject.amount(waited)}"
+    if 2 * sum(cause.wait_ns for cause in causes if cause.kind == UNKNOWN.kind) > waited:
+        return Finding("host_wait", f"{text}, mostly in code that the trace does not show.", None, stake)
+    first = next(cause for cause in causes if cause.kind != UNKNOWN.kind)
+    doing = _DOING.get(first.kind, "in {}").format(first.text)
+    text += f"; for {percent(first.wait_ns, waited)} of that the host is {doing}.{_FIXES.get(first.kind, '')}"
+    if first.name == LAUNCHING_GRAPHS.name:
         text += " Profiling slows graph launches, so this may not happen unobserved."
-    return Finding("host_wait", text, None, waited)
+    return Finding("host_wait", text, None, stake, first.source)

@@ -10,39 +10,62 @@ from kernelmark.advise.rule import Finding, Subject, brief
 from kernelmark.analyse.columns import sums
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.table import TimeRow, TimeTable
-from kernelmark.model.fields import OP
+from kernelmark.model.fields import OP, SOURCE
 from kernelmark.model.kernel_names import short_kernel
-from kernelmark.model.trace import Ints
+from kernelmark.model.trace import Bools, Ints
 from kernelmark.model.units import percent, time
+
+_MOST_GRAPHS = 16
 
 
 def check(subject: Subject) -> Finding | None:
     analysis, part, table = subject.analysis, subject.part, subject.table
-    hot = _hot_kernel(table) if table.by == KERNEL else _hot_scope(table)
-    if hot is None:
+    hot = _hot_kernel(subject) if table.by == KERNEL else _hot_scope(table)
+    if hot is None or not (usual := subject.usual_ns(hot)):
         return None
     name = f"The kernel {short_kernel(hot.label)}" if table.by == KERNEL else brief(hot.label)
-    share = percent(hot.median_ns, table.summed.median_ns)
-    text = f"{name} takes {share} of the GPU time in {subject.where} ({time(hot.median_ns)})"
+    share = percent(usual, max(subject.usual_ns(table.summed), usual))
+    text = f"{name} takes {share} of the GPU time in {subject.where} ({time(usual)})"
     if table.by == KERNEL:
         return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
-    events = part.typical[analysis.grouping().within(hot.label)[part.typical]]
-    text += _main_op_or_kernel(subject, events)
-    plan = analysis.schedule(part)
-    if plan is None or not len(events):
-        return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
-    saved = plan.elapsed_ns - analysis.predict(part, hot.label, 2)
+    inside = analysis.grouping().under(hot.path)
+    sample = part.events if subject.mixed else part.typical
+    events = sample[inside[sample]]
+    if main := _main(subject, events, OP) or _main(subject, events, KERNEL):
+        text += f", {percent(main[1], 1)} of that in {short_kernel(main[0])}"
+    line = _main(subject, events, SOURCE, most=1)
+    source = line[0] if line else None
+    saved = _saving(subject, inside, events)
+    if saved is None:
+        return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2, source)
     if not saved:
         text += ", but it is off the critical path: making it faster would save nothing."
-        return Finding("off_path", text, hot.label, 0)
-    text += f". Twice as fast, it would save about {time(saved)} ({percent(saved, plan.elapsed_ns)} of the replay)."
-    return Finding("hot_spot", text, hot.label, saved * part.samples)
+        return Finding("off_path", text, hot.label, 0, source)
+    # The step gets that much shorter only if the host keeps up.
+    steps = subject.steps if part.unit == "step" else None
+    bound, whole = ("up to", steps.median_ns) if steps else ("about", table.elapsed.median_ns)
+    text += f". Twice as fast, it would save {bound} {time(saved)} ({percent(saved, whole)} of the {part.unit})."
+    return Finding("hot_spot", text, hot.label, saved * part.samples, source)
 
 
-def _hot_kernel(table: TimeTable) -> TimeRow | None:
-    """By the median, which the finding quotes. Rows come by their sums, which one slow replay can turn around."""
-    rows = (row for row in table.rows if row.median_ns and not row.rest)
-    return max(rows, key=lambda row: row.median_ns, default=None)
+def _saving(subject: Subject, inside: Bools, events: Ints) -> int | None:
+    """In the typical sample, by the critical paths of the graphs that hold `events`; None unless all have one."""
+    analysis = subject.analysis
+    replays, replay = analysis.labelled.replays, np.unique(analysis.labelled.replay[events])
+    if subject.mixed or subject.part.unit == "trace" or not 0 < len(replay) <= _MOST_GRAPHS or replay[0] < 0:
+        return None
+    graphs, saved = {graph.name: graph for graph in analysis.graphs}, 0
+    for group in replays.group[replay].tolist():
+        graph = graphs.get(replays.group_names[group])
+        if graph is None or (plan := analysis.schedule(graph)) is None:
+            return None
+        saved += plan.elapsed_ns - plan.elapsed_if_faster(inside[graph.typical], 2)
+    return saved
+
+
+def _hot_kernel(subject: Subject) -> TimeRow | None:
+    """By the figure that the finding quotes. Rows come by their sums, which one slow replay can turn around."""
+    return max((row for row in subject.table.rows if not row.rest), key=subject.usual_ns, default=None)
 
 
 def _hot_scope(table: TimeTable) -> TimeRow | None:
@@ -54,13 +77,13 @@ def _hot_scope(table: TimeTable) -> TimeRow | None:
         if hot and row.sum_ns < (0.4 if hot.sum_ns < 0.8 * table.summed.sum_ns else 0.15) * hot.sum_ns:
             break
         hot = row
-    return hot if hot and hot.median_ns and not hot.rest else None
+    return hot if hot and not hot.rest else None
 
 
-def _main_op_or_kernel(subject: Subject, events: Ints) -> str:
-    duration = np.maximum(subject.analysis.gpu.duration[events], 0)
-    for grouping in map(subject.analysis.grouping, (OP, KERNEL)) if duration.any() else ():
-        times = sums(grouping.key[events], duration, len(grouping.keys))
-        if (most := int(times.argmax())) and times.sum() / 4 < times[most] < times.sum():
-            return f", {percent(times[most], times.sum())} of that in {short_kernel(grouping.keys[most][0])}"
-    return ""
+def _main(subject: Subject, events: Ints, by: str, most: float = 0.9999) -> tuple[str, float] | None:
+    """The value of a field that holds the largest share of the events' time, if that is over a quarter."""
+    grouping = subject.analysis.grouping(by)
+    times = sums(grouping.key[events], np.maximum(subject.analysis.gpu.duration[events], 0), len(grouping.keys))
+    largest = int(times.argmax())
+    share = times[largest] / (times.sum() or 1)
+    return (grouping.keys[largest][0], share) if largest and 0.25 < share <= most else None

@@ -5,17 +5,30 @@ Capture the code in a CUDA graph, which launches them all at once.
 """
 
 from kernelmark.advise.rule import WORTH_A_WORD, Finding, Subject, brief
+from kernelmark.analyse.idle import UNLABELLED_EAGER
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
 
 
 def check(subject: Subject) -> Finding | None:
-    idle = subject.analysis.idle
-    if not idle.launch_bound or (region := idle.launch_bound[0]).wait_ns <= WORTH_A_WORD * idle.span_ns:
+    idle, steps = subject.idle, subject.steps
+    waited = sum(region.wait_ns for region in idle.launch_bound)
+    # It is launches that watching slows, so all of its cost is taken to lie in these waits.
+    stake = waited - subject.watching_ns
+    if not idle.launch_bound or stake <= WORTH_A_WORD * idle.span_ns:
         return None
+    first, *others = idle.launch_bound
+    name = "Eager work" if first.label == UNLABELLED_EAGER else brief(first.label)
+    name += f" and {counted(len(others), 'other scope')} are" if others else " is"
+    kernels = round(sum(region.events for region in idle.launch_bound) / subject.samples)
+    running = sum(region.sum_ns for region in idle.launch_bound) / subject.samples
     text = (
-        f"{brief(region.label)} is launch-bound: its {counted(region.events, 'eager kernel')} run for "
-        f"{time(region.sum_ns)} and wait {time(region.wait_ns)} for their launches. "
-        "A CUDA graph could remove that wait."
+        f"{name} launch-bound: {counted(kernels, 'eager kernel')}{' a step' if steps else ''} run for {time(running)} "
+        f"and wait {time(waited / subject.samples)} for their launches. A CUDA graph could "
     )
-    return Finding("launch_bound", text, region.label, region.wait_ns)
+    if steps is None:
+        return Finding("launch_bound", text + "remove that wait.", first.label, stake)
+    now = steps.mean_ns - steps.watching_ns
+    step = "unwatched step" if steps.watching_ns else "mean step"
+    text += f"cut the {step} from {time(now)} to {time(now - stake / subject.samples)} at best."
+    return Finding("launch_bound", text, first.label, stake)

@@ -1,4 +1,4 @@
-"""Replays or steps of which a few take far longer than the rest.
+"""Replays or steps of which a few take far longer than the rest of their kind.
 
 One step of 200 ms among nine of 10 ms, as when a kernel is compiled, triples the mean. Profile after the warm-up.
 """
@@ -8,12 +8,23 @@ from kernelmark.model.units import time
 
 
 def check(subject: Subject) -> Finding | None:
-    table, elapsed = subject.table, subject.table.elapsed
-    excess = elapsed.sum_ns - table.samples * elapsed.median_ns
-    if table.samples <= 2 or not elapsed.max_ns > 1.5 * elapsed.median_ns > 0 or excess <= NOTABLE * elapsed.sum_ns:
+    if subject.steps:
+        unit = "step"
+        kinds = [(k.name, k.count, k.count * k.mean_ns, k.median_ns, k.max_ns) for k in subject.steps.kinds]
+    else:
+        table, times = subject.table, subject.table.elapsed
+        unit, kinds = table.unit, [(table.name, table.samples, times.sum_ns, times.median_ns, times.max_ns)]
+    uneven = [
+        (total - samples * median, name, median, longest)
+        for name, samples, total, median, longest in kinds
+        if samples > 2 and longest > 1.5 * median > 0
+    ]
+    excess = sum(excess for excess, *_ in uneven)
+    if excess <= NOTABLE * sum(total for _, _, total, *_ in kinds):
         return None
+    _, name, median, longest = max(uneven)
     text = (
-        f"The slowest {table.unit} took {time(elapsed.max_ns)} and the median one {time(elapsed.median_ns)}: "
-        "trust medians over means and shares."
+        f"The slowest {f'{unit} of {name}' if len(kinds) > 1 else unit} took {time(longest)} and the median one "
+        f"{time(median)}: trust medians over means and shares."
     )
     return Finding("unsteady", text, None, excess)

@@ -68,6 +68,8 @@ class ChartView(msgspec.Struct):
 class Charts:
     def __init__(self, heading: str, legend: str = "") -> None:
         self.views: list[ChartView] = []
+        self.first = 0
+        """The view on which the page opens."""
         self._heading, self._legend = heading, legend
         self._strings = {"": 0}
 
@@ -100,5 +102,11 @@ class Charts:
 
     def as_json(self) -> str:
         strings = [printable(value) for value in self._strings]
-        data = {"heading": self._heading, "legend": self._legend, "strings": strings, "views": self.views}
+        data = {
+            "heading": self._heading,
+            "legend": self._legend,
+            "strings": strings,
+            "views": self.views,
+            "first": self.first,
+        }
         return msgspec.json.encode(data).decode()

@@ -10,7 +10,8 @@ class Charts {
     byId("view-choice").hidden = data.views.length < 2;
     byId("views").append(...data.views.map((view) => element("option", {}, cut(view.title, 80))));
     byId("views").onchange = (event) => this.showView(data.views[event.target.selectedIndex]);
-    this.showView(data.views[0]);
+    byId("views").selectedIndex = data.first;
+    this.showView(data.views[data.first]);
 
     let width = byId("charts").clientWidth;
     new ResizeObserver(() => {

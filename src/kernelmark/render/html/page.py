@@ -38,6 +38,8 @@ class Page:
     charts: Charts
     note: str = ""
     verdict: Figure | None = None
+    opening: str = ""
+    """HTML to show before the findings."""
     cards: list[str] = field(default_factory=list)
     """HTML to show before the charts."""
     details: list[str] = field(default_factory=list)
@@ -66,6 +68,8 @@ class Page:
         parts = []
         if verdict := self.verdict:
             parts.append(f'<p class="verdict {verdict.tone}"><b>{text(verdict.value)}</b> {text(verdict.caption)}</p>')
+        if self.opening:
+            parts.append(f'<div class="card" id="opening">{self.opening}</div>')
         if self.findings:
             items = "".join(f"<li>{_AMOUNT.sub(_bold, text(finding))}</li>" for finding in self.findings)
             parts.append(f'<section class="card" id="findings"><h2>Findings</h2><ol>{items}</ol></section>')
@@ -104,7 +108,8 @@ def _grid(grid: Grid[Any]) -> str:
     columns = [(column, cells, ' class="words"' if column.left else "") for column, cells in grid.filled("page")]
     head = "".join(f"<th{side}>{text(column.title_in('page'))}</th>" for column, _, side in columns)
     rows = (
-        f'<tr><td class="name" style="--depth:{line.indent}">{text(line.name)}</td>'
+        ('<tr class="total">' if line.ruled else "<tr>")
+        + f'<td class="name" style="--depth:{line.indent}">{text(line.name)}</td>'
         + "".join(f"<td{side}>{text(cells[row])}</td>" for _, cells, side in columns)
         + "</tr>"
         for row, line in enumerate(grid.lines)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kernelmark.analyse.devices import device_titles
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.launches import Launches
+from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import TimeTable
 from kernelmark.model import fields
 from kernelmark.model.kernel_names import short_kernel
@@ -19,6 +21,7 @@ from kernelmark.render.report_data import ReportData, TypicalRun
 from kernelmark.render.tables.communication import communication_blocks
 from kernelmark.render.tables.idle import idle_blocks, launch_blocks
 from kernelmark.render.tables.scopes import scope_columns
+from kernelmark.render.tables.steps import step_blocks
 
 _FOLDED = ", folded"
 _LISTED = 12
@@ -30,27 +33,45 @@ def report_page(report: ReportData) -> str:
     gpu = report.gpu
     figures = [Figure(f"{gpu.events:,}", "GPU events")]
     charts = Charts("Where the time went")
-    note = report.coverage if report.graphs.launches else ""
+    note = report._coverage_note
     details = []
     if gpu.sum_ns:
-        figures += [Figure(percent(gpu.busy_ns, gpu.span_ns), f"GPU busy, of {time(gpu.span_ns)}")]
+        titles = device_titles(report.devices) if len(report.devices) > 1 else ["GPU"]
+        for title, device in zip(titles, report.devices, strict=True):
+            figures.append(Figure(percent(device.busy_ns, device.span_ns), f"{title} busy, of {time(device.span_ns)}"))
         figures[:0] = _graph_figures(report)
         groupings = _groupings(report)
-        for index in range(min(len(report.tables), MOST_VIEWS)):
-            charts.views.append(_view(charts, groupings, index))
+        tables = report.tables[:MOST_VIEWS]
+        charts.views = [_view(charts, groupings, index) for index in range(len(tables))]
+        charts.first = next((at for at, table in enumerate(tables) if table.name == report._shown[0].name), 0)
         if len(report.tables) > MOST_VIEWS:
             note += f" The charts have the {MOST_VIEWS} costliest graphs; --graph picks any other."
         details = list(_details(report))
     findings = [finding.text for finding in report.findings]
-    title = file_name(report.name)
-    return Page("report", title, findings, figures, report.warnings, charts, note, details=details).render()
+    if report._view.filter is not None:
+        note = f"Only the events that match the filter {report._view.filter!r} are in the charts. {note}"
+    page = Page("report", file_name(report.name), findings, figures, report.warnings, charts, note, details=details)
+    if steps := report._opening_steps:
+        heading, origin, *tables = step_blocks(steps, device_titles(report.devices), full=False)
+        page.opening = markup([heading, origin]) + _step_bar(steps) + markup(tables)
+    return page.render()
+
+
+def _step_bar(steps: StepSummary) -> str:
+    parts = {"graphs": steps.graph_ns, "eager work": steps.eager_ns, "idle": steps.idle_ns}
+    bars = "".join(
+        f'<i class="state{index}" style="flex:{ns}" title="{name}: {time(ns)}"></i>'
+        for index, (name, ns) in enumerate(parts.items())
+    )
+    legend = "".join(f'<span><i class="state{index}"></i>{name}</span>' for index, name in enumerate(parts))
+    return f'<div class="stack">{bars}</div><p class="legend">{legend}</p>'
 
 
 def _graph_figures(report: ReportData) -> list[Figure]:
     graphs = [table for table in report.tables if table.unit == "replay"]
     figures = []
-    if (first := report.tables[0]).unit != "trace":
-        of = f" of {first.name}" if first.unit == "replay" and len(graphs) > 1 else ""
+    if (first := report.tables[0]).unit == "replay":
+        of = f" of {first.name}" if len(graphs) > 1 else ""
         figures.append(Figure(time(first.elapsed.median_ns), f"median {first.unit}{of}"))
     if report.graphs.launches:
         of = f" of {counted(len(graphs), 'graph')}" if len(graphs) > 1 else ""
@@ -95,10 +116,10 @@ def _caption(table: TimeTable) -> str:
     per = f"Mean of {counted(table.samples, table.unit)}" if table.samples > 1 else f"The whole {table.unit}"
     left_out = f" ({table.left_out:,} partial left out)" if table.left_out else ""
     overlap = f" – {mean(table.overlap.sum_ns)} overlap" if table.overlap.sum_ns else ""
-    return (
-        f"{per}{left_out}: {mean(table.summed.sum_ns)} summed{overlap} + {mean(table.gaps.sum_ns)} gaps "
-        f"= {mean(table.elapsed.sum_ns)} elapsed."
-    )
+    summed = f"{per}{left_out}: {mean(table.summed.sum_ns)} summed{overlap}"
+    if table.unit == "step":
+        return f"{summed} = {mean(table.busy.sum_ns)} busy." if overlap else f"{summed}."
+    return f"{summed} + {mean(table.gaps.sum_ns)} gaps = {mean(table.elapsed.sum_ns)} elapsed."
 
 
 def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) -> ChartTree:
@@ -107,7 +128,8 @@ def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) ->
     # In a chain, the path is the table over again.
     critical = next((path for path in paths if path.graph == table.name and path.events_on_path < path.events), None)
     sizes = [round(row.sum_ns / table.samples) for row in rows]
-    tree = charts.tree(table.by, rows, [row.path for row in rows], sizes, scope_columns(table, rows, critical))
+    columns = scope_columns(table, rows, critical, mixed=report._is_mixed(table))
+    tree = charts.tree(table.by, rows, [row.path for row in rows], sizes, columns)
     if folded:
         tree.title += _FOLDED
     return tree
@@ -136,9 +158,10 @@ def _replay(charts: Charts, timeline: TypicalRun, table: TimeTable) -> ChartTime
 
 
 def _details(report: ReportData) -> Iterator[str]:
+    yield markup(report._side_by_side_blocks(report._view.for_people, _LISTED))
     if report.communication:
         yield markup(communication_blocks(report.communication, _LISTED))
-    if report.idle.idle_ns:
+    if report.idle.idle_ns and not report._opening_steps:
         yield markup(idle_blocks(report.idle, _LISTED // 2))
     if report.launches.launches:
         yield markup(launch_blocks(report.launches)) + _queue_chart(report.launches)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from kernelmark.analyse.idle import Idle, LaunchBound
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelmark.advise.rule import NOTABLE
+from kernelmark.analyse.host import UNKNOWN
+from kernelmark.analyse.idle import CauseTime, Idle, LaunchBound
 from kernelmark.analyse.launches import Launches, LaunchKind
 from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
 from kernelmark.render.columns import COUNT, ROUGH_SHARE, TIME, Column
 
+_NOTABLE_LINE = 0.05
 _REGION_COLUMNS: list[Column[LaunchBound]] = [
     Column("kernels", lambda region: region.events, COUNT),
     Column("running", lambda region: region.sum_ns, TIME),
@@ -22,20 +28,49 @@ _LAUNCH_COLUMNS: list[Column[LaunchKind]] = [
 ]
 
 
+def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 0) -> list[GridLine[int]]:
+    """They add up to the causes. A function's lines share one, except those that matter by themselves."""
+    whole, times = sum(cause.wait_ns for cause in causes), Counter[str]()
+    merged = Counter(cause.name for cause in causes if cause.wait_ns < _NOTABLE_LINE * whole)
+    for cause in causes:
+        if top and cause.source and merged[cause.name] > 1 and cause.wait_ns < _NOTABLE_LINE * whole:
+            times[f"{cause.name} ({cause.source.rpartition(':')[0] or cause.source})"] += cause.wait_ns
+        else:
+            times[cause.text] += cause.wait_ns
+    lines = [GridLine(name, ns, 1) for name, ns in times.most_common(top) if ns >= least_ns]
+    if len(times) == len(lines) + 1:
+        return [GridLine(name, ns, 1) for name, ns in times.most_common()]
+    if len(times) > len(lines):
+        lines.append(GridLine(f"({len(times) - len(lines):,} more)", whole - sum(line.row for line in lines), 1))
+    return lines
+
+
+def lack_of_evidence(causes: Sequence[CauseTime], span_ns: int) -> list[Block]:
+    if sum(cause.wait_ns for cause in causes if cause.kind == UNKNOWN.kind) <= NOTABLE * span_ns:
+        return []
+    return [
+        Sentence(
+            "The trace does not show what that host code is. Profile with kernelmark run to see the function and line."
+        )
+    ]
+
+
 def idle_blocks(idle: Idle, top: int | None, least: float = 0) -> list[Block]:
-    """`least` is the share of the idle time below which a host range or a region is left out."""
+    """`least` is the share of the idle time below which a cause or a region gets no line."""
+    host = [cause for cause in idle.causes if cause.by_host]
     lines = [
-        GridLine("inside replays", idle.inside_replays_ns),
-        GridLine("between replays or kernels", idle.between_launches_ns),
+        *(GridLine(cause.text, cause.wait_ns) for cause in idle.causes if not cause.by_host),
         GridLine("waiting for the host", idle.waiting_for_host_ns),
-        *(GridLine(wait.name, wait.wait_ns, 1) for wait in idle.host[:top] if wait.wait_ns >= least * idle.idle_ns),
+        *cause_lines(host, top, least * idle.idle_ns),
     ]
     columns: list[Column[int]] = [
         Column("time", int, TIME),
         Column("of idle", lambda ns: ns / idle.idle_ns, ROUGH_SHARE),
     ]
-    heading = Heading(f"Idle: {time(idle.idle_ns)} of {time(idle.span_ns)} ({percent(idle.idle_ns, idle.span_ns)})")
+    whole = f"{time(idle.span_ns)} ({percent(idle.idle_ns, idle.span_ns)})"
+    heading = Heading(f"Idle: {time(idle.idle_ns)} of the trace's {whole}")
     blocks: list[Block] = [heading, Grid("cause", [line for line in lines if line.row], columns)]
+    blocks += lack_of_evidence(idle.causes, idle.span_ns)
     if regions := [GridLine(r.label, r) for r in idle.launch_bound[:top] if r.wait_ns >= least * idle.idle_ns]:
         blocks += [Heading("Launch-bound: would gain from a graph"), Grid("region", regions, _REGION_COLUMNS)]
     return blocks

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from kernelmark.analyse.grouping import KERNEL, PATH
+from kernelmark.analyse.side_by_side import ComparedRow
 from kernelmark.analyse.spread import SpreadRow
 from kernelmark.analyse.table import TimeRow
 from kernelmark.analyse.tree import Path
@@ -14,7 +15,7 @@ from kernelmark.model.kernel_names import short_kernels
 from kernelmark.render.blocks import GridLine
 from kernelmark.render.columns import R
 
-_Row = TypeVar("_Row", TimeRow, SpreadRow)
+_Row = TypeVar("_Row", TimeRow, SpreadRow, ComparedRow)
 
 _LONGEST_CHAIN = 56
 

@@ -1,30 +1,23 @@
-"""Time by scope or by another grouping, the list of graphs, and the critical path."""
+"""Time by scope or by another grouping and the critical path."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from kernelmark.analyse.analysis import EAGER_WORK
 from kernelmark.analyse.critical import CriticalPath, CriticalScope
+from kernelmark.analyse.grouping import PATH
+from kernelmark.analyse.parts import ALL_WORK
 from kernelmark.analyse.table import Stat, TimeRow, TimeTable
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
-from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
-from kernelmark.render.columns import COUNT, GIGA, SHARE, TERA, Column, Format, Scale
+from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
+from kernelmark.render.columns import BAR, COUNT, GIGA, SHARE, TERA, Column, Scale
 from kernelmark.render.tables.outline import outline, outline_of, title_of
-
-_BAR_WIDTH = 10
-
-
-def _bar(share: float) -> str:
-    full, eighths = divmod(round(share * _BAR_WIDTH * 8), 8)
-    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
 def _has_gaps(table: TimeTable) -> bool:
-    """The gaps of eager work alone are mostly the replays."""
-    return table.name != EAGER_WORK or table.unit == "replay"
+    """A step's gaps are its idle time, which has its own table. Those of eager work alone are mostly the replays."""
+    return table.unit == "replay" or (table.unit == "trace" and table.name == ALL_WORK)
 
 
 def _scale(table: TimeTable) -> Scale:
@@ -32,13 +25,18 @@ def _scale(table: TimeTable) -> Scale:
 
 
 def scope_columns(
-    table: TimeTable, rows: Sequence[TimeRow], critical: CriticalPath | None = None
+    table: TimeTable, rows: Sequence[TimeRow], critical: CriticalPath | None = None, *, mixed: bool = False
 ) -> list[Column[Stat]]:
-    """`rows` are those on show. The totals below them are plain `Stat`s."""
+    """`rows` are those on show. The totals below them are plain `Stat`s.
+
+    Samples that are `mixed` are of several kinds, so their median means little."""
     samples, times = table.samples, _scale(table).time
     parents = {row.path[:-1] for row in rows if len(row.path) > 1}
     on_path = {scope.path: scope for scope in critical.scopes} if critical else {}
-    unless_zero = replace(times, spell=lambda ns: times.spell(ns) if ns else "")
+    alike = samples > 1 and not mixed
+    # What is beside a model that trains, such as its optimizer, is no forward pass.
+    depth = 1 if table.by == PATH else 0
+    trained = {row.path[:depth] for row in rows if row.backward_ns}
 
     def of_row(value: Callable[[TimeRow], object]) -> Callable[[Stat], object]:
         return lambda stat: value(stat) if isinstance(stat, TimeRow) else None
@@ -51,26 +49,25 @@ def scope_columns(
             return table.events / samples
         return stat.events / samples if isinstance(stat, TimeRow) else None
 
+    def forward(row: TimeRow) -> float | None:
+        in_model = row.backward_ns or (row.path and row.path[:depth] in trained)
+        return (row.sum_ns - row.backward_ns) / samples or None if in_model else None
+
+    def mean(stat: Stat) -> float | None:
+        return stat.sum_ns / samples if samples > 1 else None
+
     own = of_row(lambda row: row.self_ns / samples if row.path in parents and row.self_ns else None)
-    forward = of_row(lambda row: (row.sum_ns - row.backward_ns) / samples if row.backward_ns else None)
     backward = of_row(lambda row: row.backward_ns / samples or None)
     share = of_row(lambda row: row.sum_ns / (table.summed.sum_ns or 1))
     spread = "Half the distance between the quartiles"
     path_time = "Time on a typical replay's critical path"
     saving = "How much shorter a replay would be if this ran twice as fast"
     return [
-        Column("median" if samples > 1 else "time", lambda stat: stat.median_ns, times),
-        Column("±", lambda stat: stat.spread_ns if samples > 1 else None, times, optional=2, hint=spread),
-        Column(
-            "mean",
-            lambda stat: stat.sum_ns / samples if samples > 1 else None,
-            times,
-            optional=5,
-            key="sum_ns",
-            only="text",
-        ),
+        Column("median" if samples > 1 else "time", lambda stat: None if mixed else stat.median_ns, times),
+        Column("±", lambda stat: stat.spread_ns if alike else None, times, optional=2, hint=spread),
+        Column("mean", mean, times, optional=0 if mixed else 5, key="sum_ns", only=None if mixed else "text"),
         Column("self", own, times, optional=4, key="self_ns", hint="In no inner scope"),
-        Column("forward", forward, unless_zero, optional=1),
+        Column("forward", of_row(forward), times, optional=1),
         Column("backward", backward, times, optional=1, key="backward_ns"),
         Column("critical", of_path(lambda scope: scope.on_path_ns), times, hint=path_time),
         Column("2× saves", of_path(lambda scope: scope.saving_2x_ns), times, hint=saving),
@@ -78,7 +75,7 @@ def scope_columns(
         Column("TFLOP/s", of_row(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s"),
         Column("GB/s", of_row(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s"),
         Column("share", share, SHARE, hint="Of summed time", leads=True),
-        Column("", share, Format(_bar, "words"), optional=9, only="text"),
+        Column("", share, BAR, optional=9, only="text"),
     ]
 
 
@@ -88,11 +85,11 @@ def _heading(table: TimeTable) -> Heading:
         name = f"Graph {table.name}"
     if table.unit == "trace":
         return Heading(f"{name}: {unit} in the whole trace")
-    partial = f" ({table.left_out:,} partial left out)" if table.left_out else ""
+    partial = f" ({table.left_out:,} partial left out)" if table.left_out and table.unit == "replay" else ""
     return Heading(f"{name}: {unit} per {table.unit}, over {counted(table.samples, table.unit)}{partial}")
 
 
-def scope_blocks(table: TimeTable) -> list[Block]:
+def scope_blocks(table: TimeTable, *, mixed: bool = False) -> list[Block]:
     scopes = outline_of([*table.rows, table.unlabelled], table.by)
     lines = [GridLine[Stat](line.name, line.row, line.indent) for line in scopes]
     if table.filtered.sum_ns:
@@ -103,26 +100,12 @@ def scope_blocks(table: TimeTable) -> list[Block]:
         lines += [GridLine("- overlap", table.overlap), GridLine("= busy", table.busy)]
     if _has_gaps(table):
         lines += [GridLine("+ gaps", table.gaps), GridLine("= elapsed", table.elapsed)]
-    columns = scope_columns(table, [line.row for line in scopes])
+    columns = scope_columns(table, [line.row for line in scopes], mixed=mixed)
     blocks: list[Block] = [_heading(table), Grid(title_of(table.by), lines, columns)]
     if _has_gaps(table) and table.period_ns is not None and table.period_ns < 0.9 * table.elapsed.median_ns:
         overlapping = f"These {table.unit}s overlap on the GPU, where one ends every {time(table.period_ns)}"
         blocks.append(Sentence(f"{overlapping}: the gaps of one may hold the work of another."))
     return blocks
-
-
-def graph_list_blocks(tables: Sequence[TimeTable], others: int) -> list[Block]:
-    scale = Scale.reaching(max(table.elapsed.median_ns for table in tables))
-    columns: list[Column[TimeTable]] = [
-        Column("replays", lambda table: table.samples, COUNT),
-        Column("kernels", lambda table: table.events / table.samples, COUNT),
-        Column("elapsed", lambda table: table.elapsed.median_ns, scale.time),
-        Column("±", lambda table: table.elapsed.spread_ns if table.samples > 1 else None, scale.time, optional=1),
-        Column("busy", lambda table: table.busy.median_ns, scale.time, optional=2),
-        Column("summed", lambda table: table.summed.median_ns, scale.time, optional=2),
-    ]
-    grid = Grid("graph", [GridLine(table.name, table) for table in tables], columns)
-    return [Heading(f"Graphs: median {scale.unit} per replay"), grid, *more(others)]
 
 
 def critical_blocks(path: CriticalPath, top: int | None) -> list[Block]:
