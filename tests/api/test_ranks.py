@@ -1,15 +1,16 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
-from kernelmark.analyse.spread import Spread, summarise
 from kernelmark.api import ranks as reduce
 from kernelmark.api.ranks import report_ranks
 from tests.support.altered import GPU_CATEGORIES, altered, recorded
-from tests.support.environment import need_module, public_trace
-from tests.support.made import Made, by_label
+from tests.support.environment import FAULTS, need_module, public_trace
 
 SLOW = "net/model/layers.3/self_attn"
 LABELS = recorded("llama_infer", "labels")
@@ -125,40 +126,86 @@ def test_public_ranks_add_up():
     assert [rank["gpu"] for rank in ranks] == [totals[name] for name in names]
 
 
-def in_step(computing, dawdling):
-    """Ranks that meet in an all-reduce, which ends for all when the last has arrived."""
-    summaries, last = [], max(map(sum, zip(computing, dawdling, strict=True)))
-    for rank, (compute, delay) in enumerate(zip(computing, dawdling, strict=True)):
-        made = Made()
-        made.eager("load", 0, 1)
-        made.eager("mlp", 1 + delay, compute)
-        made.eager("sync", 1 + delay + compute, last - compute - delay + 50, kernel="ncclDevKernel_AllReduce")
-        summaries.append(summarise(made.result()._analysis, rank, "path", None))
-    return Spread(summaries)
-
-
-def test_the_straggler_is_the_rank_that_the_others_wait_for():
-    spread = in_step([1000, 1400, 1000, 1010], [0] * 4)
-    late = spread.straggler()
-    assert (late.rank, late.cause, late.excess_ns, late.peers_wait_ns, late.label) == (
-        1,
-        "computation",
-        400,
-        400,
-        "mlp",
-    )
-    assert by_label(spread.rows())["sync"].by_rank_ns == [450, 50, 450, 440]
-
-
-def test_a_rank_held_up_by_its_host_is_the_straggler_though_another_computes_longer():
-    late = in_step([1000, 1070, 1000], [0, 0, 900]).straggler()
-    assert (late.rank, late.cause, late.excess_ns) == (2, "host", 900)
-
-
-def test_even_ranks_have_no_straggler():
-    assert in_step([1000, 1010, 990], [5, 0, 12]).straggler() is None
-
-
 def test_a_rank_whose_peer_waits_in_the_all_reduce_is_the_straggler():
     late = report_ranks([recorded(f"nccl_rank{rank}", "trace") for rank in (0, 1)], jobs=1).straggler
-    assert (late.rank, late.cause) == (1, "unknown")
+    assert (late.rank, late.last, late.collectives) == (1, 3, 3)
+
+
+def test_the_others_wait_for_rank_7_of_dlrm():
+    report = report_ranks(public_trace("dlrm_8_ranks"), jobs=1)
+    late = report.straggler
+    assert (late.rank, late.last, late.collectives, late.cause) == (7, 5, 8, "host")
+    assert sorted(row.rank for row in report.collectives) == [4, 5, 5, 7, 7, 7, 7, 7]
+
+
+def test_sends_and_receives_of_a_pipeline_do_not_line_up():
+    report = report_ranks([public_trace(f"hta_multirank_rank{rank}.json.gz") for rank in (0, 1)], jobs=1)
+    assert (report.collectives, report.straggler.peers_wait_ns) == ([], 0)
+    assert "who waits for whom is not known" in report.finding
+
+
+def test_an_all_reduce_that_is_not_nccls():
+    report = report_ranks(FAULTS / "custom_ar", jobs=1)
+    late, [row] = report.straggler, report.to_dict()["collectives"]
+    assert (late.rank, late.peers_wait_ns, late.label) == (1, 300_000, "mlp")
+    assert (row["label"], row["rank"], row["last"], row["wait_ns"]) == ("reduce", 1, 5, 1_500_000)
+    assert "5 of 5" in str(report)
+    assert '<td class="words">5 of 5</td>' in report.render("html")
+
+
+@pytest.mark.parametrize("merged", ["merged-17.5.trace.json.gz", "all.json.gz"])
+def test_a_servers_merged_file_is_no_rank(tmp_path, merged):
+    shutil.copytree(FAULTS / "sglang_dir", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "merged-17.5.trace.json.gz").rename(tmp_path / merged)
+    report = report_ranks(tmp_path, jobs=1)
+    assert ([rank.name for rank in report.ranks], report.straggler) == (["rank 0", "rank 1"], None)
+    assert [os.path.basename(each.trace) for each in report.skipped] == [merged]
+
+
+def copy_rank(rank, path, later_us=0):
+    trace = json.loads((FAULTS / "custom_ar" / f"rank{rank}.json").read_text())
+    events = [event | {"ts": event["ts"] + later_us} for event in trace["traceEvents"]]
+    path.write_text(json.dumps({"traceEvents": events} if "-TP-" in path.name else trace | {"traceEvents": events}))
+
+
+@pytest.mark.parametrize("names", [("1-TP-{}-EXTEND.json", "1-TP-{}-DECODE.json"), ("w{}.1.json", "w{}.2.json")])
+def test_the_files_of_one_ranks_phases_or_cycles_are_one_rank(cli, tmp_path, names):
+    for rank in 0, 1:
+        for phase, name in enumerate(names):
+            copy_rank(rank, tmp_path / name.format(rank), 10**6 * phase)
+    report = report_ranks(tmp_path, jobs=1)
+    assert [(rank.name, rank.steps, len(rank.traces)) for rank in report.ranks] == [
+        ("rank 0", 10, 2),
+        ("rank 1", 10, 2),
+    ]
+    assert (report.straggler.last, report.straggler.peers_wait_ns, report.warnings) == (10, 300_000, [])
+    assert "40 GPU events" in cli("report", tmp_path, "-j", 1, "--merge", tmp_path / "all.json").err
+
+
+def test_files_of_one_rank_number_that_ran_at_once_stay_apart(tmp_path):
+    for name in "a.json", "b.json":
+        copy_rank(0, tmp_path / name)
+    assert [rank.name for rank in report_ranks(tmp_path, jobs=1).ranks] == ["rank 0 #1", "rank 0 #2"]
+
+
+def test_a_mistyped_grouping_or_filter_is_warned_of():
+    assert "No event has the field 'modul'" in report_ranks(FAULTS / "custom_ar", by="modul", jobs=1).warnings[0]
+    assert "matches nothing" in report_ranks(FAULTS / "custom_ar", filter="attn", jobs=1).warnings[0]
+
+
+def test_the_page_has_the_unlabelled_row():
+    assert "(unlabelled)" in report_ranks(FAULTS / "sglang_dir", jobs=1).render("html").partition('"strings":')[2][:99]
+
+
+def test_sigterm_leaves_no_worker_behind(tmp_path):
+    pipes = [tmp_path / f"labels{rank}" for rank in (0, 1)]
+    for pipe in pipes:
+        os.mkfifo(pipe)
+    command = "report", FAULTS / "custom_ar", "-a", tmp_path / "labels{rank}", "-j", "2"
+    process = subprocess.Popen([sys.executable, "-m", "kernelmark", *command], stderr=subprocess.PIPE)
+    # Each opens once its worker has begun to read, which it then goes on doing.
+    with open(pipes[0], "wb"), open(pipes[1], "wb"):
+        process.terminate()
+        # Its stderr closes only when the workers, which inherited it, are gone too.
+        process.communicate(timeout=30)
+    assert process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)

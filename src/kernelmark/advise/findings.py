@@ -11,13 +11,25 @@ from kernelmark.advise.rules import (
     hot_spot,
     launch_bound,
     outlier,
+    straggler,
     synchronisation,
     unsteady,
 )
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.parts import Part
 
-RULES = outlier, hot_spot, gaps, unsteady, host_wait, synchronisation, between_launches, launch_bound, communication
+RULES = (
+    outlier,
+    hot_spot,
+    gaps,
+    unsteady,
+    host_wait,
+    synchronisation,
+    between_launches,
+    launch_bound,
+    communication,
+    straggler,
+)
 
 _MOST = 5
 

@@ -91,9 +91,9 @@ class Subject:
         return "the trace"
 
 
-def brief(label: str) -> str:
+def brief(label: str, longest: int = _LONGEST_LABEL) -> str:
     """The end of a long path tells the most."""
     steps = label.split("/")
-    while len(steps) > 1 and len("/".join(steps)) > _LONGEST_LABEL:
+    while len(steps) > 1 and len("/".join(steps)) > longest:
         steps.pop(0)
     return label if "/".join(steps) == label else "…/" + "/".join(steps)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
 
 from kernelmark.analyse.analysis import Analysis
-from kernelmark.analyse.spread import Summary, summarise
+from kernelmark.analyse.arrivals import epoch_ns
+from kernelmark.analyse.spread import Summary, combine, summarise
 from kernelmark.api.loading import load
-from kernelmark.api.survey import RankFile, Survey, rank_in_header, survey
+from kernelmark.api.survey import RankFile, Survey, are_phases, rank_in_header, survey
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.timelines import Written, write_merged
 from kernelmark.formats.workers import cores, process_pool
@@ -32,7 +38,24 @@ class _Failure:
     """The file is sound, but no rank's trace."""
 
 
-_Outcome = Summary | _Failure
+@dataclass
+class _Read:
+    summary: Summary
+    merged: bool
+    """It has the GPU work of several processes."""
+    pids: set[int | str]
+    """Of the host."""
+    window: range
+    """When its GPU work ran, by the host's clock."""
+
+    def continues(self, other: _Read) -> bool:
+        """For two files of one rank number: whether they are two phases or cycles of one process."""
+        one, two = (each.summary.rank.trace for each in (self, other))
+        apart = self.window.start >= other.window.stop or other.window.start >= self.window.stop
+        return are_phases(one, two) or (apart and bool(self.pids & other.pids))
+
+
+_Outcome = _Read | _Failure
 
 
 def report_ranks(
@@ -73,18 +96,34 @@ def summarise_ranks(
     for index, outcome in work:
         outcomes[index] = outcome
         progress(_STAGE, len(outcomes), len(found.files))
-    summaries, unreadable, skipped = [], list(found.unreadable), list(found.skipped)
+    read, unreadable, skipped = [], list(found.unreadable), list(found.skipped)
     for index, file in enumerate(found.files):
-        if isinstance(outcome := outcomes[index], Summary):
-            summaries.append(outcome)
+        if isinstance(outcome := outcomes[index], _Read):
+            read.append(outcome)
         else:
             (skipped if outcome.harmless else unreadable).append(LeftOut(file.trace, outcome.reason))
-    if not summaries:
+    if not read:
         reasons = "".join(f"\n{each.reason}" for each in (unreadable or skipped)[:5])
         raise KernelmarkError(f"No rank's trace could be read in {found.where}. Give the profiler's files.{reasons}")
-    summaries.sort(key=lambda summary: summary.rank.rank)
+    if single := [each for each in read if not each.merged]:
+        merged = (each.summary.rank.trace for each in read if each.merged)
+        skipped += [LeftOut(trace, f"{trace} holds several processes, as a merged file does.") for trace in merged]
+    summaries = _by_rank(single or read)
     _name_apart(summaries)
     return RanksReport(summaries, view, unreadable, skipped)
+
+
+def _by_rank(read: list[_Read]) -> list[Summary]:
+    """In order, with the files that one rank wrote one after another combined."""
+    ranks: dict[int, list[list[_Read]]] = defaultdict(list)
+    for each in read:
+        alike = ranks[each.summary.rank.rank]
+        same = next((files for files in alike if all(map(each.continues, files))), None)
+        if same is None:
+            alike.append([each])
+        else:
+            same.append(each)
+    return [reduce(combine, (each.summary for each in files)) for rank in sorted(ranks) for files in ranks[rank]]
 
 
 def _name_apart(summaries: list[Summary]) -> None:
@@ -98,7 +137,12 @@ def _name_apart(summaries: list[Summary]) -> None:
 def merge_ranks(found: Survey, report: RanksReport, path: StrPath, progress: Progress = silent) -> Written:
     """Put the report's ranks on one timeline. They are read again, one at a time."""
     labels = {file.trace: file.labels for file in found.files}
-    ranks = ((rank.name, load(rank.trace, labels[rank.trace], progress=progress)) for rank in report.ranks)
+    named = [
+        (rank.name if len(rank.traces) == 1 else f"{rank.name} ({os.path.basename(trace)})", trace)
+        for rank in report.ranks
+        for trace in rank.traces
+    ]
+    ranks = ((name, load(trace, labels[trace], progress=progress)) for name, trace in named)
     return write_merged(ranks, path, progress=progress)
 
 
@@ -113,7 +157,12 @@ def _read(file: RankFile, view: View) -> _Outcome:
     if not len(trace.gpu):
         return _Failure(" ".join(labelled.warnings) or f"{file.trace} has no GPU events.", not labelled.warnings)
     analysis, rank = Analysis(labelled, view.collectives), rank_in_header(trace.header)
-    return summarise(analysis, file.rank if rank is None else rank, view.by, view.wanted(analysis))
+    summary = summarise(analysis, file.rank if rank is None else rank, view.by, view.wanted(analysis))
+    timed = analysis.gpu.start[analysis.gpu.timed]
+    begin = epoch_ns(trace) + (int(timed.min()) if len(timed) else 0)
+    pids = {trace.tracks[track].pid for track in np.unique(trace.calls.track).tolist()}
+    merged = len({device.process for device in analysis.devices}) > 1
+    return _Read(summary, merged, pids, range(begin, begin + analysis.totals.span_ns))
 
 
 def _died(file: RankFile, error: BaseException) -> _Failure:
@@ -133,11 +182,16 @@ def _here(files: list[RankFile], view: View, jobs: int | None) -> Iterator[tuple
 
 
 def _in_pool(files: dict[int, RankFile], view: View, processes: int) -> Iterator[tuple[int, _Outcome | BaseException]]:
-    pool = process_pool(processes)
+    pool, others = process_pool(processes), set(multiprocessing.active_children())
     try:
         started = {pool.submit(_read, file, view): index for index, file in files.items()}
         for future in futures.as_completed(started):
             yield started[future], future.exception() or future.result()
+    except BaseException:
+        # Shutting down would wait until each worker has read its trace.
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -146,8 +200,8 @@ def _read_in(folder: str, file: RankFile, view: View) -> _Outcome:
     """A worker on another machine has another working folder."""
     labels = file.labels and os.path.join(folder, file.labels)
     outcome = _read(RankFile(os.path.join(folder, file.trace), labels, file.rank), view)
-    if isinstance(outcome, Summary):
-        outcome.rank.trace = file.trace
+    if isinstance(outcome, _Read):
+        outcome.summary.rank.trace, outcome.summary.rank.traces = file.trace, [file.trace]
     return outcome
 
 

@@ -17,6 +17,8 @@ from kernelmark.render.ranks import LeftOut
 
 _RANK_IN_HEAD = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
 _RANK_IN_NAME = re.compile(r"rank[-_.= ]?(\d{1,9})", re.IGNORECASE)
+_TENSOR_RANK_IN_NAME = re.compile(r"-TP-(\d{1,9})\b")
+_PHASE_IN_NAME = re.compile(r"(?<![a-z])(extend|prefill|decode)(?![a-z])", re.IGNORECASE)
 _JSON_SUFFIX = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
 
 
@@ -40,6 +42,7 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
     found = Survey(", ".join(paths[:3]) + ", ..." * (len(paths) > 3))
     candidates = list({os.path.realpath(path): path for given in paths for path in _files(given)}.values())
     stems = {_JSON_SUFFIX.sub("", path) for path in candidates}
+    has_server_ranks = any(map(_TENSOR_RANK_IN_NAME.search, candidates))
     for path in candidates:
         try:
             file = inputs.identify(path)
@@ -51,13 +54,23 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
             reason = "has an annotated copy beside it"
         elif labels and stem.endswith(".annotated") and stem.removesuffix(".annotated") in stems:
             reason = "is an annotated copy of the trace beside it"
+        elif has_server_ranks and os.path.basename(path).startswith("merged-"):
+            reason = "is a server's merged copy of the traces beside it"
         if reason:
             found.skipped.append(LeftOut(path, f"{path} {reason}."))
         else:
-            numbers = _RANK_IN_HEAD.findall(file.head) or _RANK_IN_NAME.findall(path)
+            numbers = (
+                _RANK_IN_HEAD.findall(file.head) or _TENSOR_RANK_IN_NAME.findall(path) or _RANK_IN_NAME.findall(path)
+            )
             found.files.append(RankFile(path, None, int(numbers[-1]) if numbers else len(found.files)))
     _give_labels(found, paths, labels)
     return found
+
+
+def are_phases(one: str, other: str) -> bool:
+    """Whether two files of one folder differ in their names by a server's phase alone."""
+    (folder, name), (other_folder, other_name) = os.path.split(one), os.path.split(other)
+    return folder == other_folder and _PHASE_IN_NAME.sub("", name) == _PHASE_IN_NAME.sub("", other_name)
 
 
 def rank_in_header(header: dict[str, Any]) -> int | None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from kernelmark.advise.rules.straggler import why_late
 from kernelmark.analyse.analysis import GraphCounts, Totals
 from kernelmark.analyse.grouping import KERNEL, PATH
-from kernelmark.analyse.spread import Spread, SpreadRow, Straggler, Summary
+from kernelmark.analyse.spread import LastRank, Spread, SpreadRow, Straggler, Summary
 from kernelmark.analyse.table import SHORT_TABLE
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
@@ -19,10 +20,11 @@ from kernelmark.render.blocks import Block, Heading, Sentence
 from kernelmark.render.columns import data_keys
 from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
 from kernelmark.render.tables.outline import no_value
-from kernelmark.render.tables.ranks import rank_blocks, spread_blocks, spread_columns
+from kernelmark.render.tables.ranks import last_rank_blocks, rank_blocks, spread_blocks, spread_columns
 from kernelmark.render.view import View
 
 _SHORT_LIST = 8
+_MOST_ON_PAGE = 50
 _ROW_KEYS = "events", "sum_ns", *data_keys(spread_columns([])), "collective"
 
 
@@ -55,42 +57,55 @@ class RanksReport(Document):
         return GraphCounts(*map(sum, zip(*(vars(rank.graphs).values() for rank in self.ranks), strict=True)))
 
     @cached_property
+    def _all_rows(self) -> list[SpreadRow]:
+        return self._spread.rows(self._view.depth, self._view.top, bool(self._view.fold))
+
+    @cached_property
     def rows(self) -> list[SpreadRow]:
-        rows = self._spread.rows(self._view.depth, self._view.top, bool(self._view.fold))
-        return [row for row in rows if not row.rest and (row.path or self.by != PATH)]
+        return [row for row in self._all_rows if not row.rest and (row.path or self.by != PATH)]
 
     @cached_property
     def straggler(self) -> Straggler | None:
         return self._spread.straggler()
 
     @cached_property
+    def collectives(self) -> list[LastRank]:
+        """For each collective, the ranks that entered it last; the longest waits first."""
+        return self._spread.last_ranks(folded=bool(self._view.fold))
+
+    @cached_property
     def warnings(self) -> list[str]:
+        summaries = self._spread.summaries
         found = [f"A rank is left out: {each.reason}" for each in self.unreadable]
         if self.skipped:
             names = [os.path.basename(each.trace) for each in self.skipped]
-            found.append(f"Skipped {counted(len(names), 'file')} with no rank's GPU work: {first_few(names)}.")
+            found.append(f"Skipped {counted(len(names), 'file')} with no single rank's GPU work: {first_few(names)}.")
         if repeated := [rank for rank, files in Counter(each.rank for each in self.ranks).items() if files > 1]:
             found.append(f"Several files have rank {repeated[0]}. Each counts as a rank: name the files that you mean.")
-        return [*found, *dict.fromkeys(each for summary in self._spread.summaries for each in summary.warnings)]
+        fields = sorted({name for each in summaries for name in each.fields})
+        grouped, matched = any(each.grouped for each in summaries), any(each.own for each in summaries)
+        found += self._view.warnings(fields, grouped=grouped, matched=matched)
+        return [*found, *dict.fromkeys(each for summary in summaries for each in summary.warnings)]
 
     @property
     def finding(self) -> str:
-        """Who the straggler is, in a sentence or two."""
+        """Who the straggler is, in a few sentences."""
+        if len(self.ranks) < 2:
+            return "There is no other rank to compare with."
         late, per = self.straggler, "" if self.unit == "trace" else f" per {self.unit}"
+        doubt = ""
+        if self._spread.communicates and not self._spread.lines_up:
+            doubt = " Their collectives do not end together, so who waits for whom is not known."
         if late is None:
-            return "No rank stands out." if len(self.ranks) > 1 else "There is no other rank to compare with."
-        if late.cause == "unknown":
-            return (
-                f"The straggler is {late.name}: the others wait {time(late.peers_wait_ns)} longer{per} in collectives. "
-                "Its own trace does not show why; it may have started late."
-            )
-        doing = "computes" if late.cause == "computation" else "leaves its GPU idle"
-        text = f"The straggler is {late.name}: it {doing} {time(late.excess_ns)} longer{per} than the others"
-        if late.label:
-            text += f", most of all in {short_kernel(late.label) if self.by == KERNEL else late.label}"
-        if late.peers_wait_ns:
-            text += f". They wait {time(late.peers_wait_ns)} longer in collectives"
-        return text + (". Look at what its host does." if late.cause == "host" else ".")
+            return f"No rank stands out.{doubt}"
+        label = late.label and (short_kernel(late.label) if self.by == KERNEL else late.label)
+        why = why_late(late.cause, f"{time(late.excess_ns)} longer{per}", label or late.host)
+        if not late.collectives:
+            return f"The straggler is {late.name}. {why}{doubt}"
+        return (
+            f"The straggler is {late.name}: it enters {late.last:,} of {counted(late.collectives, 'collective')} "
+            f"last, and the others wait {time(late.peers_wait_ns)}{per} for it. {why}"
+        )
 
     def to_dict(self) -> Record:
         return {
@@ -101,6 +116,7 @@ class RanksReport(Document):
             "graphs": plain(self.graphs),
             "straggler": plain(self.straggler),
             "ranks": plain(self.ranks),
+            "collectives": plain(self.collectives),
             "rows": [self._record(row) | {"by_rank_ns": row.by_rank_ns} for row in self.rows],
             "unreadable": plain(self.unreadable),
             "skipped": plain(self.skipped),
@@ -115,23 +131,35 @@ class RanksReport(Document):
         return {
             "rows": lambda: [self._record(row) | dict(zip(names, row.by_rank_ns, strict=True)) for row in self.rows],
             "ranks": lambda: [
-                {key: value for key, value in plain(rank).items() if not isinstance(value, dict)} | plain(rank.gpu)
+                {key: value for key, value in plain(rank).items() if not isinstance(value, dict | list)}
+                | plain(rank.gpu)
                 for rank in self.ranks
             ],
+            "collectives": lambda: plain(self.collectives),
         }
 
     def _inputs(self) -> Sequence[str]:
-        return [*(rank.trace for rank in self.ranks), *(each.trace for each in self.unreadable + self.skipped)]
+        return [
+            *(trace for rank in self.ranks for trace in rank.traces),
+            *(each.trace for each in self.unreadable + self.skipped),
+        ]
 
     def _page(self) -> str:
         from kernelmark.render.html.ranks import ranks_page
 
-        return ranks_page(self._spread, self.rows, self.by, self.straggler, self.finding, self.warnings)
+        rows = [row for row in self._all_rows if not row.rest]
+        last = self._last_rank_blocks(None if self._view.full else _MOST_ON_PAGE)
+        return ranks_page(self._spread, rows, last, self.by, self.straggler, self.finding, self.warnings)
 
     def _blocks(self) -> list[Block]:
         missing = f" ({len(self.unreadable):,} more unreadable)" if self.unreadable else ""
         title = f"{counted(len(self.ranks), 'rank')}{missing}: {counted(self.gpu.events, 'GPU event')}"
-        return [Heading(title), Sentence(self.finding), *self._rank_blocks(), *self._row_blocks()]
+        last = self._last_rank_blocks(None if self._view.full else _SHORT_LIST)
+        return [Heading(title), Sentence(self.finding), *self._rank_blocks(), *last, *self._row_blocks()]
+
+    def _last_rank_blocks(self, top: int | None) -> list[Block]:
+        view = self._view
+        return last_rank_blocks(self._spread.last_ranks(folded=not view.full if view.fold is None else view.fold), top)
 
     def _rank_blocks(self) -> list[Block]:
         shown = list(zip(self.ranks, self._spread.repeats, strict=True))

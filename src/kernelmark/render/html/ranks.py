@@ -5,15 +5,22 @@ from __future__ import annotations
 from kernelmark.analyse.spread import Spread, SpreadRow, Straggler
 from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
+from kernelmark.render.blocks import Block
 from kernelmark.render.html.charts import Charts, ChartView
-from kernelmark.render.html.page import Figure, Page, text
+from kernelmark.render.html.page import Figure, Page, markup, text
 from kernelmark.render.tables.ranks import spread_columns, spread_share
 
 _STATES = "computing", "only in collectives", "idle"
 
 
 def ranks_page(
-    spread: Spread, rows: list[SpreadRow], by: str, straggler: Straggler | None, finding: str, warnings: list[str]
+    spread: Spread,
+    rows: list[SpreadRow],
+    last_ranks: list[Block],
+    by: str,
+    straggler: Straggler | None,
+    finding: str,
+    warnings: list[str],
 ) -> str:
     ranks = spread.ranks
     charts = Charts("Across ranks", "The redder a box, the more its time differs from rank to rank.")
@@ -32,7 +39,8 @@ def ranks_page(
         Figure(f"{sum(rank.gpu.events for rank in ranks):,}", "GPU events"),
     ]
     title = counted(len(ranks), "rank")
-    return Page("report", title, [finding], figures, warnings, charts, cards=[_bars(spread, straggler, per)]).render()
+    cards = [_bars(spread, straggler, per), markup(last_ranks)]
+    return Page("report", title, [finding], figures, warnings, charts, cards=cards).render()
 
 
 def _bars(spread: Spread, straggler: Straggler | None, per: str) -> str:

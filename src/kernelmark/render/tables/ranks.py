@@ -1,13 +1,16 @@
-"""Each rank's time, and each label's spread across the ranks."""
+"""Each rank's time, who enters each collective last, and each label's spread across the ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelmark.analyse.spread import Rank, SpreadRow
-from kernelmark.render.blocks import Block, Grid, GridLine, Heading
-from kernelmark.render.columns import COUNT, ROUGH_SHARE, Column, Scale
+from kernelmark.advise.rule import brief
+from kernelmark.analyse.spread import LastRank, Rank, SpreadRow
+from kernelmark.render.blocks import Block, Grid, GridLine, Heading, more
+from kernelmark.render.columns import COUNT, ROUGH_SHARE, TIME, Column, Scale
 from kernelmark.render.tables.outline import outline_of, title_of
+
+_LONGEST_DOING = 36
 
 
 def _per(unit: str) -> str:
@@ -32,6 +35,28 @@ def rank_blocks(ranks: Sequence[tuple[Rank, int]], unit: str, straggler: str | N
     ]
     lines = [GridLine(rank.name, rank) for rank, _ in ranks]
     return [Heading(f"Ranks: {scale.unit} {_per(unit)}"), Grid("rank", lines, columns)]
+
+
+def _meanwhile(row: LastRank) -> str | None:
+    if row.cause == "unknown":
+        return None if row.wait_ns else "starting to record"
+    state = "computing" if row.cause == "computation" else "idle"
+    return f"{state}: {brief(row.doing, _LONGEST_DOING)}" if row.doing else state
+
+
+_LAST_RANK_COLUMNS: list[Column[LastRank]] = [
+    Column("collective", lambda row: row.collective if row.label else None, optional=2),
+    Column("last in", lambda row: row.name),
+    Column("calls", lambda row: f"{row.last:,} of {row.calls:,}"),
+    Column("others wait", lambda row: row.wait_ns or None, TIME),
+    Column("meanwhile", _meanwhile, optional=1),
+]
+
+
+def last_rank_blocks(rows: Sequence[LastRank], top: int | None) -> list[Block]:
+    lines = [GridLine(row.label or row.collective, row) for row in rows[:top]]
+    heading = Heading("Last into each collective: in the whole trace")
+    return [heading, Grid("scope", lines, _LAST_RANK_COLUMNS), *more(len(rows) - len(lines))] if lines else []
 
 
 def spread_share(row: SpreadRow) -> float:
