@@ -7,7 +7,7 @@ import re
 from importlib import resources
 
 from kernelmark.model import fields
-from kernelmark.model.kinds import MODULE_PREFIX, OP_KINDS, SCOPE_KINDS, RangeKind, annotation_kind
+from kernelmark.model.kinds import MODULE_PREFIX, OP_KINDS, RangeKind, annotation_kind
 from kernelmark.model.labels import Fields
 
 ACTIVITY = "host_activity"
@@ -29,7 +29,7 @@ def range_kind(category: str, name: str) -> RangeKind:
 
 def op_kind(name: str) -> RangeKind:
     """For a range that PyTorch's RecordFunction opened. Old releases do not tell annotations from these."""
-    if (kind := annotation_kind(name)) not in SCOPE_KINDS:
+    if (kind := annotation_kind(name)) != RangeKind.ANNOTATION:
         return kind
     if name.startswith("autograd::engine::evaluate_function"):
         return RangeKind.BACKWARD

@@ -91,12 +91,18 @@ _CALL_WORDS = {
     CallKind.SYNCHRONIZE: "Synchronize",
 }
 _ANNOTATION_STARTS = {
-    RangeKind.STEP: re.escape(STEP_PREFIX),
+    RangeKind.STEP: rf"{re.escape(STEP_PREFIX)}|execute_new_\d+_cached_\d+$",
     RangeKind.REPLAY_MARKER: re.escape(REPLAY_MARKER),
     RangeKind.INTERNAL: r"ProfilerStep\*|## Call CompiledFxGraph |PyTorch Profiler \(|\[param\|",
     RangeKind.OPTIMIZER: r"Optimizer\.step#",
     RangeKind.DATA_LOADER: r"enumerate\(DataLoader\)#",
 }
+_SERVER_STEPS = (
+    r"execute_(\d+_)?context_(?P<prefill>\d+).*_generation_(?P<decode>\d+)",  # vLLM
+    r"step\[(?P<mode>[A-Z][A-Z_0-9]*)[] ]",  # SGLang
+    r"\[Executor\] _forward_step[^:]*: (?P<prefill>\d+) ctx reqs,.* (?P<decode>\d+) gen reqs",  # TensorRT-LLM
+)
+"""Each has the numbers of requests in the two phases, or a word for the kind of step."""
 
 
 @functools.lru_cache(4096)
@@ -111,7 +117,20 @@ def call_kinds(names: Iterable[str]) -> Ints:
 
 def annotation_kind(name: str) -> RangeKind:
     """For a range that a program opened by name. Frameworks open such ranges too, whoever records them."""
+    if step_kind(name):
+        return RangeKind.STEP
     return next((kind for kind, start in _ANNOTATION_STARTS.items() if re.match(start, name)), RangeKind.ANNOTATION)
+
+
+def step_kind(name: str) -> str | None:
+    """The field `STEP_KIND`, if this is the name of an inference server's step."""
+    found = next(filter(None, (re.match(pattern, name) for pattern in _SERVER_STEPS)), None)
+    if found is None:
+        return None
+    if mode := found.groupdict().get("mode"):
+        return "prefill" if mode == "EXTEND" else mode.lower()
+    phases = [phase for phase in ("prefill", "decode") if found[phase] != "0"]
+    return "mixed" if len(phases) > 1 else phases[0] if phases else "idle"
 
 
 def path_step(kind: int, name: str) -> str | None:

@@ -33,6 +33,8 @@ from kernelmark.model.trace import Ints
 _KINETO_LAYOUT = b'\n  {\n    "ph": "X", "cat": "'
 _ARROW = "f", ""
 """The phase and category that stand for every arrow's head, which a third of all events are."""
+_SHORTEST_FUNCTION_NS = 50_000
+"""A shorter Python frame counts as part of its caller. Nearly all are shorter."""
 
 
 class Keyed(NamedTuple):
@@ -51,7 +53,7 @@ class Part(NamedTuple):
     """What many events have in common, such as the name and the thread."""
     ids: dict[str, Ints]
     fields: Keyed | None = None
-    """Args, as JSON."""
+    """Args, as JSON; or the names of the frames that last long enough."""
 
 
 @dataclass
@@ -118,7 +120,7 @@ class _Events:
                 [(e.name, e.pid, e.tid, e.args.own) for e in slices],
                 external_id=ids([e.args.external_id for e in slices]),
             ),
-            Role.FRAME: _part(frames, [(e.pid, e.tid) for e in frames]),
+            Role.FRAME: _frames(frames),
             Role.LOOSE_ARROW: Part(
                 nanoseconds([e.ts for e in arrows]),
                 np.ones(len(arrows), np.int32),
@@ -196,6 +198,14 @@ class _Events:
         shared = [(e.name, e.pid, e.tid, e.cat) for e in events]
         sequence, own = ids([a.sequence for a in args]), ids([a.own for a in args])
         return _part(events, shared, _keyed(fields), sequence=sequence, own=own)
+
+
+def _frames(events: list[Event]) -> Part:
+    part = _part(events, [(e.pid, e.tid) for e in events])
+    long = np.flatnonzero(part.duration >= _SHORTEST_FUNCTION_NS)
+    names, rows = _keyed([events[row].name for row in long.tolist()]), np.full(len(events), -1, np.int32)
+    rows[long] = names.rows
+    return part._replace(fields=Keyed(rows, [*names.keys, ""]))
 
 
 def _part(events: Sequence[Event], shared: Iterable[Hashable], fields: Keyed | None = None, **numbers: Ints) -> Part:

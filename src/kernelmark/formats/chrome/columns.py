@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from kernelmark.formats.chrome.batch import Batch, Keyed, Part
+from kernelmark.formats.chrome.frames import is_users
 from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import GPU_TYPES, Dims, Role, Scalar
 from kernelmark.formats.kineto import range_kind
-from kernelmark.model.fields import DTYPES, SHAPES
-from kernelmark.model.kinds import CallKind, call_kind
+from kernelmark.model.fields import DTYPES, SHAPES, STEP_KIND
+from kernelmark.model.kinds import CallKind, RangeKind, call_kind, step_kind
 from kernelmark.model.labels import Dim3, Fields
 from kernelmark.model.trace import UNTIMED, Ints, Signature, Track
 
@@ -101,24 +102,30 @@ class Columns:
         self.side_tracks: Numbering[Track] = Numbering()
         """These two serve slices, frames and arrows, which only writers look at."""
         self.annotations: Numbering[bytes | None] = Numbering()
+        self.functions: Numbering[str] = Numbering()
         self.field_sets: list[Fields] = []
         # Batch after batch brings the same keys.
         self._gpu_row = functools.lru_cache(1 << 16)(self._new_gpu_row)
         self._call_row = functools.lru_cache(1 << 16)(self._new_call_row)
         self._range_row = functools.lru_cache(1 << 16)(self._new_range_row)
         self._fields = functools.cache(self._new_fields)
+        self._step = functools.cache(self._new_step)
 
     def add(self, batch: Batch) -> None:
         part = batch.parts[Role.GPU]
         extra = _spread(part, part.fields, self._extra, "fields", "annotation")
         self.gpu.add(part, **_spread(part, part.shared, self._gpu_row, "signature", "track"), **extra)
         part = batch.parts[Role.RANGE]
-        fields = _spread(part, part.fields, self._fields, "fields")
-        self.ranges.add(part, **_spread(part, part.shared, self._range_row, "name", "track", "kind"), **fields)
+        fields = _spread(part, part.fields, self._fields, "fields")["fields"]
+        shared = _spread(part, part.shared, self._range_row, "name", "track", "kind", "step")
+        step = shared.pop("step")
+        self.ranges.add(part, **shared, fields=np.where(step >= 0, step, fields))
+        part = batch.parts[Role.FRAME]
+        function = _spread(part, part.fields, self._function, "function")
+        self.frames.add(part, **_spread(part, part.shared, self._side_track, "track"), **function)
         for role, columns, look_up, names in (
             (Role.CALL, self.calls, self._call_row, ("name", "track", "signature", "kind")),
             (Role.SLICE, self.slices, self._slice_row, ("name", "drawn", "track")),
-            (Role.FRAME, self.frames, self._side_track, ("track",)),
             (Role.LOOSE_ARROW, self.loose_arrows, self._side_track, ("drawn",)),
         ):
             part = batch.parts[role]
@@ -150,9 +157,17 @@ class Columns:
             signature = Signature(kind.name.lower(), name, bytes=size)
         return self.names[name], self.tracks[track_of(pid, tid)], self.signatures[signature], kind
 
-    def _new_range_row(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
+    def _new_range_row(self, key: tuple[Any, ...]) -> tuple[int, int, int, int]:
         name, pid, tid, category = key
-        return self.names[name], self.tracks[track_of(pid, tid)], range_kind(category.lower(), name)
+        kind = range_kind(category.lower(), name)
+        step = self._step(step_kind(name)) if kind == RangeKind.STEP else -1
+        return self.names[name], self.tracks[track_of(pid, tid)], kind, step
+
+    def _new_step(self, kind: str | None) -> int:
+        return self._add_fields({STEP_KIND: kind} if kind else {})
+
+    def _function(self, name: str) -> tuple[int]:
+        return (self.functions[name] if is_users(name) else -1,)
 
     def _slice_row(self, key: tuple[Any, ...]) -> tuple[int, int, int]:
         name, pid, tid, first_tid = key
@@ -170,10 +185,13 @@ class Columns:
         dims, old_dims, types, collective = key
         inputs = {SHAPES: loads(old_dims if dims == b"null" else dims), DTYPES: loads(types)}
         fields = {name: value for name, value in inputs.items() if value is not None} | loads(collective or b"{}")
+        return (self._add_fields(fields),)
+
+    def _add_fields(self, fields: Fields) -> int:
         if not fields:
-            return (-1,)
+            return -1
         self.field_sets.append(fields)
-        return (len(self.field_sets) - 1,)
+        return len(self.field_sets) - 1
 
 
 def track_of(pid: Scalar, tid: Scalar) -> Track:

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from kernelmark.formats.chrome.schema import Role
 from kernelmark.model.arrays import Bools, Ints
 from kernelmark.model.trace import Trace
 
@@ -20,10 +21,10 @@ _CLEAR_LEAD = 0.1
 """A host is a GPU's own if it accounts for this much more of the GPU's events than any other host."""
 
 
-def assign_processes(trace: Trace) -> None:
-    """Set each track's `process`."""
+def assign_processes(trace: Trace, roles: bytes) -> None:
+    """Set each track's `process`. `roles` has the `Role` of each event in the file."""
     pids = [track.pid for track in trace.tracks]
-    owners = _by_prefix(pids) or _by_launches(trace, pids)
+    owners = _by_prefix(pids) or _by_launches(trace, pids, np.frombuffer(roles, np.int8))
     numbers: dict[Hashable, int] = {}
     for at, owner in enumerate(owners):
         trace.tracks[at] = trace.tracks[at]._replace(process=numbers.setdefault(owner, len(numbers)))
@@ -34,7 +35,7 @@ def _by_prefix(pids: list[int | str]) -> list[Hashable]:
     return [each and each.group() for each in found] if any(found) else []
 
 
-def _by_launches(trace: Trace, pids: list[int | str]) -> list[Hashable]:
+def _by_launches(trace: Trace, pids: list[int | str], roles: Ints) -> list[Hashable]:
     """Empty where all is one process, or has to be taken for one because several hosts share a GPU's rows."""
     numbers = {pid: number for number, pid in enumerate(dict.fromkeys(pids))}
     if len({track.pid for track in trace.tracks if track.device is None}) < 2:
@@ -46,6 +47,9 @@ def _by_launches(trace: Trace, pids: list[int | str]) -> list[Hashable]:
         return []
     calls = [np.flatnonzero(of_call == host) for host in hosts]
     calls = [own[np.argsort(trace.calls.correlation[own], kind="stable")] for own in calls]
+    # Where one trace was put after another, a GPU's events lie next to the calls of its own host.
+    in_turn = np.count_nonzero(np.diff(of_call)) < len(hosts)
+    call_before = np.maximum(np.cumsum(roles == Role.CALL)[roles == Role.GPU] - 1, 0)
     owner: dict[int, int] = {}
     for gpu in np.unique(of_event).tolist():
         events = np.flatnonzero(of_event == gpu)
@@ -55,6 +59,8 @@ def _by_launches(trace: Trace, pids: list[int | str]) -> list[Hashable]:
             return []
         if counts[best] > (1 + _CLEAR_LEAD) * counts[second]:
             owner[gpu] = hosts[best]
+        elif counts[best] and in_turn:
+            owner[gpu] = int(of_call[call_before[events[len(events) // 2]]])
         elif counts[best]:
             trace.warnings.append(
                 f"{trace.name} holds several processes with the same correlation ids, and does not say which of them "

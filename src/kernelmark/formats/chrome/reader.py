@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from kernelmark.formats.chrome import embedded, health, limits, pieces, pytorch_labels
 from kernelmark.formats.chrome.batch import Batch, parse
 from kernelmark.formats.chrome.columns import Columns
+from kernelmark.formats.chrome.frames import add_functions
 from kernelmark.formats.chrome.header import TopLevel
 from kernelmark.formats.chrome.processes import assign_processes
 from kernelmark.formats.chrome.repair import Repair, Repairs
@@ -112,6 +113,8 @@ class _Reading:
         ranges = columns.ranges.finish(origin)
         own = embedded.OwnArgs(gpu.pop("own"), ranges.pop("own"))
         annotation = gpu.pop("annotation")
+        frames = columns.frames.finish(origin)
+        function = frames.pop("function")
         source = Source(
             self.file,
             self.stamp,
@@ -120,12 +123,13 @@ class _Reading:
             list(columns.side_names),
             list(columns.side_tracks),
             Slices(**columns.slices.finish(origin)),
-            Frames(**columns.frames.finish(origin)),
+            Frames(**frames),
             arrow_start=arrows["start"],
             arrow_timed=arrows["duration"] >= 0,
             arrow_drawn=arrows["drawn"],
             gpu_drawn=gpu["track"],
             gpu_tracks=list(columns.tracks),
+            range_count=len(ranges["start"]),
         )
         trace = Trace(
             self.name,
@@ -145,7 +149,8 @@ class _Reading:
         )
         trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
         embedded.restore(trace, self.top_level.own, own, annotation, [text for text in columns.annotations if text])
-        assign_processes(trace)
+        assign_processes(trace, b"".join(extent.roles for extent in self.extents))
+        add_functions(trace, source.frames, source.tracks, function, list(columns.functions))
         trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)
         return trace
 

@@ -92,8 +92,9 @@ def host_tables(trace: Trace) -> dict[Role, HostTable]:
     """All slices but the GPU events. Without a file, the modules' frames count as ranges."""
     calls, ranges = trace.calls, trace.ranges
     source = chrome_source(trace)
-    modules = ranges.kind == RangeKind.MODULE
-    own = ~modules if source is not None and modules.any() else slice(None)
+    own: slice | Ints = slice(source.range_count if source else None)
+    if source is not None and (modules := ranges.kind[own] == RangeKind.MODULE).any():
+        own = np.flatnonzero(~modules)
     tables = {
         Role.CALL: HostTable(calls.start, calls.duration, calls.track, trace.tracks),
         Role.RANGE: HostTable(

@@ -89,6 +89,8 @@ class Source(SourceFile):
     gpu_drawn: Ints
     """Per GPU event, an index into `gpu_tracks`: where this file has it, which may be a lane."""
     gpu_tracks: list[Track]
+    range_count: int
+    """How many of `Trace.ranges` are events of the file. The rest were worked out from its frames."""
     moved: bool = False
     """The file has been labelled, and `Trace.gpu` has its events where they were before that."""
     first_entry: int = 0
