@@ -17,6 +17,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	clang-format --dry-run --Werror $(filter %.h %.cpp %.cu,$(wildcard native/* tests/*/* examples/* benchmarks/*/*))
+	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror native/*.cpp
+	clang-tidy --quiet native/*.cpp -- -std=c++17
 
 # With these, `make test` also checks our record layouts against each CUPTI release.
 headers: | $(BIN)/pip

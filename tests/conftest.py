@@ -1,14 +1,22 @@
+import contextlib
 import os
 from types import SimpleNamespace
 
 import pytest
 
 from kernelmark.cli import main
+from kernelmark.cuda import native
 from kernelmark.model import errors
 from tests.support.environment import ROOT
 
 # Child processes must find the package where it is not installed, as under `make gpu-test`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_configure(config):
+    # Once, before workers and child processes would each build it. Tests that need it report a failure themselves.
+    with contextlib.suppress(errors.KernelmarkError):
+        native.path()
 
 
 @pytest.fixture(autouse=True)

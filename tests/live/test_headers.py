@@ -43,21 +43,24 @@ def evaluate(wheel, header, expressions, tmp_path):
 @pytest.mark.parametrize("wheel", CUPTI_WHEELS)
 def test_cupti_records(wheel, tmp_path):
     (version,) = evaluate(wheel, "cupti_version.h", ["CUPTI_API_VERSION"], tmp_path)
-    text, expected = (folder_of(HEADERS, wheel) / "cupti_activity.h").read_text(errors="replace"), {}
+    text, expected, records = (folder_of(HEADERS, wheel) / "cupti_activity.h").read_text(errors="replace"), {}, {}
     for kind, name in _STRUCTS.items():
         newest = f"CUpti_Activity{name}" + max(
             re.findall(rf"}} CUpti_Activity{name}(\d*);", text), key=lambda n: int(n or 0)
         )
-        expected[f"sizeof({newest})"] = layouts.record_sizes(version)[kind]
+        records[kind] = f"sizeof({newest})"
         for field, (offset, form) in layouts.FIELDS[kind].items():
             expected[f"offsetof({newest}, {field})"] = offset
             expected[f"sizeof((({newest} *)0)->{field})"] = np.dtype(form).itemsize
     for ours in "KERNEL", "MEMCPY", "MEMSET", "PEER_MEMCPY", "RUNTIME", "DRIVER":
         expected[f"CUPTI_ACTIVITY_KIND_{_KINDS.get(ours, ours)}"] = getattr(layouts, ours)
-    assert dict(zip(expected, evaluate(wheel, "cupti_activity.h", expected, tmp_path), strict=True)) == expected
+    asked = [*expected, *dict.fromkeys(records.values())]
+    found = dict(zip(asked, evaluate(wheel, "cupti_activity.h", asked, tmp_path), strict=True))
+    assert {expression: found[expression] for expression in expected} == expected
+    assert all(found[size] in layouts.record_sizes(version)[kind] for kind, size in records.items())
 
 
-@pytest.mark.parametrize("wheel", [CUPTI_WHEELS[0], CUPTI_WHEELS[-1]])
+@pytest.mark.parametrize("wheel", [CUPTI_WHEELS[1], CUPTI_WHEELS[-1]])
 @pytest.mark.parametrize(
     ("layout", "name", "fields"),
     [
@@ -80,5 +83,10 @@ def test_driver_structures(wheel, layout, name, fields, tmp_path):
     assert layout.unpack(memory) == tuple(range(1, len(offsets) + 1))
 
 
+def test_batch_copy_node_types(tmp_path):
+    names = ["CU_GRAPH_NODE_TYPE_MEMCPY_BATCH", "CU_GRAPH_NODE_TYPE_FABRIC_CPY_BATCH"]
+    assert tuple(evaluate(CUPTI_WHEELS[-1], "cuda.h", names, tmp_path)) == driver.BATCH_COPY_TYPES
+
+
 def test_other_versions_are_unknown():
-    assert [layouts.record_sizes(version) for version in (17, 25, 130600, 140000)] == [None] * 4
+    assert [layouts.record_sizes(version) for version in (17, 25, 130600, 140000)] == [{}] * 4

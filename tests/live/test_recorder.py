@@ -6,16 +6,17 @@ import json
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kernelmark as km
-from kernelmark.record import buffers, layouts
+from kernelmark.record import buffers, layouts, recorder
 from kernelmark.runtime.session import session
 from tests.live.test_raw_capture import capture, labels, profile
 from tests.support import fake_cuda
 from tests.support.live import events_of
-from tests.support.raw_cuda import KERNEL_NAME, Cuda
+from tests.support.raw_cuda import KERNEL_NAME, THREAD_LOCAL, Cuda
 
 
 def chain(cuda, size=3):
@@ -29,9 +30,6 @@ def chain(cuda, size=3):
 @pytest.fixture
 def small_buffers(monkeypatch):
     monkeypatch.setattr(buffers, "BUFFER_BYTES", 16384)
-    buffers.pool.cache_clear()
-    yield
-    buffers.pool.cache_clear()
 
 
 def test_eager_work_has_its_launch_call_and_the_marks_around_it(cuda, tmp_path):
@@ -50,6 +48,7 @@ def test_eager_work_has_its_launch_call_and_the_marks_around_it(cuda, tmp_path):
     calls = [event for event in trace["traceEvents"] if event.get("cat") in ("cuda_driver", "cuda_runtime")]
     launch = next(call for call in calls if call["args"]["correlation"] == kernel["args"]["correlation"])
     assert (launch["name"], kernel["args"]["grid"], kernel["args"]["label"]) == ("cuLaunchKernel", [4, 1, 1], "a/b")
+    assert trace["deviceProperties"][0]["name"].startswith("Fake GPU" if cuda.fake else "NVIDIA")
     assert before < trace["baseTimeNanoseconds"] + int(kernel["ts"] * 1000) < time.time_ns()
 
 
@@ -105,10 +104,62 @@ def test_runs_of_each_kind_of_record_stay_in_step(cuda, seed):
     assert [label for _, label in labels(profile(cuda, watched, watched))] == list(map(str, sizes)) * 2
 
 
-def test_records_past_the_limit_are_counted(cuda, small_buffers):
-    with pytest.warns(km.KernelmarkWarning, match="after the limit of 100 events"):
-        result = profile(cuda, *[chain(cuda, 50)] * 40, max_events=100)
-    assert 0 < len(labels(result)) < 300
+def test_records_past_the_limit_are_counted(cuda):
+    with pytest.warns(km.KernelmarkWarning, match="1,940 records came after the limit of 100 events"):
+        trace = profile(cuda, *[chain(cuda, 50)] * 40, max_events=100)._labelled.trace
+    assert len(trace.gpu) + len(trace.calls) == 100
+
+
+def test_records_that_find_the_queue_full_are_counted(cuda, small_buffers, monkeypatch):
+    monkeypatch.setattr(buffers, "MOST_QUEUED", 2)
+    with pytest.warns(km.KernelmarkWarning, match=r"CUPTI dropped [\d,]+ records"):
+        result = profile(cuda, *[chain(cuda, 50)] * 40)
+    assert 0 < len(result._labelled.trace.gpu) < 2000
+
+
+def test_records_that_find_no_memory_are_counted(cuda, monkeypatch):
+    monkeypatch.setattr(buffers, "BUFFER_BYTES", 1 << 60)
+    with pytest.warns(km.KernelmarkWarning, match=r"CUPTI dropped [\d,]+ records"):
+        result = profile(cuda, chain(cuda))
+    assert not len(result._labelled.trace.gpu)
+
+
+def launch_slow_kernel(cuda, stream, seconds):
+    if cuda.fake:
+        cuda.fake.keep_busy(seconds)
+    cuda.launch(stream, 1, cycles=int(seconds * 2e9))
+
+
+def test_work_that_is_still_running_is_recorded_and_another_threads_capture_goes_on(cuda):
+    stream, other = cuda.stream(), cuda.stream()
+    with ThreadPoolExecutor(1, initializer=cuda.bind_thread) as thread:
+        with km.profile() as result:
+            launch_slow_kernel(cuda, stream, 0.1)
+            thread.submit(cuda.begin, other, THREAD_LOCAL).result()
+            thread.submit(cuda.launch, other, 2).result()
+        assert cuda.driver.node_count(thread.submit(cuda.end, other).result()) == 1
+    assert [(event.size, event.ns > 0) for event in events_of(result, eager=True)] == [(1, True)]
+    assert result.warnings == []
+
+
+def test_work_that_does_not_end_is_not_waited_for(cuda, monkeypatch):
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.02)
+    with pytest.warns(km.KernelmarkWarning, match="still on the GPU 0.02 seconds after"), km.profile() as result:
+        launch_slow_kernel(cuda, cuda.stream(), 0.5)
+    assert result._labelled.trace.partial
+    cuda.call("cuCtxSynchronize")
+    assert len(labels(profile(cuda, chain(cuda)))) == 3
+
+
+def test_a_batch_of_copies_is_labelled_like_a_copy(fake):
+    cuda = Cuda()
+    stream = cuda.stream()
+    with capture(cuda, stream) as watched:
+        with km.mark("gather"):
+            fake.copy_batch(stream, 4096)
+        with km.mark("work"):
+            cuda.launch(stream, 1)
+    assert labels(profile(cuda, watched)) == [(4096, "gather"), (1, "work")]
 
 
 def test_records_that_cupti_drops_are_reported(fake):
@@ -149,7 +200,7 @@ def test_an_eager_profile_does_not_mind_earlier_captures(cuda):
 
 @pytest.mark.parametrize("release", layouts.RELEASES)
 def test_each_known_layout_decodes(fake, monkeypatch, release):
-    fake_cuda.install(monkeypatch, cupti_version=release.first)
+    fake_cuda.install(monkeypatch, cupti_version=release.first).profiler.sizes[layouts.KERNEL] = release.kernel
     cuda = Cuda()
     assert labels(profile(cuda, chain(cuda))) == [(1, "all"), (2, "all"), (3, "all")]
 

@@ -300,6 +300,16 @@ def test_we_make_way_for_a_torch_profiler_that_starts_later(torch, x, tmp_path):
     assert (len(events_of(ours)), len(events_of(theirs))) == (1, 2)
 
 
+def test_without_the_native_library_torchs_profiler_records(torch, x, monkeypatch):
+    def not_built():
+        raise km.KernelmarkError("It was not built.")
+
+    graph = one_op(torch, x, "a")
+    monkeypatch.setattr("kernelmark.cuda.native.load", not_built)
+    with pytest.warns(km.KernelmarkWarning, match="It was not built.*torch.profiler instead"):
+        assert named(replayed(graph)) == [("sin", "a")]
+
+
 def test_an_unknown_cupti_falls_back_to_torchs_profiler(torch, x, monkeypatch):
     graph = one_op(torch, x, "a")
     monkeypatch.setattr(fake_cuda.layouts, "RELEASES", ())

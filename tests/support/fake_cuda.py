@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from kernelmark.cuda import driver
 from kernelmark.record import cupti, layouts, locate
 
-KERNEL, MEMCPY, MEMSET, CHILD = 0, 1, 2, 4
+KERNEL, MEMCPY, MEMSET, CHILD, MEMCPY_BATCH = 0, 1, 2, 4, 14
 INVALID_VALUE, INVALIDATED = 1, 901
 
 
@@ -36,6 +36,8 @@ def _as_c(argument):
         return argument
     if isinstance(argument, ctypes.Array):
         return ctypes.addressof(argument)
+    if isinstance(argument, ctypes._CFuncPtr):
+        return ctypes.cast(argument, c_void_p).value
     if hasattr(argument, "_obj"):
         return ctypes.addressof(argument._obj)
     return getattr(argument, "value", argument) or 0
@@ -105,7 +107,7 @@ class FakeDriver:
     def _nothing(self, *arguments):
         pass
 
-    cuInit = cuCtxSetCurrent = cuDevicePrimaryCtxRelease_v2 = cuGetErrorName = _nothing
+    cuInit = cuCtxSetCurrent = cuGetErrorName = _nothing
 
     def _anything(self, out, *arguments):
         self._new(SimpleNamespace(capture=None, tips=[]), out)
@@ -119,10 +121,17 @@ class FakeDriver:
     def cuDeviceGetCount(self, out):
         put(out, "i", 1)
 
-    def cuDevicePrimaryCtxGetState(self, device, flags, active):
-        put(active, "i", 0)
+    def cuDeviceGetName(self, out, room, device):
+        put(out, f"{room}s", b"Fake GPU")
+
+    def keep_busy(self, seconds):
+        """Later work starts only after this long."""
+        self._busy_until = time.time_ns() + int(seconds * 1e9)
 
     def cuCtxSynchronize(self):
+        for stream in self._objects.values():
+            if capture := getattr(stream, "capture", None):
+                capture.valid = False
         time.sleep(max(0, self._busy_until - time.time_ns()) / 1e9)
 
     def cuModuleGetFunction(self, out, module, name):
@@ -200,6 +209,9 @@ class FakeDriver:
     def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
         self._submit("cuMemcpyDtoDAsync_v2", stream, Node(MEMCPY, bytes=size))
 
+    def copy_batch(self, stream, size):
+        self._submit("cuMemcpyDtoDAsync_v2", stream, Node(MEMCPY_BATCH, bytes=size))
+
     def cuMemsetD8Async(self, target, value, size, stream):
         self._submit("cuMemsetD8Async", stream, Node(MEMSET, bytes=size))
 
@@ -268,7 +280,9 @@ class FakeDriver:
         put(out, "Q6I40x", self._objects[node].function, self._objects[node].grid, 1, 1, 32, 1, 1)
 
     def cuGraphMemcpyNodeGetParams(self, node, out):
-        put(out, "176x3Q", self._objects[node].bytes, 1, 1)
+        if self._objects[node].type != MEMCPY:
+            return INVALID_VALUE
+        return put(out, "176x3Q", self._objects[node].bytes, 1, 1)
 
     def cuGraphMemsetNodeGetParams(self, node, out):
         put(out, "20xI2Q", 1, self._objects[node].bytes, 1)
@@ -319,6 +333,7 @@ class FakeDriver:
 _CALLS = ("invalid", "cuLaunchKernel", "cuGraphLaunch", "cuMemcpyDtoDAsync_v2", "cuMemsetD8Async", "cuCtxGetCurrent")
 _Lend = CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
 _Take = CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
+_Next = CFUNCTYPE(ctypes.c_int, c_void_p, c_size_t, c_void_p)
 _FORMS = {"u1": "B", "u2": "H", "u4": "I", "u8": "Q", "i8": "q"}
 _UNREAD_KIND, _UNREAD_BYTES = 17, 48
 
@@ -326,16 +341,15 @@ _UNREAD_KIND, _UNREAD_BYTES = 17, 48
 class FakeCupti:
     def __init__(self, cuda, version=130001):
         self._cuda, self.version = cuda, version
-        self.sizes = {
-            **layouts.record_sizes(130001),
-            **(layouts.record_sizes(version) or {}),
-            _UNREAD_KIND: _UNREAD_BYTES,
-        }
+        sizes = layouts.record_sizes(version) or layouts.record_sizes(130001)
+        self.sizes = {kind: max(size) for kind, size in sizes.items()} | {_UNREAD_KIND: _UNREAD_BYTES}
+        self._done_at = 0
         self.enabled, self.dropped, self.opened = set(), 0, False
         self._buffer, self._size, self._used = c_void_p(), c_size_t(), 0
         self._names = [ctypes.create_string_buffer(name.encode()) for name in _CALLS]
         cuda.taps.append(self._record)
         self.library = Library(self)
+        self.library.cuptiActivityGetNextRecord = _Next(self.cuptiActivityGetNextRecord)
 
     def open(self):
         self.opened = True
@@ -368,6 +382,10 @@ class FakeCupti:
         self.enabled.discard(kind)
 
     def cuptiActivityFlushAll(self, flags):
+        if flags or time.time_ns() >= self._done_at:
+            self._hand_back()
+
+    def _hand_back(self):
         if self._buffer:
             self._take(None, 0, self._buffer, self._size, self._used)
         self._buffer.value, self._used = None, 0
@@ -378,8 +396,9 @@ class FakeCupti:
 
     def cuptiActivityGetNextRecord(self, buffer, valid_bytes, record):
         (at,) = get(record, "Q")
-        at += self.sizes[get(at, "I")[0]]
-        return put(record, "Q", at) if at < buffer + valid_bytes else 12
+        at = at + self.sizes[get(at, "I")[0]] if at else buffer
+        put(record, "Q", at)
+        return 0 if at < buffer + valid_bytes else 12
 
     def _record(self, call, events):
         if layouts.DRIVER not in self.enabled:
@@ -388,9 +407,9 @@ class FakeCupti:
         self._write(_UNREAD_KIND)
         self._write(layouts.DRIVER, cbid=len(_CALLS) - 1, start=call.start, end=call.start)
         for event in events:
-            node = event.node
+            node, self._done_at = event.node, max(self._done_at, event.end)
             self._write(
-                {KERNEL: layouts.KERNEL, MEMCPY: layouts.MEMCPY, MEMSET: layouts.MEMSET}[node.type],
+                {KERNEL: layouts.KERNEL, MEMSET: layouts.MEMSET}.get(node.type, layouts.MEMCPY),
                 **shared,
                 start=event.start,
                 end=event.end,
@@ -414,9 +433,10 @@ class FakeCupti:
 
     def _write(self, kind, **values):
         if not self._buffer or self._used + self.sizes[kind] > self._size.value:
-            self.cuptiActivityFlushAll(0)
+            self._hand_back()
             self._lend(self._buffer, self._size, c_size_t())
-        if not self._buffer:
+            assert self._buffer, "CUPTI before 12.9 crashes on a null buffer"
+        if self.sizes[kind] > self._size.value:
             self.dropped += 1
             return
         record = bytearray(self.sizes[kind])

@@ -9,6 +9,7 @@ from pathlib import Path
 _CUDA_12 = ("12.0.146", "12.1.105", "12.2.142", "12.3.101", "12.4.127", "12.5.82", "12.6.80", "12.8.90", "12.9.79")
 _CUDA_13 = ("13.0.85", "13.1.115", "13.2.86", "13.3.75", "13.4.92", "13.5.76")
 CUPTI_WHEELS = (
+    "nvidia-cuda-cupti-cu11==11.8.87",
     *(f"nvidia-cuda-cupti-cu12=={version}" for version in _CUDA_12),
     *(f"nvidia-cuda-cupti=={version}" for version in _CUDA_13),
 )

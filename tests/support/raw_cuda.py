@@ -24,7 +24,7 @@ spin:
 }
 """
 KERNEL_NAME = "work(int)"
-RELAXED = 2
+THREAD_LOCAL, RELAXED = 1, 2
 
 
 class Cuda:
@@ -71,8 +71,8 @@ class Cuda:
         self.call("cuEventRecord", event, c_void_p(stream))
         self.call("cuStreamWaitEvent", c_void_p(waiter), event, 0)
 
-    def begin(self, stream):
-        self.call("cuStreamBeginCapture_v2", c_void_p(stream), RELAXED)
+    def begin(self, stream, mode=RELAXED):
+        self.call("cuStreamBeginCapture_v2", c_void_p(stream), mode)
 
     def end(self, stream):
         graph = c_uint64()

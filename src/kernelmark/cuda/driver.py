@@ -20,6 +20,8 @@ NODE_TYPES = (
     *("semaphore_signal", "semaphore_wait", "mem_alloc", "mem_free", "batch_mem_op", "conditional"),
 )
 """CUgraphNodeType."""
+BATCH_COPY_TYPES = (14, 18)
+"""From driver 13.5. Such a node leaves copy records, so it counts as a copy of unknown size."""
 
 # The tests check these against cuda.h.
 KERNEL_PARAMS = struct.Struct("=Q6I24xQ8x")
@@ -29,6 +31,7 @@ MEMCPY_PARAMS = struct.Struct("=176x3Q")
 MEMSET_PARAMS = struct.Struct("=20xI2Q")
 """CUDA_MEMSET_NODE_PARAMS: elementSize, width, height."""
 _EDGE_DATA_BYTES = 8
+_LONGEST_DEVICE_NAME = 256
 NODES_FOR_ONE_EDGE_CALL = 8000
 """cuGraphGetEdges takes quadratic time, 360 ms at 50,000 nodes. Above this, asking each node is quicker."""
 
@@ -147,31 +150,15 @@ class Driver:
             None if not self.has(call) or getattr(self.library, call)(c_void_p(handle), byref(found)) else found.value
         )
 
-    def synchronize(self) -> None:
-        """Wait for this thread's context and for each primary context that the process has already opened."""
-        current, count = c_void_p(), c_int()
-        if self.library.cuCtxGetCurrent(byref(current)) or self.library.cuDeviceGetCount(byref(count)):
-            return
-        if current.value:
-            self.call("cuCtxSynchronize")
+    def device_names(self) -> list[str]:
+        """By device number. Empty before the program has initialised CUDA."""
+        count, name = c_int(), ctypes.create_string_buffer(_LONGEST_DEVICE_NAME)
+        self.library.cuDeviceGetCount(byref(count))
+        names = []
         for device in range(count.value):
-            active, context = c_int(), c_void_p()
-            self.call("cuDevicePrimaryCtxGetState", device, byref(c_uint()), byref(active))
-            if not active.value:
-                continue
-            self.call("cuDevicePrimaryCtxRetain", byref(context), device)
-            try:
-                if context.value != current.value:
-                    self._synchronize_in(context)
-            finally:
-                self.library.cuDevicePrimaryCtxRelease_v2(device)
-
-    def _synchronize_in(self, context: c_void_p) -> None:
-        self.call("cuCtxPushCurrent_v2", context)
-        try:
-            self.call("cuCtxSynchronize")
-        finally:
-            self.library.cuCtxPopCurrent_v2(byref(c_void_p()))
+            self.call("cuDeviceGetName", name, len(name), device)
+            names.append(name.value.decode(errors="replace"))
+        return names
 
 
 class NodeReader:
@@ -193,8 +180,7 @@ class NodeReader:
         self._node.value = node
         if status := self._library.cuGraphNodeGetType(self._node, self._type_ref):
             raise self._driver.failure("cuGraphNodeGetType", status)
-        number = self._type.value
-        return NODE_TYPES[number] if number < len(NODE_TYPES) else "unknown"
+        return node_type(self._type.value)
 
     def kernel(self) -> tuple[str | None, Dim3 | None, Dim3 | None]:
         if self._library.cuGraphKernelNodeGetParams_v2(self._node, self._params):
@@ -266,6 +252,12 @@ class StreamReader:
         tip: int = self._tips[0]
         handle.value = tip
         return 0 if self._count_dependents() or count.value else tip
+
+
+def node_type(number: int) -> str:
+    if number < len(NODE_TYPES):
+        return NODE_TYPES[number]
+    return "memcpy" if number in BATCH_COPY_TYPES else "unknown"
 
 
 def version_text(version: int) -> str:

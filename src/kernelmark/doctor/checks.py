@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from kernelmark._version import __version__
-from kernelmark.cuda import driver
+from kernelmark.cuda import driver, native
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.record import layouts, locate
 
@@ -48,6 +48,7 @@ def run_checks() -> Iterator[Check]:
         yield Check("torch", "ok", torch)
     else:
         yield Check("torch", "note", "not installed", "km.graph needs it. CuPy and cuda-python programs use km.watch.")
+    yield _native_library(cuda is not None)
     yield from _variables()
     if cuda is None:
         yield from _libraries([], None)
@@ -61,6 +62,15 @@ def _version_of(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _native_library(has_driver: bool) -> Check:
+    try:
+        native.load()
+    except KernelmarkError as error:
+        effect = "Until then km.profile uses torch.profiler, and `kernelmark run` takes only PyTorch programs."
+        return Check("native library", "problem" if has_driver else "note", str(error), effect)
+    return Check("native library", "ok", str(native.path()))
 
 
 def _variables() -> Iterator[Check]:
@@ -106,7 +116,7 @@ def _libraries(loaded: list[str], runtime_major: int | None) -> Iterator[Check]:
 def _self_tests(has_torch: bool) -> Iterator[Check]:
     ours = _in_child("cupti")
     yield from _libraries(ours.get("libcupti", []), ours.get("runtime_major"))
-    if (version := ours.get("cupti_version")) and layouts.record_sizes(version) is None:
+    if (version := ours.get("cupti_version")) and not layouts.record_sizes(version):
         yield Check("record layout", "problem", f"CUPTI {version} is unknown", "Update kernelmark.")
     if tool := _in_child("subscriber").get("subscriber"):
         yield Check("subscriber", "problem", tool, "Run without that tool: only one can use CUPTI.")

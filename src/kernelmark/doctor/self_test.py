@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from kernelmark.cuda import driver, libraries
+from kernelmark.cuda import driver, libraries, native
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
 from kernelmark.record import cupti, locate, other_profilers
@@ -73,7 +73,8 @@ def _end_to_end(recorder: str, found: dict[str, Any]) -> None:
     if recorder == "cupti":
         found["cupti_version"] = cupti.load().version
         # Raises here what `profile` would answer with a quiet change of recorder.
-        _ = cupti.load().record_sizes
+        cupti.load().check_version()
+        native.load()
     with profile(recorder) as result:
         for _replay in range(_REPLAYS):
             replay()

@@ -1,155 +1,62 @@
-"""Lends CUPTI its buffers and takes them back, without Python.
-
-CUPTI calls for a buffer from inside a launch, holding a lock. A Python callback would wait there for the GIL, and
-deadlock with any thread that makes a CUDA call while holding it. So each callback is a few instructions of machine
-code around one system call: one reads a free buffer's address from a pipe, the other writes a filled one's to another.
-"""
+"""The buffers that CUPTI has filled, which the native library lends it and queues."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
-import mmap
-import os
-import platform
-import struct
-from collections import deque
 from collections.abc import Iterator
+from ctypes import POINTER, c_bool, c_size_t, c_uint8, c_uint64, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.model.errors import KernelmarkError
+from kernelmark.cuda import native
+from kernelmark.model.trace import Ints
+from kernelmark.record.cupti import Cupti
 
 BUFFER_BYTES = 4 << 20
-BUFFER_COUNT = 256
-"""When all are in use, CUPTI gets none and counts what it drops. A buffer takes memory only while it holds records."""
+MOST_QUEUED = 256
+"""While this many wait for the decoder, the records of any further buffer are dropped and counted."""
 
 BACKLOG = 16
 """This many full buffers wait for the end. Decoding holds the GIL, which would hold up the program's launches."""
 
-# lend(uint8_t **buffer, size_t *size, size_t *most_records), followed by the pipe and the size as 64-bit numbers.
-# take(context, stream, uint8_t *buffer, size_t size, size_t valid_bytes), followed by the pipe.
-MACHINE_CODE = {
-    "x86_64": (
-        (
-            "f30f1efa"  # endbr64
-            "48832200"  # and qword [rdx], 0
-            "48832700"  # and qword [rdi], 0
-            "488b051f000000"  # mov rax, [size]
-            "488906"  # mov [rsi], rax
-            "4889fe"  # mov rsi, rdi
-            "488b3d0a000000"  # mov rdi, [pipe]
-            "ba08000000"  # mov edx, 8
-            "31c0"  # xor eax, eax: read
-            "0f05"  # syscall
-            "c3"  # ret
-        ),
-        (
-            "f30f1efa"  # endbr64
-            "4150"  # push r8
-            "52"  # push rdx
-            "4889e6"  # mov rsi, rsp
-            "488b3d11000000"  # mov rdi, [pipe]
-            "ba10000000"  # mov edx, 16
-            "b801000000"  # mov eax, 1: write
-            "0f05"  # syscall
-            "4883c410"  # add rsp, 16
-            "c3"  # ret
-        ),
-    ),
-    "aarch64": (
-        (
-            "5f0000f9"  # str xzr, [x2]
-            "1f0000f9"  # str xzr, [x0]
-            "43010058"  # ldr x3, size
-            "230000f9"  # str x3, [x1]
-            "e10300aa"  # mov x1, x0
-            "a0000058"  # ldr x0, pipe
-            "020180d2"  # mov x2, 8
-            "e80780d2"  # mov x8, 63: read
-            "010000d4"  # svc 0
-            "c0035fd6"  # ret
-        ),
-        (
-            "e213bfa9"  # stp x2, x4, [sp, -16]!
-            "e1030091"  # mov x1, sp
-            "c0000058"  # ldr x0, pipe
-            "020280d2"  # mov x2, 16
-            "080880d2"  # mov x8, 64: write
-            "010000d4"  # svc 0
-            "ff430091"  # add sp, sp, 16
-            "c0035fd6"  # ret
-        ),
-    ),
-}
-_TAKE_OFFSET = 128
-_ADDRESS = struct.Struct("=Q")
-_FILLED = struct.Struct("=QQ")
+_SMALLEST_RECORD = 8
 
 
-class UnsupportedError(KernelmarkError):
-    """Our recorder cannot run here, though torch.profiler may."""
+class _FilledBuffer(ctypes.Structure):
+    """The start of KmBuffer in native/buffers.h."""
+
+    _fields_ = (("data", POINTER(c_uint8)), ("valid_bytes", c_size_t))
 
 
-class BufferPool:
-    def __init__(self) -> None:
-        if platform.machine() not in MACHINE_CODE:
-            raise UnsupportedError(f"kernelmark's recorder runs on x86-64 and 64-bit Arm, not {platform.machine()}.")
-        free_reader, self._free_writer = os.pipe()
-        self._filled_reader, self._filled_writer = os.pipe()
-        os.set_blocking(free_reader, False)
-        lend, take = map(bytes.fromhex, MACHINE_CODE[platform.machine()])
-        lend += struct.pack("=qq", free_reader, BUFFER_BYTES)
-        code = lend.ljust(_TAKE_OFFSET, b"\0") + take + struct.pack("=q", self._filled_writer)
-        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        self._code = mmap.mmap(-1, mmap.PAGESIZE, private)
-        self._code.write(code)
-        entry = _address_of(self._code)
-        # On Arm the kernel also synchronises the instruction cache when a page becomes executable.
-        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(entry), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise UnsupportedError("This system forbids executable memory, which kernelmark's recorder needs.")
-        self.callbacks = ctypes.c_void_p(entry), ctypes.c_void_p(entry + _TAKE_OFFSET)
-        self._size = BUFFER_BYTES
-        self._memory = mmap.mmap(-1, BUFFER_BYTES * BUFFER_COUNT, private)
-        with contextlib.suppress(OSError):
-            # CUPTI writes records inside the launch call, where each page fault would count.
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self._base = _address_of(self._memory)
-        self._addresses = range(self._base, self._base + len(self._memory), BUFFER_BYTES)
-        os.write(self._free_writer, b"".join(map(_ADDRESS.pack, self._addresses)))
-        # CUPTI keeps the callbacks and perhaps a buffer until the process ends, which is after Python has cleaned up.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+class BufferQueue:
+    """Takes over CUPTI's buffer callbacks and its clock, of which a process has one set."""
 
-    def filled(self) -> Iterator[NDArray[np.uint8]]:
-        """The valid bytes of each buffer that CUPTI hands back, until `end`. A buffer is lent again after its turn."""
-        waiting: deque[tuple[int, int]] = deque()
-        while True:
-            address, valid_bytes = _FILLED.unpack(os.read(self._filled_reader, _FILLED.size))
-            if address in self._addresses:
-                waiting.append((address - self._base, valid_bytes))
-            while len(waiting) > (BACKLOG if address else 0):
-                offset, valid_bytes = waiting.popleft()
-                yield np.frombuffer(self._memory, np.uint8, valid_bytes, offset)
-                with contextlib.suppress(OSError):
-                    self._memory.madvise(mmap.MADV_DONTNEED, offset, self._size)
-                os.write(self._free_writer, _ADDRESS.pack(self._base + offset))
-            if not address:
-                return
+    def __init__(self, cupti: Cupti) -> None:
+        self._library = library = native.load()
+        library.km_queue_take.restype = POINTER(_FilledBuffer)
+        library.km_record_offsets.restype = c_size_t
+        library.km_queue_close.restype = c_uint64
+        library.km_buffers_lent.restype = c_bool
+        # torch.profiler leaves CUPTI counting CPU cycles, and sets that clock again whenever it starts.
+        cupti.call("cuptiActivityRegisterTimestampCallback", library.km_now)
+        library.km_queue_open(cupti.library.cuptiActivityGetNextRecord, c_size_t(BUFFER_BYTES), c_size_t(MOST_QUEUED))
+        cupti.call("cuptiActivityRegisterCallbacks", library.km_buffer_requested, library.km_buffer_completed)
 
-    def end(self) -> None:
-        os.write(self._filled_writer, _FILLED.pack(0, 0))
+    @property
+    def any_lent(self) -> bool:
+        """CUPTI keeps a buffer until the GPU has finished all the work that is recorded in it."""
+        return bool(self._library.km_buffers_lent())
 
+    def filled(self) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
+        """Each buffer's valid bytes and where its records begin, until `close`. A buffer is freed after its turn."""
+        while buffer := self._library.km_queue_take(c_size_t(BACKLOG)):
+            if size := buffer.contents.valid_bytes:
+                offsets = np.empty(size // _SMALLEST_RECORD, np.int64)
+                count = self._library.km_record_offsets(buffer, c_void_p(offsets.ctypes.data), c_size_t(len(offsets)))
+                yield np.ctypeslib.as_array(buffer.contents.data, (size,)), offsets[:count]
+            self._library.km_buffer_free(buffer)
 
-def _address_of(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-@functools.cache
-def pool() -> BufferPool:
-    return BufferPool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)
+    def close(self) -> int:
+        """Returns the number of records that found no room."""
+        return int(self._library.km_queue_close())

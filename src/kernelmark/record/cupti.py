@@ -6,17 +6,18 @@ good. After `cuptiFinalize`, the next replay of a live graph fails.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
 import threading
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.trace import HostThread
+from kernelmark.model.trace import HostThread, Ints
 from kernelmark.record import layouts, locate
-from kernelmark.record.buffers import UnsupportedError
 
 _FLUSH_FORCED = 1
 _DOMAIN = {layouts.DRIVER: 1, layouts.RUNTIME: 2}
@@ -42,14 +43,22 @@ class Cupti:
             cause = text.value.decode() if text.value else status
             raise KernelmarkError(f"{name} failed with {cause}. Run `kernelmark doctor` to see why.")
 
-    @property
-    def record_sizes(self) -> dict[int, int]:
-        sizes = layouts.record_sizes(self.version)
-        if sizes is None:
-            raise UnsupportedError(
+    def check_version(self) -> None:
+        if not layouts.record_sizes(self.version):
+            raise KernelmarkError(
                 f"kernelmark does not know the record layout of CUPTI {self.version} ({self.path}). Update kernelmark."
             )
-        return sizes
+
+    def check_record_sizes(self, buffer: NDArray[np.uint8], offsets: Ints) -> None:
+        """A record of another size would have its fields elsewhere, and one of them is a pointer."""
+        kinds, room = buffer.view(np.uint32)[offsets >> 2], np.diff(offsets, append=len(buffer))
+        for kind, expected in layouts.record_sizes(self.version).items():
+            # CUPTI steps over records that it has withdrawn, so only the least room is a record's size.
+            if len(found := room[kinds == kind]) and found.min() not in expected:
+                raise KernelmarkError(
+                    f"CUPTI {self.version} wrote a record of kind {kind} in {found.min()} bytes, "
+                    f"not {max(expected)}. Pass recorder='torch', or update kernelmark."
+                )
 
     def exec_id(self, executable: int) -> int | None:
         """This makes every later graph launch in the process slower, as does any other use of CUPTI."""
@@ -66,40 +75,33 @@ class Cupti:
                 if self.library.cuptiGetCallbackName(domain, callback, byref(text)):
                     break
                 if _WORTH_RECORDING.search(name := (text.value or b"").decode()):
-                    names[kind, callback] = re.sub(r"(_v\d+|_pt[sd][sz])+$", "", name)
+                    names[kind, callback] = call_name(name)
         return names
-
-    def use_wall_clock(self) -> None:
-        """torch.profiler leaves CUPTI counting CPU cycles, and sets that clock again whenever it starts."""
-        # A native clock: a Python callback would take the GIL inside every traced call.
-        now = ctypes.CDLL("libstdc++.so.6")["_ZNSt6chrono3_V212system_clock3nowEv"]
-        self.call("cuptiActivityRegisterTimestampCallback", now)
 
     def set_recording(self, on: bool) -> None:
         # Enabling only the calls that we keep (cuptiActivityEnableRuntimeApi) gave no records at all on CUPTI 13.0.
         for kind in _KINDS:
             self.call("cuptiActivityEnable" if on else "cuptiActivityDisable", kind)
 
-    def flush(self) -> None:
-        self.call("cuptiActivityFlushAll", _FLUSH_FORCED)
+    def flush(self, *, forced: bool) -> None:
+        """Never waits for the GPU. Unless forced, CUPTI keeps each buffer that holds a record of unfinished work."""
+        self.call("cuptiActivityFlushAll", _FLUSH_FORCED if forced else 0)
 
     def take_dropped(self) -> int:
         dropped = c_size_t()
         self.library.cuptiActivityGetNumDroppedRecords(None, 0, byref(dropped))
         return dropped.value
 
-    def next_record(self, buffer: int, valid_bytes: int, offset: int) -> int:
-        """The offset of the record after the one at `offset`, or `valid_bytes` after the last."""
-        record = c_void_p(buffer + offset)
-        if self.library.cuptiActivityGetNextRecord(c_void_p(buffer), c_size_t(valid_bytes), byref(record)):
-            return valid_bytes
-        return (record.value or 0) - buffer
-
     def thread_id(self, thread: threading.Thread | HostThread) -> int:
         """As this CUPTI writes it into call records."""
         uses_system_ids = c_int()
         self.library.cuptiGetThreadIdType(byref(uses_system_ids))
         return ((thread.native_id if uses_system_ids.value else thread.ident) or 0) & 0xFFFFFFFF
+
+
+def call_name(callback_name: str) -> str:
+    """As the program spells the call, without CUPTI's suffixes for versions and per-thread streams."""
+    return re.sub(r"(_v\d+|_pt[sd][sz])+$", "", callback_name)
 
 
 @functools.cache

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import os
-from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,16 +13,23 @@ from kernelmark.cuda.demangle import demangle
 from kernelmark.model.kinds import call_kinds
 from kernelmark.model.trace import UNTIMED, Calls, GpuEvents, Ints, Signature, Trace, Track
 from kernelmark.record import layouts
-from kernelmark.record.buffers import UnsupportedError
-from kernelmark.record.cupti import Cupti
 
 Records = NDArray[np.void]
 _Key = TypeVar("_Key", bound=Hashable)
 _Columns = TypeVar("_Columns", GpuEvents, Calls)
 
-_STEPS_BEFORE_LEAP, _LEAP = 16, 512
 _COPY_KINDS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 _MEMORY_KINDS = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static"), 1))
+_RECORD_TYPES = {
+    kind: np.dtype(
+        {
+            "names": list(fields),
+            "offsets": [offset for offset, _ in fields.values()],
+            "formats": [form for _, form in fields.values()],
+        }
+    )
+    for kind, fields in layouts.FIELDS.items()
+}
 _SIGNATURE_FIELDS = {
     layouts.KERNEL: ("name", "gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ"),
     layouts.MEMCPY: ("bytes", "copyKind", "srcKind", "dstKind"),
@@ -52,29 +56,41 @@ class _RowNumbers(dict[_Key, int]):
 
 
 class Decoder:
-    def __init__(self, cupti: Cupti, origin_ns: int) -> None:
-        self._cupti = cupti
-        self._sizes = cupti.record_sizes
-        self._confirmed: set[int] = set()
-        self._types = {kind: _record_type(kind, size) for kind, size in self._sizes.items()}
+    def __init__(
+        self,
+        process: int,
+        origin_ns: int,
+        call_names: Mapping[tuple[int, int], str],
+        read_name: Callable[[int], bytes],
+        most_events: int,
+    ) -> None:
+        """`call_names` are the calls to keep, by kind and callback id. `read_name` follows a kernel record's name."""
         self._origin_ns = origin_ns
+        self._call_names = call_names
+        self._wanted_calls = np.array([kind << 32 | callback for kind, callback in call_names], np.int64)
+        self._room = most_events
+        self.over_limit = 0
         self.trace = Trace("the live profile", arrival_order=True)
         self._signatures = {
-            kind: _RowNumbers(self.trace.signatures, _signature_maker(kind)) for kind in layouts.GPU_KINDS
+            kind: _RowNumbers(self.trace.signatures, _signature_maker(kind, read_name)) for kind in layouts.GPU_KINDS
         }
         self._streams: _RowNumbers[int] = _RowNumbers(self.trace.tracks, _stream_track)
-        self.threads: _RowNumbers[int] = _RowNumbers(self.trace.tracks, lambda thread: Track(os.getpid(), thread))
+        self.threads: _RowNumbers[int] = _RowNumbers(self.trace.tracks, lambda thread: Track(process, thread))
         self.names: _RowNumbers[str] = _RowNumbers(self.trace.names, str)
         self._gpu: list[GpuEvents] = []
         self._calls: dict[int, list[Calls]] = {kind: [] for kind in layouts.CALL_KINDS}
-        self.kept = 0
 
-    def add(self, buffer: NDArray[np.uint8]) -> None:
-        """`buffer` is cut to its valid bytes, and may be reused afterwards."""
-        offsets = self.offsets(buffer)
-        kinds = buffer.view(np.uint32)[offsets >> 2]
+    def add(self, buffer: NDArray[np.uint8], offsets: Ints) -> None:
+        """`offsets` says where each record begins. `buffer` may be freed afterwards."""
+        words = buffer.view(np.uint32)
+        kinds, callbacks = words[offsets >> 2].astype(np.int64), words[(offsets >> 2) + 1]
+        wanted = np.isin(kinds, layouts.GPU_KINDS) | np.isin(kinds << 32 | callbacks, self._wanted_calls)
+        kept = np.flatnonzero(wanted)[: self._room]
+        self._room -= len(kept)
+        self.over_limit += int(wanted.sum()) - len(kept)
+        offsets, kinds = offsets[kept], kinds[kept]
         parts, places = [], []
-        for kind, record_type in self._types.items():
+        for kind, record_type in _RECORD_TYPES.items():
             at = offsets[kinds == kind]
             if not len(at):
                 continue
@@ -82,41 +98,11 @@ class Decoder:
             records = windows[at].view(record_type).ravel()
             if kind in layouts.CALL_KINDS:
                 self._calls[kind].append(self._call_columns(kind, records))
-                self.kept += len(self._calls[kind][-1])
             else:
                 parts.append(self._gpu_columns(kind, records))
                 places.append(at)
-                self.kept += len(at)
         if parts:
             self._gpu.append(parts[0] if len(parts) == 1 else _take(_join(parts), np.argsort(np.concatenate(places))))
-
-    def offsets(self, buffer: NDArray[np.uint8]) -> Ints:
-        words, sizes, confirmed = buffer.data.cast("I"), self._sizes, self._confirmed
-        found, offset, end = array("q"), 0, len(buffer)
-        last_kind = in_a_row = 0
-        while offset < end:
-            kind = words[offset >> 2]
-            in_a_row, last_kind = in_a_row + 1 if kind == last_kind else 1, kind
-            if in_a_row > _STEPS_BEFORE_LEAP and kind in confirmed:
-                run = _run_of_one_kind(buffer, offset, sizes[kind])
-                found.frombytes(run.tobytes())
-                offset += sizes[kind] * len(run)
-            else:
-                found.append(offset)
-                offset = offset + sizes[kind] if kind in confirmed else self._ask_for_next(buffer, offset, kind)
-        return np.frombuffer(found, np.int64)
-
-    def _ask_for_next(self, buffer: NDArray[np.uint8], offset: int, kind: int) -> int:
-        """CUPTI steps over kinds that we do not read, and confirms once the size of each that we do."""
-        following = self._cupti.next_record(buffer.ctypes.data, len(buffer), offset)
-        if kind in self._sizes:
-            if following - offset != self._sizes[kind]:
-                raise UnsupportedError(
-                    f"CUPTI {self._cupti.version} wrote a record of kind {kind} in {following - offset} bytes, "
-                    f"not {self._sizes[kind]}. Pass recorder='torch', or update kernelmark."
-                )
-            self._confirmed.add(kind)
-        return following
 
     def _times(self, records: Records) -> tuple[Ints, Ints]:
         start, end = records["start"], records["end"]
@@ -138,16 +124,14 @@ class Decoder:
 
     def _call_columns(self, kind: int, records: Records) -> Calls:
         callbacks, which = np.unique(records["cbid"], return_inverse=True)
-        known = [self._cupti.call_names.get((kind, callback)) for callback in callbacks.tolist()]
-        name = np.array([-1 if text is None else self.names[text] for text in known], np.int32)[which]
-        records = records[name >= 0]
+        names = [self._call_names[kind, callback] for callback in callbacks.tolist()]
         return Calls(
             *self._times(records),
-            name=name[name >= 0],
+            name=np.array([self.names[name] for name in names], np.int32)[which],
             track=self.threads.numbers(records["threadId"]),
             correlation=records["correlationId"].astype(np.int64),
             signature=np.full(len(records), -1, np.int8),
-            kind=call_kinds(text or "" for text in known)[which][name >= 0],
+            kind=call_kinds(names)[which],
         )
 
     def finish(self) -> Trace:
@@ -159,16 +143,16 @@ class Decoder:
         return self.trace
 
 
-def _run_of_one_kind(buffer: NDArray[np.uint8], offset: int, size: int) -> Ints:
-    """The offsets of the records from `offset` on that have its kind, up to `_LEAP` of them."""
-    kinds = buffer.view(np.uint32)[offset >> 2 :: size >> 2][:_LEAP]
-    length = int((kinds != kinds[0]).argmax()) or len(kinds)
-    return np.arange(offset, offset + size * length, size, dtype=np.int64)
-
-
-def _record_type(kind: int, size: int) -> np.dtype[np.void]:
-    offsets, formats = zip(*layouts.FIELDS[kind].values(), strict=True)
-    return np.dtype({"names": list(layouts.FIELDS[kind]), "formats": formats, "offsets": offsets, "itemsize": size})
+def trace_header(origin_ns: int, driver_version: int, cupti_version: int, devices: list[str]) -> dict[str, Any]:
+    """Under torch.profiler's keys. `devices` has each GPU's name."""
+    return {
+        "schemaVersion": 1,
+        "displayTimeUnit": "ms",
+        "baseTimeNanoseconds": origin_ns,
+        "cuda_driver_version": driver_version,
+        "cupti_version": cupti_version,
+        "deviceProperties": [{"id": device, "name": name} for device, name in enumerate(devices)],
+    }
 
 
 def _stream_track(key: int) -> Track:
@@ -176,11 +160,11 @@ def _stream_track(key: int) -> Track:
     return Track(device, stream, device, stream)
 
 
-def _signature_maker(kind: int) -> Callable[[bytes], Signature]:
+def _signature_maker(kind: int, read_name: Callable[[int], bytes]) -> Callable[[bytes], Signature]:
     def make(key: bytes) -> Signature:
         first, *rest = np.frombuffer(key, np.uint64).tolist()
         if kind == layouts.KERNEL:
-            name = demangle(ctypes.string_at(first)) if first else "unnamed kernel"
+            name = demangle(read_name(first)) if first else "unnamed kernel"
             return Signature("kernel", name, tuple(rest[:3]), tuple(rest[3:]))
         if kind == layouts.MEMSET:
             return Signature("memset", f"Memset ({_MEMORY_KINDS.get(rest[0], 'Unknown')})", bytes=first)

@@ -49,6 +49,7 @@ class CuptiRelease(NamedTuple):
 
 
 RELEASES = (
+    CuptiRelease(18, 18, 200, 88, 88, 96),  # CUDA 11.8, which has the same version as 12.0
     CuptiRelease(18, 24, 208, 88, 88, 96),  # CUDA 12.0 to 12.6
     CuptiRelease(26, 28, 208, 96, 88, 96),  # CUDA 12.8 and 12.9
     CuptiRelease(130000, 130099, 216, 96, 88, 96),
@@ -60,9 +61,10 @@ RELEASES = (
 _CALL_BYTES = 40
 
 
-def record_sizes(version: int) -> dict[int, int] | None:
-    """By kind, or None for a CUPTI whose headers were not checked."""
-    for release in RELEASES:
-        if release.first <= version <= release.last:
-            return dict(zip(GPU_KINDS, release[2:], strict=True)) | dict.fromkeys(CALL_KINDS, _CALL_BYTES)
-    return None
+def record_sizes(version: int) -> dict[int, set[int]]:
+    """By kind, the sizes that a record may have. Empty for a CUPTI whose headers were not checked."""
+    sizes = [release[2:] for release in RELEASES if release.first <= version <= release.last]
+    if not sizes:
+        return {}
+    by_kind = dict(zip(GPU_KINDS, map(set, zip(*sizes, strict=True)), strict=True))
+    return by_kind | {kind: {_CALL_BYTES} for kind in CALL_KINDS}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import time
@@ -13,11 +14,16 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kinds import annotation_kind
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Ranges, Trace
-from kernelmark.record import buffers, cupti, other_profilers
-from kernelmark.record.decode import Decoder
+from kernelmark.record import cupti, other_profilers
+from kernelmark.record.buffers import BufferQueue
+from kernelmark.record.decode import Decoder, trace_header
 
 MOST_EVENTS = 20_000_000
 """About 0.8 GB of columns."""
+
+PATIENCE_SECONDS = 10.0
+"""How long `finish` waits for work that is still on the GPU. It may be a collective that waits for this very thread."""
+_POLL_SECONDS = 0.001
 
 
 class Recorder:
@@ -26,25 +32,23 @@ class Recorder:
     def __init__(self, most_events: int = MOST_EVENTS) -> None:
         self._driver = driver.load()
         self.cupti = cupti.load()
-        self._origin_ns = time.time_ns()
-        self._decoder = Decoder(self.cupti, self._origin_ns)
+        self.cupti.check_version()
         other_profilers.refuse_if_busy()
-        self._most_events = most_events
-        self._over_limit = 0
-        self._notes: list[str] = []
-        self._failure: Exception | None = None
-        self._pool = buffers.pool()
-        self._ranges: list[tuple[int, int, str, threading.Thread]] = []
+        self._origin_ns = time.time_ns()
         self._process = os.getpid()
+        self._most_events = most_events
+        self._decoder = Decoder(self._process, self._origin_ns, self.cupti.call_names, ctypes.string_at, most_events)
+        self._failure: Exception | None = None
+        self._ranges: list[tuple[int, int, str, threading.Thread]] = []
+        self._buffers = BufferQueue(self.cupti)
         self._worker = threading.Thread(target=self._decode_all, name="kernelmark-decoder", daemon=True)
         self._worker.start()
         try:
-            self.cupti.use_wall_clock()
-            self.cupti.call("cuptiActivityRegisterCallbacks", *self._pool.callbacks)
             self.cupti.take_dropped()
             self.cupti.set_recording(True)
         except BaseException:
-            self._release()
+            self.stop()
+            self._collect(0)
             raise
 
     def add_range(self, name: str, start_ns: int, end_ns: int) -> None:
@@ -53,57 +57,62 @@ class Recorder:
             self._ranges.append((start_ns - self._origin_ns, end_ns - start_ns, name, threading.current_thread()))
 
     def _decode_all(self) -> None:
-        for buffer in self._pool.filled():
+        for buffer, offsets in self._buffers.filled():
             try:
-                if self._decoder.kept >= self._most_events:
-                    self._over_limit += len(self._decoder.offsets(buffer))
-                elif self._failure is None:
-                    self._decoder.add(buffer)
+                if self._failure is None:
+                    self.cupti.check_record_sizes(buffer, offsets)
+                    self._decoder.add(buffer, offsets)
             except Exception as error:
                 self._failure = error
 
-    def _release(self) -> None:
-        if os.getpid() != self._process:
-            return
-        try:
-            self.cupti.set_recording(False)
-            self.cupti.flush()
-        except KernelmarkError as error:
-            self._failure = self._failure or error
-        finally:
-            self._pool.end()
-            self._worker.join()
+    def stop(self) -> None:
+        """Later work is not recorded. This is quick, and safe in the middle of a capture."""
+        if os.getpid() == self._process:
+            try:
+                self.cupti.set_recording(False)
+            except KernelmarkError as error:
+                self._failure = self._failure or error
 
-    def stop(self, *, wait: bool = True) -> None:
-        """`wait` lets queued work finish first. Waiting in the middle of a capture would break the capture."""
+    def _collect(self, patience: float) -> list[str]:
+        """Takes back every buffer, and returns what was lost.
+
+        It asks CUPTI and not the GPU: to synchronise would break another thread's capture, and could wait for ever."""
+        notes, deadline = [], time.monotonic() + patience
         try:
-            if wait:
-                self._driver.synchronize()
-        except KernelmarkError as error:
-            self._notes.append(f"The GPU's work did not finish ({error}), so the last events may be missing.")
+            self.cupti.flush(forced=False)
+            while self._buffers.any_lent and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                self.cupti.flush(forced=False)
+            if self._buffers.any_lent:
+                notes.append(
+                    f"Work was still on the GPU {patience:g} seconds after the profile ended, so its events have no "
+                    "times. Wait for that work before the end of the profile."
+                )
         finally:
-            self._release()
+            try:
+                self.cupti.flush(forced=True)
+            finally:
+                dropped = self._buffers.close()
+                self._worker.join()
+        if dropped := dropped + self.cupti.take_dropped():
+            notes.append(f"CUPTI dropped {counted(dropped, 'record')}. Record fewer replays.")
+        return notes
 
     def finish(self) -> Trace:
-        """Decodes what was recorded. Call it after `stop`, on any thread."""
-        notes = self._notes
+        """Waits for the records of what was launched before `stop`, and decodes them. Any thread may call it."""
+        if os.getpid() != self._process:
+            raise KernelmarkError("This profile belongs to the process that forked this one. Read its result there.")
+        notes = self._collect(PATIENCE_SECONDS)
         if self._failure is not None:
             raise self._failure
         trace = self._decoder.finish()
         trace.ranges = self._range_columns()
-        trace.header = {
-            "schemaVersion": 1,
-            "displayTimeUnit": "ms",
-            "baseTimeNanoseconds": self._origin_ns,
-            "cuda_driver_version": self._driver.version,
-            "cupti_version": self.cupti.version,
-        }
-        if dropped := self.cupti.take_dropped():
-            notes.append(f"CUPTI dropped {counted(dropped, 'record')}. Record fewer replays.")
-        if self._over_limit:
+        devices = self._driver.device_names()
+        trace.header = trace_header(self._origin_ns, self._driver.version, self.cupti.version, devices)
+        if self._decoder.over_limit:
             notes.append(
-                f"{counted(self._over_limit, 'record')} came after the limit of {self._most_events:,} events and "
-                "were dropped. Record fewer replays, or raise max_events."
+                f"{counted(self._decoder.over_limit, 'record')} came after the limit of {self._most_events:,} events "
+                "and were dropped. Record fewer replays, or raise max_events."
             )
         trace.warnings += notes
         trace.partial = bool(notes)

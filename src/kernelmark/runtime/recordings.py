@@ -77,7 +77,7 @@ class CuptiRecording:
         self._held.close()
         captures = self._session.captures
         try:
-            self._recorder.stop(wait=not captures.watching and not host.is_capturing())
+            self._recorder.stop()
             trace = self._recorder.finish()
         finally:
             self._session.recording = None
