@@ -45,7 +45,7 @@ def group_replays(
             names.append(f"{name} (graph {executable})" if executable > 0 else name)
     whole = np.where(decisions.choice >= 0, decisions.whole, whole)
     group = np.argsort(by_start).astype(np.int32)[group]
-    return Replays(launches.correlation, launches.call, graph, group, whole, _numbered(names))
+    return Replays(launches.correlation, launches.call, graph, group, whole, numbered(names))
 
 
 def either(names: list[str]) -> str:
@@ -100,7 +100,7 @@ def _letters(number: int) -> str:
     return (_letters(quotient) if quotient else "") + chr(ord("A") + remainder)
 
 
-def _numbered(names: Iterable[str]) -> list[str]:
+def numbered(names: Iterable[str]) -> list[str]:
     """Make the names distinct."""
     taken: dict[str, None] = {}
     turns: Counter[str] = Counter()

@@ -14,6 +14,7 @@ from kernelmark.match.eager import label_eager
 from kernelmark.match.graphs import FOREIGN, Decisions, GraphMatcher
 from kernelmark.match.groups import group_replays
 from kernelmark.match.launches import GraphLaunches, find_launches, find_record_sets
+from kernelmark.match.naming import name_groups
 from kernelmark.match.nesting import Nesting
 from kernelmark.match.steps.finding import with_steps
 from kernelmark.match.table import LabelTable, used_only
@@ -76,9 +77,11 @@ def label_trace(
         warnings += messages.shortfalls(launches, decisions, attribution)
     elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
         warnings.append(unverified.warning(trace.name))
-    return with_steps(
-        Labelled(trace, attribution, launches.replay, replays, warnings, conditionals=conditionals), calls
+    replays.group_names, groups = name_groups(replays, attribution.labels)
+    labelled = Labelled(
+        trace, attribution, launches.replay, replays, warnings, groups=groups, conditionals=conditionals
     )
+    return with_steps(labelled, calls)
 
 
 def _named_graphs(launches: GraphLaunches, labels: Labels, launched: Mapping[int, int]) -> tuple[Ints, bool]:
