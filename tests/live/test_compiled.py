@@ -1,6 +1,8 @@
 """torch.compile: marks inside it, and modules from its provenance."""
 
+import ast
 import json
+import re
 import sys
 
 import pytest
@@ -125,22 +127,127 @@ def test_a_warm_cache_has_the_labels_and_never_those_of_another_model(torch, x):
     assert hits == [0, 1, 0]
 
 
-def test_a_fused_kernel_lists_its_owners_under_their_common_parent(torch, x):
-    from kernelmark.adapters.torch import compiled as torch_compiled
+@pytest.fixture
+def described(torch, monkeypatch):
+    """Compiles a function, and gives what was written before each kernel. No C++ compiler runs."""
+    from torch._inductor.graph import GraphLowering
 
-    block = [["L['net']", "Net"], ["L['net'].layers.3", "Block"]]
-    chains = [[*block, [f"L['net'].layers.3.{name}", "Leaf"]] for name in ("norm", "act")]
+    class Generated(BaseException):
+        pass
+
+    def stop_after_codegen(graph):
+        raise Generated(graph.codegen()[0].value)
+
+    monkeypatch.setattr(GraphLowering, "compile_to_module", stop_after_codegen)
+
+    def compile_it(function, *inputs):
+        with km.enable(modules=True), torch.no_grad(), pytest.raises(Generated) as stopped:
+            torch.compile(function)(*inputs)
+        kernels = map(json.loads, map(ast.literal_eval, re.findall(r"_kernelmark.kernel\((.*)\)", str(stopped.value))))
+        return [
+            {
+                **each,
+                **{key: [chain[-1][1] if chain else "" for chain in each.get(key, ())] for key in ("main", "others")},
+            }
+            for each in kernels
+        ]
+
+    return compile_it
+
+
+def test_a_kernel_is_labelled_by_its_main_op(torch, described):
+    class Rotary(torch.nn.Module):
+        def forward(self, positions):
+            return positions.cos()
+
+    class Attention(torch.nn.Module):
+        def forward(self, x, cos):
+            return torch.nn.functional.scaled_dot_product_attention(x * cos, x, x)
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rotary, self.attention = Rotary(), Attention()
+            self.act, self.out = torch.nn.GELU(), torch.nn.Linear(64, 64, bias=False)
+
+        def forward(self, x, positions):
+            return self.out(self.act(self.attention(x, self.rotary(positions))))
+
+    inputs = (torch.ones(*shape, device=torch.test_device) for shape in [(2, 4, 16, 64), (16, 64)])
+    kernels = described(Net().to(torch.test_device), *inputs)
+    rotation = next(each for each in kernels if "mul" in each["op"])
+    attention = next(each for each in kernels if "attention" in each["op"] and "fused" not in each["op"])
+    activation = next(each for each in kernels if "gelu" in each["op"])
+    assert (rotation["main"], attention["main"], attention["others"]) == (["Attention"], ["Attention"], [])
+    assert (activation["main"], "mm" in activation["op"]) == (["GELU"], False)
+    assert attention["source"] == f"{__file__}:{Attention.forward.__code__.co_firstlineno + 1}"
+
+
+def test_a_rewritten_pattern_keeps_the_module_of_its_main_op(torch, described):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = torch.nn.Linear(64, 64, bias=False)
+
+        def forward(self, x):
+            return self.project(x) + x
+
+    (kernel,) = described(Net().to(torch.test_device), torch.ones(16, 64, device=torch.test_device))
+    assert (kernel["main"], kernel["op"][:10]) == (["Linear"], "aten.addmm")
+
+
+BLOCK = [["L['net']", "Net"], ["L['net'].layers.3", "Block"]]
+NORM, ACT = ([*BLOCK, [f"L['net'].layers.3.{name}", "Leaf"]] for name in ("norm", "act"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "label", "owners"),
+    [
+        ({"main": [NORM, ACT]}, "Net/layers.3", ["layers.3.act", "layers.3.norm"]),
+        ({"main": [NORM], "others": [ACT]}, "Net/layers.3/norm", ["layers.3.act", "layers.3.norm"]),
+        ({"main": [NORM], "function": "layer_norm"}, "Net/layers.3/norm", None),
+        ({"main": [[]], "function": "cross_entropy"}, "cross_entropy", None),
+    ],
+)
+def test_a_fused_kernel_goes_to_its_main_op_and_lists_its_owners(torch, x, kernel, label, owners):
+    from kernelmark.adapters.torch import compiled, inductor_codegen
 
     def generated():
-        if hasattr(torch_compiled, "begin_call"):
-            call = torch_compiled.begin_call(False)
-            call.kernel(json.dumps([chains, ["aten.mul.Tensor", "aten.silu.default"]]))
+        if begin := getattr(compiled, inductor_codegen.ENTRY, None):
+            call = begin(False)
+            call.kernel(json.dumps(kernel))
             x.sin()
             call.end()
 
     (event,) = replayed(captured(torch, generated, modules=True))
-    assert event.label == "Net/layers.3"
-    assert event.fields == {"module": "layers.3", "class": "Block", "owners": ["layers.3.act", "layers.3.norm"]}
+    assert (event.label, event.fields.get("owners")) == (label, owners)
+
+
+def test_self_may_have_another_name_and_another_model_is_not_taken_for_it(torch, x):
+    class Stack(type(stack_of(torch, "up", "down"))):
+        def forward(s, x, teacher):
+            return teacher.layers[1](s.layers[0](x))
+
+    student, teacher = (Stack().to(torch.test_device) for _ in range(2))
+    with km.enable(modules=True), torch.no_grad():
+        compiled = torch.compile(student)
+        labels = runs(replayed(captured(torch, lambda: compiled(x, teacher))))
+    assert labels == [f"Stack/{layer}/{name}" for layer in ("layers.0", "teacher.layers.1") for name in ("up", "down")]
+
+
+@pytest.mark.parametrize("region", ["the layer's forward", "a function of the layer"])
+def test_each_layer_of_a_shared_region_has_its_own_name(torch, x, region):
+    model = stack_of(torch, "up", "down")
+    pair, run = type(model.layers[0]), torch.compiler.nested_compile_region(lambda layer, x: layer(x))
+    if region == "the layer's forward":
+        pair.forward = torch.compiler.nested_compile_region(pair.forward)
+    else:
+        type(model).forward = lambda self, x: run(self.layers[1], run(self.layers[0], x))
+    with km.enable(modules=True):
+        compiled = torch.compile(model, fullgraph=True)
+        events = replayed(captured(torch, lambda: backward_of(compiled(x), x)))
+    assert runs(events) == paths("up", "down")
+    assert list(dict.fromkeys(runs(events, "backward"))) == paths("up", "down")[::-1]
 
 
 def test_without_a_way_to_hide_from_the_compiler_we_label_less(torch, x, monkeypatch):

@@ -1,24 +1,22 @@
-"""Compiled code during a capture: keeps our hooks out of the compiler's sight, and takes its provenance instead."""
+"""Compiled code as it runs: keeps our hooks out of the compiler's sight, and takes its provenance instead."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import json
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any, NamedTuple
 
 from kernelmark.adapters.options import options_of
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
-from kernelmark.adapters.torch import modules as torch_modules
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch.backward import BackwardHooks
-from kernelmark.adapters.torch.forward_log import ForwardLog
-from kernelmark.adapters.torch.inductor_codegen import ModuleChain
-from kernelmark.adapters.torch.modules import Namer, Place, place_of
+from kernelmark.adapters.torch.compiled_modules import Chain, ModuleFrames, Relocation, parse_chain
+from kernelmark.adapters.torch.inductor_codegen import ENTRY
 from kernelmark.adapters.torch.scopes import Scopes
 from kernelmark.capture.stack import Frame, ScopeStack, common_frame
 from kernelmark.model import fields
@@ -32,87 +30,65 @@ _SET_ON_THE_WAY_IN = "prior_skip_guard_eval_unsafe"
 class _Call:
     """One run of a generated function. The lines that `inductor_codegen` wrote into it call these methods."""
 
-    def __init__(self, stack: ScopeStack, forward_log: ForwardLog, parent: Frame, makes_node: bool) -> None:
+    def __init__(self, stack: ScopeStack, parent: Frame, region_of: _Call | None) -> None:
         self._stack = stack
         self._options = options_of(parent)
-        self._namer: Namer = parent.inherited["namer"]
-        in_backward = "backward_of" in parent.inherited
-        self._base = self._namer.enter_running(parent) if self._options.modules and not in_backward else parent
-        self._frames: dict[tuple[tuple[str, str], ...], Frame] = {(): self._base}
-        if makes_node:
-            forward_log.claim_newest(self._base)
+        self._chain: Chain = ()
+        self._relocate: Callable[[Chain], Chain] = tuple
+        self._call_site = None if region_of is None else region_of._chain
+        if region_of is not None:
+            self.modules: ModuleFrames = region_of.modules
+        elif self._options.modules and "backward_of" not in parent.inherited:
+            self.modules = ModuleFrames(parent.inherited["namer"].enter_running(parent))
+        else:
+            self.modules = ModuleFrames(parent)
 
-    def kernel(self, provenance: str) -> None:
-        frame = Frame(self._base)
+    def serve(self, users: str, inputs: list[Any]) -> None:
+        """For code that several modules share: find out from its inputs which of them it runs for."""
+        chains = map(parse_chain, json.loads(users))
+        self._relocate = Relocation(self.modules.running, zip(chains, inputs, strict=True), self._call_site)
+
+    def kernel(self, described: str) -> None:
+        frame = Frame(self.modules.base)
         with warn_on_failure("Labelling a compiled kernel"):
-            chains, ops = json.loads(provenance)
-            owners = [self._frame_of(tuple(map(tuple, chain))) for chain in chains if self._options.modules]
-            frame = Frame(common_frame(owners) or self._base, (), self._fields(owners, ops))
-        self._stack.replace(self, frame)
+            frame = self._frame(_parse(described))
+        self._stack.replace(self, frame.hand_down(compiled_call=self))
 
     def end(self) -> None:
         self._stack.leave(self)
 
-    def _fields(self, owners: list[Frame], ops: list[str]) -> Fields:
-        found: Fields = {}
-        names = sorted({_module_name(owner) for owner in owners} - {""})
-        if len(names) > 1:
-            found[fields.OWNERS] = names
-        if ops and self._options.ops:
-            short = ", ".join(dict.fromkeys(fields.op_name(op).removeprefix("aten.") for op in ops))
-            found[fields.OP] = ops[0] if len(ops) == 1 else f"fused({short})"
-        return found
+    def _frame(self, kernel: _Kernel) -> Frame:
+        found = dict(kernel.op_fields) if self._options.ops else {}
+        if not self._options.modules:
+            return Frame(self.modules.base, (), found)
+        chains = [self._relocate(chain) for chain in kernel.main]
+        self._chain = chains[0] if len(chains) == 1 else ()
+        main = [self.modules.frame_of(chain) for chain in chains]
+        others = [self.modules.frame_of(self._relocate(chain)) for chain in kernel.others]
+        if len(owners := sorted(set(map(_module_name, main + others)) - {""})) > 1:
+            found[fields.OWNERS] = owners
+        parent = common_frame(main) or self.modules.frame_of(self._call_site or ())
+        # Work outside all submodules, such as a loss, is named by its function.
+        names = (kernel.function,) if kernel.function and parent is self.modules.base else ()
+        return Frame(parent, names, found)
 
-    def _frame_of(self, chain: tuple[tuple[str, str], ...]) -> Frame:
-        if chain not in self._frames:
-            self._frames[chain] = self._step(self._frame_of(chain[:-1]), list(chain))
-        return self._frames[chain]
 
-    def _step(self, parent: Frame, chain: ModuleChain) -> Frame:
-        (variable, path), class_name = _parse(chain[-1][0]), chain[-1][1]
-        outer = place_of(parent)
-        if class_name == "OptimizedModule":
-            return parent
-        # The nearest module around this one whose own expression starts this one's.
-        for depth in range(len(chain) - 1, 0, -1):
-            holder_variable, holder_path = _parse(chain[depth - 1][0])
-            holder = place_of(self._frame_of(tuple(chain[:depth])))
-            if outer and holder and holder_variable == variable and path[: len(holder_path)] == holder_path:
-                return self._member(parent, outer, holder, path[len(holder_path) :], class_name)
-        running = place_of(self._base)
-        if outer and running and not path and class_name == running.class_name and len(chain) == 1:
-            return parent
-        if (
-            outer
-            and running
-            and path
-            and variable == "self"
-            and type(running.find(".".join(path))).__name__ == class_name
-        ):
-            return self._member(parent, outer, running, path, class_name)
-        title = ".".join([variable] * (variable != "self") + list(path)) if path else class_name
-        return torch_modules.root_frame(parent, title, Place("", class_name))
+class _Kernel(NamedTuple):
+    main: list[Chain]
+    others: list[Chain]
+    function: str | None
+    op_fields: Fields
 
-    @staticmethod
-    def _member(parent: Frame, outer: Place, holder: Place, path: tuple[str, ...], class_name: str) -> Frame:
-        if not path:
-            return parent
-        dotted = ".".join(filter(None, (holder.dotted, *path)))
-        return torch_modules.member_frame(parent, outer, Place(dotted, class_name, holder.root))
+
+@functools.lru_cache(1 << 14)
+def _parse(described: str) -> _Kernel:
+    known = json.loads(described)
+    main, others = (list(map(parse_chain, known.pop(key, ()))) for key in ("main", "others"))
+    return _Kernel(main, others, known.pop("function", None), known)
 
 
 def _module_name(frame: Frame) -> str:
     return next((str(f.fields[fields.MODULE]) for f in reversed(frame.lineage()) if fields.MODULE in f.fields), "")
-
-
-@functools.cache
-def _parse(expression: str) -> tuple[str, tuple[str, ...]]:
-    """`L['self'].layers[0].mlp` gives ("self", ("layers", "0", "mlp"))."""
-    words = re.findall(r"[^\s.,()\[\]'\"]+", expression)
-    start = next((at + 1 for at, word in enumerate(words) if word in ("L", "G")), 0)
-    variable, *path = words[start:] or [expression]
-    # An expression such as `list(dict.keys(...))[2]` hides the name, and keeps its odd words as a best effort.
-    return variable, tuple(word for word in path if word not in ("_modules", "_orig_mod"))
 
 
 class CompiledHooks:
@@ -143,11 +119,16 @@ class CompiledHooks:
             pauses.enter_context(pause())
         self._open_calls[wrapper] = pauses, self._calls_with_provenance
 
-    def _begin_call(self, makes_node: bool) -> _Call | None:
+    def _begin_call(self, makes_node: bool, is_region: bool = False, *shared: Any) -> _Call | None:
         if (parent := self._autograd.current()) is not None and (options_of(parent).modules or options_of(parent).ops):
             self._calls_with_provenance += 1
             with warn_on_failure("Labelling a compiled function"):
-                return _Call(self._stack, self._autograd.forward_log, parent, makes_node)
+                call = _Call(self._stack, parent, parent.inherited.get("compiled_call") if is_region else None)
+                if shared:
+                    call.serve(*shared)
+                if makes_node:
+                    self._autograd.forward_log.claim_newest(call.modules.base)
+                return call
         return None
 
     def _pausing(self, set_flag: Function) -> Function:
@@ -169,8 +150,8 @@ class CompiledHooks:
 
     def _install(self, patches: Patches) -> None:
         # Generated code looks this name up at each call, and does nothing while it is absent.
-        globals()["begin_call"] = self._begin_call
-        patches.callback(globals().pop, "begin_call")
+        globals()[ENTRY] = self._begin_call
+        patches.callback(globals().pop, ENTRY)
 
         @patches.callback
         def end_pauses() -> None:

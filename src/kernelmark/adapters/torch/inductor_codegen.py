@@ -1,7 +1,7 @@
 """Writes the compiler's provenance into the code that Inductor generates.
 
-Before each kernel goes a line that names the modules and ops behind it, and does nothing outside a capture. Since the
-generated code is what Inductor caches, a warm cache has the lines too. Kernels themselves are not touched.
+Before each kernel goes a line that names the modules and ops behind it, and does nothing while nobody watches. Since
+the generated code is what Inductor caches, a warm cache has the lines too. Kernels themselves are not touched.
 """
 
 from __future__ import annotations
@@ -9,66 +9,51 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches
-from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch import private, provenance
 from kernelmark.model.errors import warn_on_failure
 
 RECEIVER = "kernelmark.adapters.torch.compiled"
-_PROTOCOL = 1
-"""Part of the cache key. Change it with the lines below, or old cached code will call the receiver the old way."""
+_PROTOCOL = 2
+"""Part of the cache keys and of `ENTRY`. Change it with the lines below, or cached code calls the old way."""
+ENTRY = f"begin_call_{_PROTOCOL}"
 
 _BEGIN = (
-    f"_kernelmark = getattr(__import__('sys').modules.get({RECEIVER!r}), 'begin_call', None); "
-    "_kernelmark = _kernelmark and _kernelmark({makes_node})"
+    f"_kernelmark = getattr(__import__('sys').modules.get({RECEIVER!r}), {ENTRY!r}, None); "
+    "_kernelmark = _kernelmark and _kernelmark({arguments})"
 )
-_KERNEL = "_kernelmark and _kernelmark.kernel({provenance!r})"
+_KERNEL = "_kernelmark and _kernelmark.kernel({described!r})"
 _END = "_kernelmark and _kernelmark.end()"
-
-_COMPUTES_NOTHING = re.compile(
-    r"aten\.(_unsafe_view|reshape|full|full_like|scalar_tensor|empty\w*|sym_\w+)\..*|<built-in function .*"
-)
-_keyed = False
-
-ModuleChain = list[tuple[str, str]]
-"""From the outside in: the expression by which the traced code reached each module, and its class."""
+_FIRST_INDEX = re.compile(r"(?<=[.\['])\d+(?=$|[.\]'])")
 
 
-def _chain(node: Any) -> ModuleChain:
-    entries = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    return [(path, getattr(kind, "__name__", str(kind).rpartition(".")[2])) for path, kind in entries.values()]
-
-
-def _origins(scheduled: Any) -> Iterator[Any]:
-    for member in scheduled.get_nodes():
-        if member.node is None:
-            continue
-        # A library call's origins also hold the views of its inputs, which other modules may have made.
-        exact = member.node.get_origin_node() if member.is_extern() else None
-        yield from [exact] if exact is not None else member.node.get_origins()
-
-
-def _provenance(scheduled: Any) -> str:
-    nodes = [node for node in _origins(scheduled) if node.op == "call_function"]
-    working = [
-        node
-        for node in nodes
-        if not getattr(node.target, "is_view", False) and not _COMPUTES_NOTHING.fullmatch(str(node.target))
-    ]
-    # Summing two gradients belongs to no module, so it must not pull a kernel up to the root.
-    owning = [node for node in working if not node.meta.get("is_gradient_acc")] or working or nodes
-    chains = list({str(chain): chain for chain in map(_chain, owning)}.values())
-    ops = list(dict.fromkeys(str(node.meta.get("original_aten") or node.target) for node in working or nodes))
-    return json.dumps([chains, ops], separators=(",", ":"))
+def _layers_share_code() -> bool:
+    """vLLM splits a model into pieces, and compiles one for all the pieces that have the same cache key."""
+    return private.VLLM_BACKEND in sys.modules
 
 
 def _python_graph() -> Any:
-    """The graph being compiled, if its wrapper is Python source and goes under our cache key."""
+    """The graph being compiled, if its wrapper is Python source."""
     graph = private.CODEGEN_STATE.get().graph
-    return graph if _keyed and not graph.cpp_wrapper and not getattr(graph, "fx_wrapper", False) else None
+    return graph if not graph.cpp_wrapper and not getattr(graph, "fx_wrapper", False) else None
+
+
+def _arguments(graph: Any) -> str:
+    """Code that serves several modules passes its inputs, since their weights tell which module it runs for now."""
+    is_region = hasattr(graph, "parent")
+    makes_node = not (graph.is_inference or graph.is_backward or is_region)
+    if not is_region and not _layers_share_code():
+        return str(makes_node)
+    users = {}
+    with warn_on_failure("Reading the compiler's provenance"):
+        in_scope = set(graph.wrapper_code.get_graph_input_names())
+        inputs = provenance.users_of_inputs(graph.module.graph)
+        users = {known: user for name, user in inputs.items() if (known := graph.qualify_name(name)) in in_scope}
+    return f"{makes_node}, {is_region}, {json.dumps(list(users.values()))!r}, [{', '.join(users)}]"
 
 
 def _around_graph(generate: Function) -> Function:
@@ -76,7 +61,7 @@ def _around_graph(generate: Function) -> Function:
         graph = _python_graph()
         if graph is None:
             return generate(*args, **kwargs)
-        graph.wrapper_code.writeline(_BEGIN.format(makes_node=not graph.is_inference and not graph.is_backward))
+        graph.wrapper_code.writeline(_BEGIN.format(arguments=_arguments(graph)))
         result = generate(*args, **kwargs)
         graph.wrapper_code.writeline(_END)
         return result
@@ -89,35 +74,77 @@ def _before_node(enter: Function) -> Function:
         enter(scheduler, scheduled)
         if (graph := _python_graph()) is None:
             return
-        provenance = "[[],[]]"
+        described = {}
         with warn_on_failure("Reading the compiler's provenance"):
-            provenance = _provenance(scheduled)
-        graph.wrapper_code.writeline(_KERNEL.format(provenance=provenance))
+            described = {key: value for key, value in provenance.describe(scheduled).items() if value}
+        graph.wrapper_code.writeline(_KERNEL.format(described=json.dumps(described, separators=(",", ":"))))
 
     return enter_with_provenance
 
 
-def _keying(initialise: Function) -> Function:
-    """Inductor's key ignores module names, so two models with the same ops would get each other's labels."""
+def _handing_down(apply: Function) -> Function:
+    def apply_and_hand_down(entry: object, match: Any, graph: Any, node: object) -> None:
+        made: list[object] = []
+        # Pattern matching also runs on graphs that no module owns.
+        hooks = getattr(graph.owning_module, "_create_node_hooks", [])
+        hooks.append(made.append)
+        try:
+            apply(entry, match, graph, node)
+        finally:
+            hooks.remove(made.append)
+        with warn_on_failure("Reading the compiler's provenance"):
+            provenance.hand_down(match.nodes, made)
 
-    def initialise_with_modules(details: Any, graph_module: Any, *args: object, **kwargs: object) -> None:
+    return apply_and_hand_down
+
+
+def _keying(initialise: Function) -> Function:
+    """Inductor's key ignores module names and source lines, so two models with the same ops would share labels."""
+
+    def initialise_with_origins(details: Any, graph_module: Any, *args: object, **kwargs: object) -> None:
         initialise(details, graph_module, *args, **kwargs)
         parts = graph_module.modules() if graph_module is not None else ()
-        chains = [_chain(node) for part in parts if hasattr(part, "graph") for node in part.graph.nodes]
-        details.kernelmark = _PROTOCOL, hashlib.sha256(str(chains).encode()).hexdigest()
+        nodes = [node for part in parts if hasattr(part, "graph") for node in part.graph.nodes]
+        origins = [provenance.origin_of(node) for node in nodes if node.op.startswith("call_")]
+        if shared := _layers_share_code():
+            origins = _without_layer_numbers(origins)
+        details.kernelmark = _PROTOCOL, shared, hashlib.sha256(str(origins).encode()).hexdigest()
 
-    return initialise_with_modules
+    return initialise_with_origins
+
+
+def _without_layer_numbers(origins: list[provenance.Origin]) -> list[provenance.Origin]:
+    """Layers are counted from the first that the piece has, so that identical pieces still have one key."""
+    order: dict[str, int] = {}
+
+    def renumbered(expression: str) -> str:
+        return _FIRST_INDEX.sub(lambda index: str(order.setdefault(index[0], len(order))), expression, count=1)
+
+    return [each._replace(modules=tuple((renumbered(path), kind) for path, kind in each.modules)) for each in origins]
+
+
+def _keying_vllm(compile_factors: Function) -> Function:
+    """vLLM looks in its own cache before Inductor is asked, and would find code that was compiled without us."""
+
+    def compile_factors_and_ours() -> dict[str, object]:
+        return {**compile_factors(), "kernelmark": _PROTOCOL}
+
+    return compile_factors_and_ours
 
 
 def install(patches: Patches) -> None:
-    def key() -> None:
-        global _keyed
-        _keyed = private.CACHE_KEY.wrap(patches, _keying)
-
     def generate() -> None:
-        if all(api.get() for api in (private.CODEGEN_STATE, private.CODEGEN_GRAPH, private.CODEGEN_NODE)):
+        # Without our key, the lines would end up in the cache entries of runs that are not watched.
+        needed = private.CACHE_KEY, private.CODEGEN_STATE, private.CODEGEN_GRAPH, private.CODEGEN_NODE
+        if all(api.get() for api in needed):
             private.CODEGEN_GRAPH.wrap(patches, _around_graph)
             private.CODEGEN_NODE.wrap(patches, _before_node)
 
-    patches.callback(when_imported(private.CACHE_KEY.module, key))
+    def rewrite() -> None:
+        for api in private.APPLY_REPLACEMENT, private.APPLY_GRAPH_PATTERN:
+            api.wrap(patches, _handing_down)
+
+    patches.callback(when_imported(private.CACHE_KEY.module, lambda: private.CACHE_KEY.wrap(patches, _keying)))
     patches.callback(when_imported(private.CODEGEN_GRAPH.module, generate))
+    patches.callback(when_imported(private.APPLY_REPLACEMENT.module, rewrite))
+    patches.callback(when_imported(private.VLLM_KEY.module, lambda: private.VLLM_KEY.wrap(patches, _keying_vllm)))

@@ -20,6 +20,7 @@ BACKWARD = "backward kernels do not get their forward scope"
 COLLECTIVES = "collectives get no fields"
 COMPILED = "compiled kernels get no module"
 OPS = "kernels get no op"
+REWRITTEN = "kernels that the compiler rewrites may get no module"
 
 
 class Api(NamedTuple):
@@ -89,6 +90,11 @@ CODEGEN_GRAPH = Api("torch._inductor.scheduler", "Scheduler._codegen", COMPILED)
 CODEGEN_NODE = Api("torch._inductor.scheduler", "Scheduler.enter_context", COMPILED)
 CODEGEN_STATE = Api("torch._inductor.virtualized", "V", COMPILED)
 CACHE_KEY = Api("torch._inductor.codecache", "FxGraphHashDetails.__init__", COMPILED)
+APPLY_REPLACEMENT = Api("torch._inductor.pattern_matcher", "ReplacementPatternEntry.apply", REWRITTEN)
+APPLY_GRAPH_PATTERN = Api("torch._inductor.pattern_matcher", "GraphPatternEntry.apply", REWRITTEN)
+
+VLLM_BACKEND = "vllm.compilation.backends"
+VLLM_KEY = Api("vllm.envs", "compile_factors", None)
 
 
 def current_stream_getter() -> Callable[[], int]:

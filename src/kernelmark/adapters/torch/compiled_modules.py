@@ -1,0 +1,165 @@
+"""From the expressions by which compiled code reached its modules to the scopes that eager code would have."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from kernelmark.adapters.torch.modules import Module, Place, member_frame, place_of, root_frame
+from kernelmark.capture.stack import Frame
+
+_SELF = "self"
+
+
+class Reference(NamedTuple):
+    """`L['self'].layers[0].mlp` is the variable `self` and the path ("layers", "0", "mlp")."""
+
+    variable: str
+    path: tuple[str, ...]
+    class_name: str
+
+    def holds(self, other: Reference) -> bool:
+        return self.variable == other.variable and other.path[: len(self.path)] == self.path
+
+
+Chain = tuple[Reference, ...]
+"""The modules whose calls were under way, from the outside in."""
+
+
+def parse_chain(entries: Iterable[Iterable[str]]) -> Chain:
+    chain = []
+    for expression, class_name in entries:
+        words = re.findall(r"[^\s.,()\[\]'\"]+", expression)
+        start = next((at + 1 for at, word in enumerate(words) if word in ("L", "G")), 0)
+        variable, *path = words[start:] or [expression]
+        # An expression such as `list(dict.keys(...))[2]` hides the name, and keeps its odd words as a best effort.
+        chain.append(
+            Reference(variable, tuple(word for word in path if word not in ("_modules", "_orig_mod")), class_name)
+        )
+    return tuple(reference for reference in chain if reference.class_name != "OptimizedModule")
+
+
+def _holder(chain: Chain, at: int) -> int | None:
+    """The nearest module around `chain[at]` whose own expression starts that one's."""
+    return next((outer for outer in reversed(range(at)) if chain[outer].holds(chain[at])), None)
+
+
+class ModuleFrames:
+    """The frames of the modules in one run of a compiled function."""
+
+    def __init__(self, base: Frame) -> None:
+        self.base = base
+        self._place = place_of(base)
+        self.running: Module | None = None if self._place is None else self._place.module()
+        self._frames: dict[Chain, Frame] = {(): base}
+
+    def frame_of(self, chain: Chain) -> Frame:
+        if chain not in self._frames:
+            self._frames[chain] = self._enter(self.frame_of(chain[:-1]), chain)
+        return self._frames[chain]
+
+    def _enter(self, parent: Frame, chain: Chain) -> Frame:
+        (variable, path, class_name), outer = chain[-1], place_of(parent)
+        holder, below = None, path
+        if (at := _holder(chain, len(chain) - 1)) is not None:
+            holder, below = place_of(self.frame_of(chain[: at + 1])), path[len(chain[at].path) :]
+        elif self._is_in_running_module(chain):
+            holder = self._place
+        if outer is None or holder is None:
+            named = path if variable == _SELF else (variable, *path)
+            return root_frame(parent, ".".join(named) if path else class_name, Place("", class_name))
+        if not below:
+            return parent
+        return member_frame(
+            parent, outer, Place(".".join(filter(None, (holder.dotted, *below))), class_name, holder.root)
+        )
+
+    def _is_in_running_module(self, chain: Chain) -> bool:
+        variable, path, class_name = chain[-1]
+        if self._place is None:
+            return False
+        if not path:
+            return len(chain) == 1 and class_name == self._place.class_name
+        if type(self._place.find(".".join(path))).__name__ != class_name:
+            return False
+        # Another model of the same build may be an argument, so the variable must be the module's own `self`.
+        forward = getattr(inspect.unwrap(type(self.running).forward), "__code__", None)
+        return variable == _SELF or (forward is not None and (variable,) == forward.co_varnames[:1])
+
+
+class Relocation:
+    """Code that several modules share names the one that was traced. This gives the one that it runs for now.
+
+    The weights among the inputs show it. Where they do not, a module that may be another one gets only its class.
+    """
+
+    def __init__(self, running: Module | None, inputs: Iterable[tuple[Chain, Any]], call_site: Chain | None) -> None:
+        """`call_site` is where a nested region is called. It is None for a piece of a model that was split."""
+        self._call_site = call_site
+        owners = _owners_of_weights(running)
+        paths: dict[Reference, set[tuple[str, ...]]] = defaultdict(set)
+        for chain, value in inputs:
+            if running is not None and (dotted := owners.get(_address(value))) is not None:
+                for reference, path in _aligned(chain, running, tuple(filter(None, dotted.split(".")))):
+                    paths[reference].add(path)
+        self._known = {old: old._replace(variable=_SELF, path=new.pop()) for old, new in paths.items() if len(new) == 1}
+
+    def __call__(self, chain: Chain) -> Chain:
+        site = self._call_site or ()
+        # The region was traced at its first call site, whose modules lead the chain.
+        outside = (
+            len(site) if [each.class_name for each in chain[: len(site)]] == [each.class_name for each in site] else 0
+        )
+        moved = list(site[:outside])
+        for at in range(outside, len(chain)):
+            moved.append(self._known.get(chain[at]) or self._follow_holder(chain, at, moved, outside))
+        return (*site, *moved[outside:])
+
+    def _follow_holder(self, chain: Chain, at: int, moved: list[Reference], outside: int) -> Reference:
+        reference, holder = chain[at], _holder(chain, at)
+        held_in = () if holder is None else chain[holder].path
+        if self._call_site is None:
+            may_differ = _has_index(reference.path) and not _has_index(held_in)
+        else:
+            may_differ = holder is None or holder < outside
+        if may_differ:
+            return Reference(".".join((reference.variable, *reference.path, "")), (), reference.class_name)
+        if holder is None:
+            return reference
+        new = moved[holder]
+        return Reference(new.variable, new.path + reference.path[len(held_in) :], reference.class_name)
+
+
+def _has_index(path: tuple[str, ...]) -> bool:
+    return any(word.isdigit() for word in path)
+
+
+def _address(value: Any) -> int | None:
+    """Views of a weight have its address too. Tensor subclasses may have none."""
+    try:
+        return int(value.data_ptr()) or None
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _owners_of_weights(model: Module | None) -> dict[int | None, str | None]:
+    """By address, the name of the one module that holds each parameter or buffer. None where several do."""
+    owners: dict[int | None, str | None] = {None: None}
+    for dotted, module in () if model is None else model.named_modules(remove_duplicate=False):
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            address = _address(tensor)
+            owners[address] = dotted if owners.get(address, dotted) == dotted else None
+    return owners
+
+
+def _aligned(chain: Chain, model: Module, owner: tuple[str, ...]) -> Iterable[tuple[Reference, tuple[str, ...]]]:
+    """Pairs the modules that used a weight with the nearest modules of their classes that hold it."""
+    around = (owner[:depth] for depth in range(len(owner), -1, -1))
+    for reference in reversed(chain):
+        for path in around:
+            if type(model.get_submodule(".".join(path))).__name__ == reference.class_name:
+                yield reference, path
+                break

@@ -1,0 +1,142 @@
+"""What the compiler knows of each kernel that it generates: the modules, ops and source line behind it."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmark.model import fields
+
+Node = Any
+"""A node of an FX graph."""
+RawChain = tuple[tuple[str, str], ...]
+"""From the outside in: the expression by which the traced code reached each module, and its class."""
+
+_INHERITED = "kernelmark_origin"
+_COMPUTES_NOTHING = re.compile(
+    r"aten\.(_unsafe_view|reshape|full|full_like|scalar_tensor|empty\w*|sym_\w+)\..*|<built-in function .*"
+)
+_HEAVY = re.compile(r"aten\.(\w*mm\w*|_?convolution\w*|\w*attention\w*)\..*|(flex_attention|invoke_subgraph)\w*")
+_REDUCES = re.compile(r"(aten|prims)\.(sum|mean|var\w*|a?max|a?min|arg\w+|prod|any|cum\w+|prepare_softmax\w*)\..*")
+_COPIES = re.compile(r"(aten|prims)\.(convert_element_type|_to_copy|clone|copy_?)\..*")
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH_FOLDER = torch.__path__[0] + os.sep
+
+
+class Origin(NamedTuple):
+    """Where in the model a node was traced."""
+
+    modules: RawChain = ()
+    function: str | None = None
+    """The `torch.nn.functional` function, such as `cross_entropy`."""
+    source: str | None = None
+
+
+def origin_of(node: Node) -> Origin:
+    meta = node.meta
+    if _INHERITED in meta:
+        return Origin(*meta[_INHERITED])
+    entries = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+    modules = tuple((path, getattr(kind, "__name__", str(kind).rpartition(".")[2])) for path, kind in entries.values())
+    _, called = (meta.get("source_fn_stack") or meta.get("fwd_source_fn_stack") or [(None, None)])[-1]
+    function = called.__name__ if getattr(called, "__module__", None) == "torch.nn.functional" else None
+    frames = _FRAME.findall(meta.get("stack_trace") or "")
+    lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_TORCH_FOLDER)]
+    return Origin(modules, function, lines[-1] if lines else None)
+
+
+def hand_down(replaced: Sequence[Node], made: Iterable[Node]) -> None:
+    """A rewrite, such as padding a GEMM, drops the modules of backward nodes and of patterns with several nodes."""
+    origins = {origin_of(node) for node in _matching(_HEAVY, replaced) or _working(replaced)}
+    chains = [origin.modules for origin in origins]
+    shared = next((at for at, entries in enumerate(zip(*chains, strict=False)) if len(set(entries)) > 1), None)
+    origin = origins.pop() if len(origins) == 1 else Origin(min(chains, key=len, default=())[:shared])
+    for node in made:
+        node.meta[_INHERITED] = tuple(origin)
+
+
+def describe(scheduled: Any) -> dict[str, Any]:
+    """One kernel or library call. "main" has the modules of its main op, and "others" those fused into it."""
+    members = [member for member in scheduled.get_nodes() if member.node is not None]
+    nodes = _working([node for member in members for node in _nodes_behind(member)])
+    heavy = _matching(_HEAVY, nodes)
+    if not any(member.is_extern() or member.is_template() for member in members):
+        # A kernel that prepares a GEMM's input counts the GEMM among its origins, and does none of its work.
+        nodes, heavy = [node for node in nodes if node not in heavy] or nodes, []
+    # Summing two gradients belongs to no module, so it must not pull a kernel up to the root.
+    owning = [node for node in nodes if not node.meta.get("is_gradient_acc")] or nodes
+    reductions = _matching(_REDUCES, owning) if any(member.is_reduction() for member in members) else []
+    main = [origin_of(node) for node in heavy or reductions or _largest(owning)]
+    chains = list(dict.fromkeys(origin.modules for origin in main))
+    others = dict.fromkeys(chain for node in owning if (chain := origin_of(node).modules) not in chains)
+    return {
+        "main": chains,
+        "others": list(others),
+        "function": _only(origin.function for origin in main),
+        fields.OP: str(heavy[0].target) if len(heavy) == len(nodes) == 1 else _op(nodes),
+        fields.SOURCE: _only(origin.source for origin in main),
+    }
+
+
+def _nodes_behind(member: Any) -> list[Node]:
+    origins = [node for node in member.node.get_origins() if node.op == "call_function"]
+    if not member.is_extern():
+        return origins
+    # A library call's origins also hold what made its inputs, in other modules and other kernels.
+    exact, op = member.node.get_origin_node(), getattr(member.node, "op_overload", None)
+    if exact is not None and _working([exact], or_all=False):
+        return [exact]
+    return [node for node in origins if node.target == op] or _matching(_HEAVY, origins) or origins
+
+
+def _working(nodes: Sequence[Node], *, or_all: bool = True) -> list[Node]:
+    found = [
+        node
+        for node in dict.fromkeys(nodes)
+        if not getattr(node.target, "is_view", False) and not _COMPUTES_NOTHING.fullmatch(str(node.target))
+    ]
+    return list(nodes) if or_all and not found else found
+
+
+def _matching(pattern: re.Pattern[str], nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if pattern.fullmatch(str(node.target))]
+
+
+def _largest(nodes: list[Node]) -> list[Node]:
+    """Of elementwise ops, casts and the small operands that get broadcast are not what a kernel is for."""
+    nodes = [node for node in nodes if not _COPIES.fullmatch(str(node.target))] or nodes
+    sizes = list(map(_elements, nodes))
+    return [node for node, size in zip(nodes, sizes, strict=True) if size == max(sizes)]
+
+
+def _elements(node: Node) -> int:
+    # Turning a symbolic size into a number would make the compiler specialise on it. Its hint does not.
+    shape = getattr(node.meta.get("val"), "shape", ())
+    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape)
+
+
+def _op(nodes: list[Node]) -> str | None:
+    ops = list(dict.fromkeys(str(node.meta.get("original_aten") or node.target) for node in nodes))
+    if len(ops) <= 1:
+        return _only(ops)
+    return f"fused({', '.join(dict.fromkeys(fields.op_name(op).removeprefix('aten.') for op in ops))})"
+
+
+def _only(values: Iterable[str | None]) -> str | None:
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def users_of_inputs(graph: Any) -> dict[str, RawChain]:
+    """For each input of an FX graph that one module alone uses, that module."""
+    found = {}
+    for node in graph.find_nodes(op="placeholder"):
+        chains = {origin_of(user).modules for user in node.users if user.op == "call_function"} - {()}
+        if len(chains) == 1:
+            found[node.name] = chains.pop()
+    return found
