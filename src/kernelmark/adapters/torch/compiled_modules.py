@@ -83,7 +83,7 @@ class ModuleFrames:
             return False
         if not path:
             return len(chain) == 1 and class_name == self._place.class_name
-        if type(self._place.find(".".join(path))).__name__ != class_name:
+        if self.running is None or type(self._place.find(".".join(path))).__name__ != class_name:
             return False
         # Another model of the same build may be an argument, so the variable must be the module's own `self`.
         forward = getattr(inspect.unwrap(type(self.running).forward), "__code__", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -68,17 +68,20 @@ def _alike(sequence: LaunchSequence, cuts: Ints, wanted: Bools) -> Ints:
 
 def _names(kinds: list[_Kind], graph_names: list[str]) -> dict[_Kind, str]:
     """Each name says what sets its kind apart from the others."""
+    updates: dict[str, set[bool]] = defaultdict(set)
+    graphs: dict[tuple[str, bool], set[tuple[int, ...]]] = defaultdict(set)
+    for kind in kinds:
+        updates[kind.named].add(kind.updates)
+        graphs[kind.named, kind.updates].add(kind.groups)
+    shared = {key: set.intersection(*map(set, each)) for key, each in graphs.items()}
     names = {}
     for kind in kinds:
-        others = [other for other in kinds if other.named == kind.named]
-        words = [kind.named]
-        if len({other.updates for other in others}) > 1:
+        words, key = [kind.named], (kind.named, kind.updates)
+        if len(updates[kind.named]) > 1:
             words.append("update" if kind.updates else "accumulation")
-            others = [other for other in others if other.updates == kind.updates]
-        if len({other.groups for other in others}) > 1:
-            shared = set.intersection(*(set(other.groups) for other in others))
-            own = [graph_names[group] for group in kind.groups if group not in shared]
-            words.append(_listed(own or [graph_names[group] for group in kind.groups]))
+        if len(graphs[key]) > 1:
+            own = [group for group in kind.groups if group not in shared[key]]
+            words.append(_listed([graph_names[group] for group in own or kind.groups]))
         names[kind] = ", ".join(filter(None, words)) or ONLY_KIND
     uses, seen = Counter(names.values()), Counter[str]()
     for kind, name in names.items():

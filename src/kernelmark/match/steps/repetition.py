@@ -43,7 +43,7 @@ class _Periods:
         self._by_count: dict[int, list[Ints]] = {}
         for positions in split_by(np.arange(len(sequence), dtype=np.int32), self._work):
             self._previous[positions[1:]] = positions[:-1]
-            if len(positions) >= LEAST_STEPS and 2 * (positions[-1] - positions[0] + 1) >= len(sequence):
+            if len(positions) >= LEAST_STEPS and 2 * (positions[-1] - positions[0] + 1) > len(sequence):
                 self._by_count.setdefault(len(positions), []).append(positions)
 
     def candidates(self) -> Iterator[Ints]:
@@ -65,6 +65,12 @@ class _Periods:
         return (periods >= _NEARLY_ALL * len(lengths))[self._work]
 
     def is_regular(self, cuts: Ints) -> bool:
+        if (
+            self._sequence.replay[cuts[0]] < 0
+            and np.median(np.diff(cuts)) == 1
+            and not self._sequence.awaited[cuts].all()
+        ):
+            return False  # One kernel, again and again, is as likely one piece of work in slices.
         if self._recurring_share(cuts) >= _REGULAR:
             return True
         # With sizes that never recur, periods differ a little each. Random launches give periods of any length.
@@ -85,8 +91,6 @@ class _Periods:
 
     def fills_the_trace(self, cuts: Ints) -> bool:
         """The layers of a single pass have other work before and after them, which the steps of a loop lack."""
-        if len(self._count) == 1 and self._sequence.replay[0] < 0:
-            return False  # One kernel, again and again, is as likely one piece of work in slices.
         usual = self._in_every_period(cuts)
         return bool(usual[: cuts[0]].all() or usual[cuts[-1] :].all())
 

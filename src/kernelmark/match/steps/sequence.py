@@ -24,12 +24,16 @@ class LaunchSequence:
         """`events` has one GPU event of each launch, and `call` its row in the trace's calls."""
         trace = labelled.trace
         self.labelled, self.process = labelled, process
-        # Without its call, all that is known of a launch is that it was over when its work began.
-        start = np.where(call >= 0, gather(trace.calls.start, call), trace.gpu.start[events]).astype(np.int64)
-        if (call >= 0).any():
-            # Work that ran before all that the trace saw launched was launched before the trace began.
-            earlier = (call < 0) & (start < trace.gpu.start[events[call >= 0]].min())
-            start[earlier] = np.minimum(start[earlier], trace.ranges.start.min(initial=start[call >= 0].min()) - 1)
+        start = gather(trace.calls.start, call).astype(np.int64)
+        began, launched = trace.gpu.start[events], call >= 0
+        if not launched.any():
+            start = began.astype(np.int64)
+        elif not launched.all():
+            # Work with no call goes with what ran before it. With nothing before, it was launched before the trace.
+            before = np.flatnonzero(launched)[np.argsort(began[launched], kind="stable")]
+            earliest = trace.ranges.start.min(initial=start[launched].min()) - 1
+            latest = np.maximum.accumulate(np.append(earliest, start[before] + 1))
+            start[~launched] = latest[np.searchsorted(began[before], began[~launched], "right")]
         known = np.flatnonzero((call >= 0) | trace.gpu.timed[events])
         order = known[np.argsort(start[known], kind="stable")]
         self.event, self.call, self.start = events[order], call[order], start[order]
@@ -130,7 +134,8 @@ class LaunchSequence:
         """Eager work of a known module, which tells one layer from the next."""
         attribution = self.labelled.attribution
         known = np.array([fields.CLASS in label.fields for label in attribution.table] + [False])
-        return known[attribution.label[self.event]] & (self.replay < 0)
+        found: Bools = known[attribution.label[self.event]] & (self.replay < 0)
+        return found
 
     @cached_property
     def of_known_graph(self) -> Bools:
