@@ -175,3 +175,10 @@ def test_a_graph_past_the_limits_says_less_but_nothing_wrong(limit, monkeypatch)
     labelled = label_trace(trace_of(replays), labels_for(graph))
     sim.assert_never_wrong(labelled, replays)
     assert all(text.startswith("model/g") for text in sim.texts(labelled))
+
+
+def test_a_batch_of_copies_leaves_any_number_of_records_with_its_id():
+    graph = chain(["a", Node("memcpy"), "b"])
+    first, copy, last = play(graph, exec_id=2)
+    copies = [replace(copy, signature=Signature("memcpy", "M", bytes=8 * n), start=copy.start + n) for n in range(9)]
+    assert nodes_of([[first, *copies, last]] * 2, graph) == [0, *[1] * 9, 2] * 2

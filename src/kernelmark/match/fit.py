@@ -127,6 +127,11 @@ class Fit:
         if self.pattern.conditional:
             return 0
         surplus = np.maximum(self.record_count - self.vertex_count, 0)
+        if surplus.any():
+            # A copy node with no size may be a batch, whose records all have its id.
+            batch = np.array([each.type == "memcpy" and each.bytes is None for each in self.pattern.node_signatures])
+            named = self.claimed[self.claimed >= 0]
+            surplus[self.vertex_family[named[batch[self.pattern.node_signature[named]]]]] = 0
         copies = self._per_family(
             self.entry_family, self.record_set.counts * self.records.is_copy[self.record_set.signature]
         )
