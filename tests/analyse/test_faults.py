@@ -1,4 +1,9 @@
+import json
+
 from kernelmark import load
+from kernelmark.api.result import Result
+from kernelmark.match.join import label_trace
+from tests.match.simulate import chain, labels_for, play, trace_of
 from tests.support.environment import FAULTS
 from tests.support.made import Made
 
@@ -55,3 +60,22 @@ def test_the_gaps_of_a_loop_may_be_iterations():
 def test_rows_by_device():
     rows = load(FAULTS / "two_gpus.json").report("device").rows
     assert {row.label: row.sum_ns for row in rows} == {"GPU 0": 2_500_000, "GPU 1": 2_500_000}
+
+
+def test_steps_lost_from_the_middle_are_no_wait_for_the_host(tmp_path):
+    trace = json.loads((FAULTS / "corr_zero.json").read_text())
+    kept = [e for e in trace["traceEvents"] if e["cat"] != "kernel" or not 1_001_000 <= e["ts"] < 1_004_000]
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": kept}))
+    report = load(tmp_path / "t.json").report()
+    assert "with no GPU record" in report.warnings[0]
+    assert {finding.kind for finding in report.findings} <= {"hot_spot", "communication"}
+    assert (report.steps.count, report.idle.waiting_for_host_ns) == (2, 0)
+
+
+def test_all_the_graphs_of_one_name_are_shown():
+    graphs = [chain(kernels, "decode") for kernels in (["a", "b"], ["c"])]
+    replays = [play(graphs[index], index) for index in (0, 1, 0, 1)]
+    result = Result(label_trace(trace_of(replays), labels_for(*graphs)))
+    report = result.report(graph="decode")
+    assert (len(report.tables), report.rows[0].events) == (2, 6)
+    assert len(result.report(graph=report.tables[1].name).tables) == 1
