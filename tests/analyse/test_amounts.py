@@ -3,6 +3,8 @@
 import pytest
 
 from kernelmark.api.result import Result, load
+from kernelmark.capture.scopes import ScopeWriter
+from kernelmark.capture.stack import Frame
 from kernelmark.match.join import label_trace
 from kernelmark.model.kinds import RangeKind
 from kernelmark.model.labels import Graph, Labels, Node, Scope
@@ -33,6 +35,19 @@ def test_a_mark_around_four_kernels_counts_once():
 def test_each_entry_counts_and_parents_may_follow_their_children():
     scopes = [Scope("gemm", 2, {"flops": 600}), Scope("gemm", 2, {"flops": 600}), Scope("block", None)]
     assert flops(replayed(scopes, [0, 0, 0, 1])) == {"block": 1200, "block/gemm": 1200}
+
+
+def test_a_scopes_twin_on_another_lane_is_the_same_entry():
+    scopes = [Scope("step", None, {"flops": 900}, lane) for lane in (None, "process group 0", "process group 0")]
+    assert flops(replayed(scopes, [0, 1, 0, 2])) == {"step": 900}
+
+
+def test_a_nameless_mark_around_others_counts_once():
+    scopes, graph = [], chain(["a", "b", "c"])
+    around = Frame(Frame(None, ("block",)), (), {"flops": 900})
+    ScopeWriter(scopes).label(graph.nodes, [around, Frame(around, ("inner",)), Frame(around, (), {"op": "relu"})])
+    result = Result(label_trace(trace_of([play(graph)] * 2), Labels(scopes, [graph])))
+    assert flops(result) == {"block": 900, "block/inner": None}
 
 
 def test_a_row_with_part_of_an_amount_has_no_rate():

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from kernelmark import load
 from kernelmark.api.result import Result
 from kernelmark.match.join import label_trace
@@ -54,7 +56,8 @@ def test_work_in_no_step_is_warned_of():
 def test_the_gaps_of_a_loop_may_be_iterations():
     report = load(FAULTS / "while_first_only.json", FAULTS / "while.labels.json").report()
     assert any("900 µs" in each and "may be iterations" in each for each in report.warnings)
-    assert "gaps" not in [finding.kind for finding in report.findings]
+    assert {finding.kind for finding in report.findings} == {"hot_spot"}
+    assert "unrecorded loop iterations" in str(report)
 
 
 def test_rows_by_device():
@@ -62,14 +65,14 @@ def test_rows_by_device():
     assert {row.label: row.sum_ns for row in rows} == {"GPU 0": 2_500_000, "GPU 1": 2_500_000}
 
 
-def test_steps_lost_from_the_middle_are_no_wait_for_the_host(tmp_path):
-    trace = json.loads((FAULTS / "corr_zero.json").read_text())
-    kept = [e for e in trace["traceEvents"] if e["cat"] != "kernel" or not 1_001_000 <= e["ts"] < 1_004_000]
-    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": kept}))
+@pytest.mark.parametrize("dropped", ["nothing", "user_annotation"])
+def test_records_lost_from_the_middle_are_no_idle_time_to_win(tmp_path, dropped):
+    events = json.loads((FAULTS / "two_gpus.json").read_text())["traceEvents"]
+    lost = [e for e in events if e["cat"] == dropped or (e["cat"] == "kernel" and 1_001_000 <= e["ts"] < 1_004_000)]
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": [e for e in events if e not in lost]}))
     report = load(tmp_path / "t.json").report()
-    assert "with no GPU record" in report.warnings[0]
-    assert {finding.kind for finding in report.findings} <= {"hot_spot", "communication"}
-    assert (report.steps.count, report.idle.waiting_for_host_ns) == (2, 0)
+    assert "6 launches with no GPU record" in report.warnings[0]
+    assert max(finding.stake_ns for finding in report.findings) < 1_100_000
 
 
 def test_all_the_graphs_of_one_name_are_shown():

@@ -90,7 +90,7 @@ def test_each_gpu_of_a_process_is_reported_by_itself():
     report = load(FAULTS / "two_gpus.json").report()
     devices = [(each["device"], each["busy_ns"], each["span_ns"]) for each in report.to_dict()["devices"]]
     assert devices == [(0, 2_500_000, 5_000_000), (1, 2_500_000, 5_000_000)]
-    assert "GPU 1 was busy 2.50 ms of 5.00 ms (50%)" in " ".join(str(report).split())
+    assert re.search(r"GPU 1 .* 0\.500 +0\.502", str(report))
 
 
 def test_each_process_of_a_merged_file_has_its_own_window():

@@ -64,3 +64,33 @@ def test_run_under_torchrun_labels_ddps_all_reduce(tmp_path, two_ranks):
         ]
         assert found == [("allreduce", 64 * 65)] * 5
         assert "module.0" in {event.fields.get("module") for event in events}
+
+
+LATE = """
+import os, time, torch, torch.distributed as dist, kernelmark as km
+
+os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+dist.init_process_group("nccl")
+rank, x = dist.get_rank(), torch.ones(1024, device="cuda")
+dist.all_reduce(x)
+with km.profile() as profile:
+    for _ in range(12):
+        with km.mark("write_logs"):
+            time.sleep(0.05 * rank)
+        with km.mark("scale"):
+            x.mul_(0.5)
+        with km.mark("sync"):
+            dist.all_reduce(x)
+        torch.cuda.synchronize()
+profile.export(f"ranks/rank{rank}.json")
+dist.destroy_process_group()
+"""
+
+
+def test_a_rank_whose_host_is_late_is_the_straggler(tmp_path, two_ranks):
+    (tmp_path / "late.py").write_text(LATE)
+    python(*two_ranks, "late.py", cwd=tmp_path)
+    report = km.report_ranks(tmp_path / "ranks", jobs=1)
+    late = report.straggler
+    assert (late.rank, late.last, late.collectives, late.cause, late.host) == (1, 12, 12, "host", "write_logs")
+    assert report.collectives[0].wait_ns == pytest.approx(11 * 50e6, rel=0.15)

@@ -109,6 +109,16 @@ class _ScopeShares:
         self._chain = functools.cache(labels.chain)
         values = {index: _declared(scope.fields, name) for index, scope in enumerate(labels.scopes)}
         self._value = {index: value for index, value in values.items() if value is not None}
+        # Nodes on a lane of their own, such as a collective's, lie in a twin of their scope.
+        self._original: dict[int | None, int] = {}
+        latest: dict[Hashable, int] = {}
+        for index, value in self._value.items():
+            scope = self._scopes[index]
+            first = latest.get(key := (scope.name, scope.parent, value))
+            if first is not None and scope.lane is not None and scope.lane != self._scopes[first].lane:
+                self._original[index] = first
+            else:
+                latest[key] = index
         backward = {
             index for index in self._value if any(_is_backward(self._scopes[at].fields) for at in self._chain(index))
         }
@@ -135,7 +145,7 @@ class _ScopeShares:
         nodes: dict[int, float] = defaultdict(float)
         around: set[int] = set()
         for node in graph.nodes:
-            if declaring := self._declaring(node.scope):
+            if declaring := self._declaring(self._original.get(node.scope, node.scope)):
                 around.update(declaring)
                 if node.type in RECORDED_TYPES:
                     inner[declaring[-1]] += _declared(node.fields, self._name) or 0
@@ -158,7 +168,7 @@ class _ScopeShares:
         paths = [label.path[:depth] for depth in range(len(label.path), -1, -1)]
         if _is_backward(label.fields) and (forward := self._forward.get(value)):
             return 0.0, (next((path for path in paths if path in forward), min(forward)), value)
-        entries = (-1, *(label.scopes or [-1] * len(label.path)))
+        entries = [-1, *(self._original.get(at, at) for at in label.scopes or [-1] * len(label.path))]
         for path, key in [*((path, (path, value, entries[len(path)])) for path in paths), (label.path, value)]:
             if nodes := self._nodes.get(key):
                 return self._left[key] / nodes, (path, value)

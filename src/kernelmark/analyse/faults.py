@@ -12,7 +12,7 @@ from kernelmark.model.arrays import split_by
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.kinds import CallKind, among
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.launches import unrecorded_launches
+from kernelmark.model.launches import launch_calls, unrecorded_launches
 from kernelmark.model.text import counted
 from kernelmark.model.trace import UNTIMED, Bools, GpuEvents, Ints, Trace, no_ints
 from kernelmark.model.units import percent, time
@@ -104,8 +104,12 @@ def _launch_count(trace: Trace) -> int:
 
 def _lost_launches(trace: Trace) -> Ints:
     lost = unrecorded_launches(trace) if len(trace.gpu) else no_ints()
+    if len(lost) < _FEWEST_LOST:
+        return no_ints()
     # Some profilers record the work of a launch, but not the id that ties the two together.
-    unexplained = len(lost) - np.count_nonzero(trace.gpu.correlation <= 0)
+    call = launch_calls(trace)
+    lost = lost[~np.isin(lost, call)]
+    unexplained = len(lost) - np.count_nonzero((call < 0) & (trace.gpu.correlation <= 0))
     if unexplained < max(_FEWEST_LOST, _LEAST_LOST_SHARE * _launch_count(trace)):
         return no_ints()
     return lost[trace.calls.duration[lost] >= 0]
@@ -125,20 +129,21 @@ def stepless_warnings(labelled: Labelled) -> list[str]:
     ]
 
 
-def has_conditional(labelled: Labelled, part: Part) -> bool:
-    """Some profilers record only the first iteration of a loop in a graph, and the others then look like gaps."""
-    if part.unit != "replay":
-        return False
-    graph = int(labelled.replays.graph[labelled.replay[part.events[0]]])
-    return graph >= 0 and any(node.type == "conditional" for node in labelled.attribution.labels.graphs[graph].nodes)
+def may_lack_iterations(labelled: Labelled) -> Bools:
+    """Per replay, with a last entry for eager work. Some profilers record only the first iteration of a loop in a
+    graph, and the others then look like gaps."""
+    found = np.zeros(len(labelled.replays) + 1, bool)
+    for node in labelled.conditionals:
+        found[node.replays] |= node.iterations.max(initial=0) < 2
+    return found
 
 
 def loop_warnings(labelled: Labelled, graphs: list[Part]) -> list[str]:
-    found = []
-    for part in graphs:
+    found, doubtful = [], may_lack_iterations(labelled)
+    for part in graphs if doubtful.any() else ():
         elapsed = part.timing.elapsed
         gaps = int(np.median(elapsed - part.timing.busy))
-        if gaps > _LEAST_LOOP_SHARE * np.median(elapsed) and has_conditional(labelled, part):
+        if gaps > _LEAST_LOOP_SHARE * np.median(elapsed) and doubtful[labelled.replay[part.events[0]]]:
             found.append(
                 f"Graph {part.name!r} has a conditional node, and nothing was recorded for {time(gaps)} of each "
                 "replay. That time may be iterations of a loop: some profilers record only the first."

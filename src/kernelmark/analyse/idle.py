@@ -12,7 +12,7 @@ from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.host import LONGEST_DISPATCH_NS, CauseKind, IdleCause
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, place
-from kernelmark.analyse.waits import INSIDE_REPLAYS, IdleTime, overlaps
+from kernelmark.analyse.waits import INSIDE_REPLAYS, MAYBE_LOOPS, IdleTime, overlaps
 from kernelmark.model.arrays import Ints
 from kernelmark.model.labelled import Labelled
 
@@ -93,7 +93,7 @@ def summarise_idle(labelled: Labelled, paths: Grouping, found: IdleTime, part: P
         short = (waits.event[row] >= 0) & (waits.length[row] <= LONGEST_DISPATCH_NS)
         late.append(waits.event[row[short]])
         waited.append(length[short])
-    total, inside, waiting = causes.total(), causes[INSIDE_REPLAYS], int(by_name.sum())
+    total, inside, waiting = causes.total(), causes[INSIDE_REPLAYS] + causes[MAYBE_LOOPS], int(by_name.sum())
     host = [HostWait(names[at], int(by_name[at])) for at in np.argsort(-by_name, kind="stable") if by_name[at]]
     regions = _launch_bound(labelled, paths, part, np.concatenate(late), np.concatenate(waited))
     syncs = Counter(dict(zip(found.causes, by_sync[1:].tolist(), strict=True)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelmark.analyse.columns import Cover, gaps, sums
 from kernelmark.analyse.devices import device_events
+from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.analyse.host import Activity, Host, IdleCause
 from kernelmark.model.arrays import Bools, Ints, filled, gather
 from kernelmark.model.labelled import Labelled
@@ -17,6 +18,7 @@ from kernelmark.model.trace import Trace, no_ints
 
 INSIDE_REPLAYS = IdleCause("gaps", "gaps inside replays")
 QUEUED = IdleCause("queued", "launched, not yet begun")
+MAYBE_LOOPS = IdleCause("missing", "gaps, or unrecorded loop iterations")
 NO_LAUNCH = IdleCause("missing", "launches not in the trace")
 NO_RECORDS = IdleCause("missing", "GPU records missing")
 
@@ -133,11 +135,13 @@ def _waits(
     """In pieces: each wait's begin and end, its late event, and a call of the thread that was late.
 
     The idle time that is not the host's doing is charged on the way."""
-    trace = labelled.trace
+    trace, doubtful = labelled.trace, may_lack_iterations(labelled)
     for begin, end, event, inside in _gaps(labelled, device):
         lost = ~inside & (unrecorded.within(begin, end) > 0)
         unknown = ~inside & ~lost & (call[event] < 0)
-        for cause, which in (INSIDE_REPLAYS, inside), (NO_RECORDS, lost), (NO_LAUNCH, unknown):
+        loops = inside & doubtful[labelled.replay[event]]
+        charges = (INSIDE_REPLAYS, inside & ~loops), (MAYBE_LOOPS, loops), (NO_RECORDS, lost), (NO_LAUNCH, unknown)
+        for cause, which in charges:
             device.add(cause, begin[which], end[which])
         rest = ~(inside | lost | unknown)
         begin, end, event = begin[rest], end[rest], event[rest]

@@ -56,13 +56,18 @@ class ScopeWriter:
             fields = fields | inner.fields if fields else inner.fields
             if inner.lane is not None:
                 lane = inner.lane
-            if inner.names:
-                for name in inner.names:
+            if inner.names or _declares_amount(inner):
+                for name in inner.names or ("",):
                     innermost, scope = Scope(name, scope, NO_FIELDS), len(scopes)
                     scopes.append(innermost)
                 innermost.fields, innermost.lane, fields, lane = fields, lane, NO_FIELDS, None
             places[inner] = scope, fields, lane
         return scope, fields, lane
+
+
+def _declares_amount(frame: Frame) -> bool:
+    """A nameless mark's amount needs a scope, or each frame inside it would repeat the amount."""
+    return names.OP not in frame.fields and (names.FLOPS in frame.fields or names.MOVED_BYTES in frame.fields)
 
 
 def _may_be_collective(node: Node) -> bool:

@@ -5,7 +5,7 @@ replay. Fuse them into fewer, larger kernels.
 """
 
 from kernelmark.advise.rule import NOTABLE, Finding, Subject
-from kernelmark.analyse.faults import has_conditional
+from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.model.units import count, percent, time
 
 
@@ -14,7 +14,8 @@ def check(subject: Subject) -> Finding | None:
     gaps, elapsed = table.gaps.median_ns, table.elapsed.median_ns
     if table.unit != "replay" or gaps <= NOTABLE * elapsed:
         return None
-    if has_conditional(subject.analysis.labelled, subject.part):
+    labelled = subject.analysis.labelled
+    if may_lack_iterations(labelled)[labelled.replay[subject.part.events[0]]]:
         return None
     text = (
         f"Gaps between kernels are {percent(gaps, elapsed)} of {subject.where} ({time(gaps)} around "
