@@ -102,7 +102,9 @@ def test_ranks_that_are_late_in_turns_are_no_stragglers():
 
 def test_a_profiler_that_starts_late_makes_no_straggler():
     events = simulate(3, 3, extra=lambda rank, step, layer: (0, 10**9 * (rank == 1 and step == layer == 0)))
-    assert plain(events).straggler() is None
+    found = plain(events)
+    assert found.straggler() is None
+    assert found.last_ranks(folded=True)[0].late_start_ns == pytest.approx(10**9, rel=0.001)
 
 
 def test_ranks_of_different_groups_are_compared_within_them():

@@ -146,7 +146,7 @@ class Straggler:
 
 @dataclass
 class LastRank:
-    """The calls of one collective in one scope that a rank entered last. Times are over the whole trace."""
+    """The calls of one collective in one scope that a rank entered last. `Delay` describes the figures."""
 
     label: str
     collective: str
@@ -156,6 +156,7 @@ class LastRank:
     """All that line up with another rank's, whoever came last."""
     last: int
     wait_ns: int
+    late_start_ns: int
     cause: DelayCause
     excess_ns: int
     doing: str | None

@@ -32,7 +32,7 @@ _STANDS_OUT = 2
 _MOST_PEERS = 8
 
 # One row for each collective that a rank entered last. The times are how far it exceeds the median of the others.
-_LATE = np.dtype([("rank", int), ("kind", int), ("wait", np.int64), ("computing", np.int64), ("idle", np.int64)])
+_LATE = np.dtype([(name, np.int64) for name in ("rank", "kind", "wait", "late_start", "computing", "idle")])
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Delay:
     last: int
     wait_ns: int
     """How long the others, by their median, waited for it."""
+    late_start_ns: int
+    """How much longer they waited in its first collective, which may be only because its profiler started later."""
     cause: DelayCause
     """Unknown where its own trace does not show why it was late."""
     excess_ns: int
@@ -87,7 +89,8 @@ class Waiting:
         wait, computing, idle = -excess("duration"), excess("computing"), excess("idle")
         # Profilers start at different times, and the first collective makes up for it. That is no rank's slowness.
         late["wait"] = np.where(own["opens"], np.clip(computing + idle, 0, wait), wait)
-        telling = (calls["complete"] | (matrix < 0)).all(axis=0) & (late["wait"] > 0)
+        late["late_start"] = wait - late["wait"]
+        telling = (calls["complete"] | (matrix < 0)).all(axis=0) & (late["wait"] > late["late_start"])
         late["rank"], late["kind"] = members[last], own["kind"]
         late["computing"], late["idle"] = np.where(telling, computing, 0), np.where(telling, idle, 0)
         return np.compress(wait > END_SPREAD * (own["duration"] + wait), late)
@@ -125,18 +128,20 @@ class Waiting:
             for some in split_by(np.arange(len(late)), number[late["kind"]]):
                 at = int(number[late["kind"][some[0]]])
                 found.append((*names[at], rank, self._delay(rank, late[some], int(calls[at]))))
-        return sorted(found, key=lambda row: (-row[3].wait_ns, -row[3].last))
+        return sorted(found, key=lambda row: -row[3].wait_ns - row[3].late_start_ns)
 
     def _delay(self, rank: int, late: NDArray[Any], calls: int) -> Delay:
-        wait, computing, idle = (int(late[name].sum()) for name in ("wait", "computing", "idle"))
+        wait, late_start, computing, idle = (
+            int(late[name].sum()) for name in ("wait", "late_start", "computing", "idle")
+        )
         if 2 * max(computing, idle) <= wait:
-            return Delay(calls, len(late), wait, "unknown", 0, None)
+            return Delay(calls, len(late), wait, late_start, "unknown", 0, None)
         kinds = Counter(self._ranks[rank].kinds[kind] for kind in late["kind"].tolist())
         cause: DelayCause = "computation" if computing >= idle else "host"
         own, *peers = (self._times(each, kinds, cause) for each in (rank, *self._peers[rank]))
         # Something that explains only a little of the delay would mislead.
         doing = largest_excess(own, peers, least=max(computing, idle) * len(late) / calls / 5)
-        return Delay(calls, len(late), wait, cause, max(computing, idle), doing)
+        return Delay(calls, len(late), wait, late_start, cause, max(computing, idle), doing)
 
     def _times(self, rank: int, kinds: Counter[CollectiveKind], cause: DelayCause) -> dict[Path, float]:
         """What a rank does on the way to so many collectives of each kind."""

@@ -10,6 +10,7 @@ from kernelmark.render.blocks import Block, Grid, GridLine, Heading, more
 from kernelmark.render.columns import COUNT, ROUGH_SHARE, TIME, Column, Scale
 from kernelmark.render.tables.outline import outline_of, title_of
 
+_LONGEST_SCOPE = 52
 _LONGEST_DOING = 36
 
 
@@ -38,8 +39,10 @@ def rank_blocks(ranks: Sequence[tuple[Rank, int]], unit: str, straggler: str | N
 
 
 def _meanwhile(row: LastRank) -> str | None:
+    if row.late_start_ns > row.wait_ns:
+        return "not yet recording"
     if row.cause == "unknown":
-        return None if row.wait_ns else "starting to record"
+        return None
     state = "computing" if row.cause == "computation" else "idle"
     return f"{state}: {brief(row.doing, _LONGEST_DOING)}" if row.doing else state
 
@@ -48,13 +51,13 @@ _LAST_RANK_COLUMNS: list[Column[LastRank]] = [
     Column("collective", lambda row: row.collective if row.label else None, optional=2),
     Column("last in", lambda row: row.name),
     Column("calls", lambda row: f"{row.last:,} of {row.calls:,}"),
-    Column("others wait", lambda row: row.wait_ns or None, TIME),
+    Column("others wait", lambda row: row.wait_ns + row.late_start_ns, TIME),
     Column("meanwhile", _meanwhile, optional=1),
 ]
 
 
 def last_rank_blocks(rows: Sequence[LastRank], top: int | None) -> list[Block]:
-    lines = [GridLine(row.label or row.collective, row) for row in rows[:top]]
+    lines = [GridLine(brief(row.label, _LONGEST_SCOPE) or row.collective, row) for row in rows[:top]]
     heading = Heading("Last into each collective: in the whole trace")
     return [heading, Grid("scope", lines, _LAST_RANK_COLUMNS), *more(len(rows) - len(lines))] if lines else []
 
