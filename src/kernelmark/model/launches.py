@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from kernelmark.model.arrays import Bools, Ints, blocks, changes, filled
+from kernelmark.model.arrays import Bools, Ints, blocks, changes, filled, find
 from kernelmark.model.kinds import among
 from kernelmark.model.trace import CallKind, Calls, GpuEvents, Trace
 
@@ -127,7 +127,8 @@ def unrecorded_launches(trace: Trace) -> Ints:
     calls = trace.calls
     rows = np.flatnonzero(among(calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH)))
     rows = rows[np.lexsort((calls.start[rows], calls.track[rows]))]
-    recorded = np.isin(correlation_keys(trace, calls)[rows], correlation_keys(trace, trace.gpu))
+    seen = correlation_keys(trace, trace.gpu)
+    recorded = find(seen[changes(seen)], correlation_keys(trace, calls)[rows]) >= 0
     if recorded.all():
         return rows[:0]
     # The runtime's launch and the driver's inside it are one launch, and either may bear the id.

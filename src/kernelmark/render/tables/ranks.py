@@ -40,7 +40,7 @@ def rank_blocks(ranks: Sequence[tuple[Rank, int]], unit: str, straggler: str | N
 
 def _meanwhile(row: LastRank) -> str | None:
     if row.late_start_ns > row.wait_ns:
-        return "not yet recording"
+        return "its trace had not begun"
     if row.cause == "unknown":
         return None
     state = "computing" if row.cause == "computation" else "idle"
