@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kernelmark.analyse.spread import summarise
 from kernelmark.api.result import diff
+from kernelmark.model.kinds import RangeKind
 from kernelmark.render.ranks import RanksReport
 from kernelmark.render.view import View
 from tests.support.made import Made
@@ -42,12 +43,15 @@ def results(draw):
         options = {
             "kernel": draw(kernels),
             "call": draw(calls),
+            "api": draw(st.sampled_from(["cudaLaunchKernel", "cudaMemcpyAsync", "cudaStreamSynchronize"])),
             "fields": draw(fields),
             "device": draw(st.integers(0, 1)),
         }
         made.eager(draw(paths), *draw(times), **options)
+    for _ in range(draw(st.integers(0, 3))):
+        made.range("ProfilerStep#1", *draw(times))
     for _ in range(draw(st.integers(0, 4))):
-        made.range(draw(st.sampled_from(["ProfilerStep#1", "load", "aten::mm"])), *draw(times))
+        made.range(draw(st.sampled_from(["load", "aten::mm"])), *draw(times), draw(st.sampled_from(RangeKind)))
     return made.result()
 
 
@@ -63,11 +67,14 @@ def test_any_trace(one, other, view):
             documents.append(diff(one, other, view["by"], fail_above=5, full=view["full"]))
             assert diff(one, one, view["by"], fail_above=0).regressions == []
         for document in documents:
-            assert all(document.render(form, width=60) for form in ("table", "csv", "md"))
+            assert all(document.render(form, width=60) for form in ("table", "csv", "md", "html"))
             assert json.loads(document.render("json")) == document.to_dict()
     idle = report.idle
     assert sum(wait.wait_ns for wait in idle.host) == idle.waiting_for_host_ns
     assert min(idle.inside_replays_ns, idle.between_launches_ns) >= 0
+    assert sum(cause.wait_ns for cause in idle.causes) == idle.idle_ns
+    if one._labelled.trace.gpu.timed.all():
+        assert idle.idle_ns == sum(device.span_ns - device.busy_ns for device in report.devices)
     for table in report.tables:
         outermost = sum(row.sum_ns for row in table.rows if len(row.path) == 1)
         assert outermost + table.unlabelled.sum_ns + table.filtered.sum_ns == table.summed.sum_ns

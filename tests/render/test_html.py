@@ -8,7 +8,7 @@ import pytest
 from kernelmark.api.result import Result, diff, load
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Graph, Node
-from tests.support.environment import RECORDINGS, missing, need_module
+from tests.support.environment import DATA, RECORDINGS, missing, need_module
 from tests.support.timelines import Kernel, labelled_from
 
 FLAGS = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
@@ -82,9 +82,11 @@ def point_at(page, canvas, share, y):
     page.mouse.move(box["x"] + share * box["width"], box["y"] + y)
 
 
-def test_findings_come_first_and_need_no_script(show):
+def test_the_step_and_the_findings_come_first_and_need_no_script(show):
     report = recording("llama_infer").report()
     page = show(report, java_script_enabled=False)
+    assert page.locator(".card h2").all_text_contents()[:2] == [page.text_content("#opening h2"), "Findings"]
+    assert page.locator("#opening td.name").all_text_contents()[:3] == ["graphs", "eager work", "idle"]
     assert page.locator("section").first.locator("li").all_text_contents() == [each.text for each in report.findings]
 
 
@@ -122,7 +124,10 @@ def test_the_icicle_zooms_and_lights_that_scopes_kernels(show):
 
 def test_the_timeline_marks_the_critical_path_and_zooms(show):
     page = show(forked().report())
-    assert page.text_content("#replay-note") == "2 of 3 kernels are on the critical path."
+    assert (
+        page.text_content("#replay-note")
+        == "2 of 3 kernels are on the critical path: 8.00 µs running + 0 ns waiting = 8.00 µs."
+    )
     rows = page.evaluate("charts.timeline.rows.filter(row => row.events).map(row => row.y)")
     told = []
     for y in rows:
@@ -134,6 +139,8 @@ def test_the_timeline_marks_the_critical_path_and_zooms(show):
     assert [pixel == [0xD9, 0x48, 0x0F, 255] for pixel in underlined] == [tip == "on it" for _, tip in told]
     page.click("#zoom-in")
     assert page.evaluate("[charts.timeline.from, charts.timeline.to]") == [2000, 6000]
+    page.click("#path-on")
+    assert page.evaluate("[charts.timeline.from, charts.timeline.to]") == [0, 8000]
 
 
 def test_each_graph_has_its_own_view(show):
@@ -199,7 +206,52 @@ def test_a_huge_tree_puts_only_a_page_of_rows_in_the_document(show):
     page = show(Result(labelled_from(kernels)).report(fold=False))
     assert len(table(page)) == 100
     assert page.evaluate("charts.icicle.boxes.length") < 10
+    point_at(page, "#icicle", 0.5, 40)
+    page.mouse.down()
+    page.mouse.up()
+    assert page.locator("#crumbs button").all_text_contents() == ["All", "net", "3,000 smaller"]
+    assert page.evaluate("charts.icicle.boxes.filter(box => box.width > 10).length") == 42
     page.click("#more")
     assert len(table(page)) == 500
     page.fill("#search", "scope2999")
     assert names(page) == ["net/scope2999"]
+
+
+def test_the_keyboard_zooms_the_icicle_and_keeps_the_focus(show):
+    page = show(forked().report())
+    page.focus("#crumbs button")
+    for key in "Tab", "ArrowDown", "ArrowRight", "Enter":
+        page.keyboard.press(key)
+    assert page.locator("#crumbs button").all_text_contents() == ["All", "net", "attn"]
+    page.keyboard.press("Escape")
+    assert page.locator("#crumbs button").all_text_contents() == ["All", "net"]
+    assert page.evaluate("document.activeElement.id") == "icicle"
+
+
+def test_a_search_offers_the_groupings_that_have_matches_and_cuts_no_match(show):
+    page = show(
+        forked(name="flash_fwd", scope="_".join(["long"] * 30)).report(), viewport={"width": 800, "height": 700}
+    )
+    page.fill("#search", "long")
+    assert page.evaluate("(cell => cell.scrollWidth <= cell.clientWidth)(document.querySelector('#table td.name'))")
+    assert page.is_hidden("#elsewhere")
+    page.fill("#search", "flash")
+    page.click("#elsewhere button:text('kernel (1)')")
+    assert names(page) == ["flash_fwd"]
+
+
+def test_a_step_has_its_waits_on_the_timeline_and_an_op_lights_its_kernels(show):
+    report = load(DATA / "steps/gpt.json.gz").report()
+    page = show(report)
+    assert page.text_content("#replay-title") == "A typical step"
+    assert page.evaluate("charts.timeline.replay.elapsed") == pytest.approx(report.steps.median_ns, rel=0.05)
+    assert "host" in page.evaluate("charts.timeline.lanes.map(lane => lane.title)")
+    page.click("#groupings button:text('op')")
+    first = table(page)[0]
+    page.click("#table .pick")
+    titles = page.evaluate("charts.tree.columns.map(column => column.title)")
+    assert str(sum(page.evaluate("charts.timeline.lit"))) == first[1 + titles.index("kernels")]
+
+
+def test_the_page_names_its_filter(show):
+    assert "the filter 'mlp'" in show(forked().report(filter="mlp")).text_content("main > .note")

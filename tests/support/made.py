@@ -20,7 +20,7 @@ class Made:
         self.name = name
         self.graphs, self.launched, self.events, self.calls, self.ranges = [], [], [], [], []
         self.signatures, self.tracks, self.names, self.labels = {}, {}, {}, {}
-        self.table = []
+        self.table, self.field_sets = [], []
 
     def graph(self, name, paths, edges=None):
         """A node for each path, chained unless `edges` says otherwise. A path of None is a node with no record."""
@@ -46,18 +46,23 @@ class Made:
         self.replay(graph, list(zip(starts.tolist(), durations, strict=True)), **options)
 
     def eager(self, path, start, duration, *, kernel="kernel", call=None, api="cudaLaunchKernel", fields=None, **where):
-        self._event((start, duration), kernel, self._launch(call, api), self._label(path, fields or {}), **where)
+        correlation = self._launch(call, api, where.pop("thread", HOST))
+        self._event((start, duration), kernel, correlation, self._label(path, fields or {}), **where)
 
-    def range(self, name, start, duration, kind=None, thread=HOST):
+    def range(self, name, start, duration, kind=None, thread=HOST, fields=None):
         kind = annotation_kind(name) if kind is None else kind
-        self.ranges.append((start, duration, _number(self.names, name), _number(self.tracks, thread), kind, -1, -1))
+        self.field_sets += [fields] if fields else []
+        where = _number(self.names, name), _number(self.tracks, thread)
+        self.ranges.append((start, duration, *where, kind, -1, len(self.field_sets) - 1 if fields else -1))
 
-    def _launch(self, call, api):
+    def call(self, api, start, duration, thread=HOST, correlation=-1):
+        where = _number(self.names, api), _number(self.tracks, thread)
+        self.calls.append((start, duration, *where, correlation, -1, call_kind(api)))
+
+    def _launch(self, call, api, thread=HOST):
         correlation = len(self.events) + 1
         if call:
-            self.calls.append(
-                (*call, _number(self.names, api), _number(self.tracks, HOST), correlation, -1, call_kind(api))
-            )
+            self.call(api, *call, thread, correlation)
         return correlation
 
     def _label(self, path, fields):
@@ -76,7 +81,7 @@ class Made:
 
     def labelled(self):
         *gpu, label, graph, node, match, replay = _columns(self.events, 13)
-        tables = list(self.signatures), list(self.tracks), list(self.names)
+        tables = list(self.signatures), list(self.tracks), list(self.names), self.field_sets
         calls, ranges = Calls(*_columns(self.calls, 7)), Ranges(*_columns(self.ranges, 7))
         trace = Trace(self.name, GpuEvents(*gpu), calls, ranges, *tables)
         labels = Labels([], [each for each, _ in self.graphs])

@@ -14,6 +14,8 @@ from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.text import counted
 from kernelmark.model.units import percent
 
+_LONGEST_ROOT = 40
+
 REASONS = {
     "no_labels": "has no labels to match",
     "unknown_graph": "is in replays that fit no labelled graph",
@@ -98,7 +100,7 @@ class RootCoverage:
     below_ns: int
     root_ns: int
     unlabelled_ns: int
-    root: str | None
+    root: str
 
     @property
     def sentence(self) -> str:
@@ -129,5 +131,5 @@ def root_coverage(labelled: Labelled) -> RootCoverage:
         else:
             below += ns
     names = [name for name, ns in roots.most_common() if ns]
-    root = "a root" if len(names) > 1 else next(iter(names), None)
+    root = names[0] if len(names) == 1 and len(names[0]) <= _LONGEST_ROOT else "a root"
     return RootCoverage(below, roots.total(), int(times.sum()) - below - roots.total(), root)

@@ -11,7 +11,8 @@ import numpy as np
 from kernelmark.analyse.columns import Cover, gaps
 from kernelmark.analyse.host import IdleCause
 from kernelmark.analyse.idle import CauseTime, ranked
-from kernelmark.analyse.table import stat
+from kernelmark.analyse.parts import Part
+from kernelmark.analyse.table import Stat, stat
 from kernelmark.analyse.waits import IdleTime
 from kernelmark.model.arrays import Bools, Ints, filled, split_by
 from kernelmark.model.labelled import Labelled
@@ -86,6 +87,25 @@ class StepSummary(StepSplit):
     def watching_ns(self) -> int:
         """How much longer the waits of a step are for being watched, as far as that is known."""
         return min(max(self.median_ns - self.unwatched_ns, 0), self.idle_ns) if self.unwatched_ns else 0
+
+
+@dataclass
+class StepTotals:
+    """What leads from the summed time of a step's events to the step: `summed - overlap + idle == total`."""
+
+    overlap: Stat
+    """Also with the work of other steps. Below zero where more such work ran in the step than of its own outside."""
+    busy: Stat
+    idle: Stat
+    total: Stat
+
+
+def step_totals(times: StepTimes, steps: Part) -> StepTotals | None:
+    """None with several GPUs, whose events are summed while each has its own idle time."""
+    if len(times.step) != steps.samples or (times.device != times.device[0]).any():
+        return None
+    busy = times.graph + times.eager
+    return StepTotals(stat(steps.timing.summed - busy), stat(busy), stat(times.idle), stat(times.total))
 
 
 def step_times(labelled: Labelled, idle: IdleTime) -> StepTimes | None:

@@ -80,12 +80,14 @@ class Report(ReportData, Document):
         analysis, size = self._analysis, self._view.for_people
         for part in self._shown:
             table = analysis.table(part, self.by, size, self._wanted)
+            split = self._step_totals if part is analysis.steps else None
             if table.rows or self.by != PATH or self._wanted is not None:
-                yield from scope_blocks(table, mixed=self._is_mixed(table))
-            if self.by == PATH and self._wanted is None and (closer := self._closer_look(part, table)):
-                yield from scope_blocks(closer, mixed=self._is_mixed(table))
+                yield from scope_blocks(table, split, mixed=self._is_mixed(table))
+                split = None
+            if self.by == PATH and self._wanted is None and (finer := self._finer_table(part, table)):
+                yield from scope_blocks(finer, split, mixed=self._is_mixed(table))
 
-    def _closer_look(self, part: Part, table: TimeTable) -> TimeTable | None:
+    def _finer_table(self, part: Part, table: TimeTable) -> TimeTable | None:
         """Ops or kernels, where scopes say too little: for all of the part, or for its unlabelled work."""
         analysis, size, top = self._analysis, self._view.for_people, 2 * _SHORT_LIST
         if not _too_coarse(table):

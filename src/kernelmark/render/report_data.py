@@ -21,9 +21,10 @@ from kernelmark.analyse.idle import Idle
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.side_by_side import side_by_side
-from kernelmark.analyse.steps import StepSummary
+from kernelmark.analyse.steps import StepSummary, StepTotals, step_totals
 from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
 from kernelmark.analyse.tree import Path
+from kernelmark.model.arrays import Ints
 from kernelmark.model.text import natural_order
 from kernelmark.render.blocks import Block
 from kernelmark.render.columns import data_keys
@@ -156,18 +157,21 @@ class ReportData:
     def communication(self) -> Communication | None:
         return self._analysis.communication(folded=bool(self._view.fold))
 
+    def _typical_events(self, table: TimeTable) -> tuple[Part, Ints]:
+        """A table's part, and the positions in its `typical` of the timed events, by start."""
+        analysis, gpu = self._analysis, self._analysis.gpu
+        part = analysis.graph(table.name) if table.unit == "replay" else analysis.overall
+        order = np.argsort(gpu.start[part.typical], kind="stable")
+        return part, order[gpu.duration[part.typical[order]] >= 0]
+
     def timeline(self, table: TimeTable) -> TypicalRun | None:
         """A typical replay or step of one of `tables`; None if it has no events, or too many to draw."""
         analysis, gpu = self._analysis, self._analysis.gpu
-        part = analysis.graph(table.name) if table.unit == "replay" else analysis.overall
-        events = part.typical
-        plan = analysis.schedule(part)
-        critical = np.zeros(len(events), bool) if plan is None else plan.on_path
-        order = np.argsort(gpu.start[events], kind="stable")
-        order = order[gpu.duration[events[order]] >= 0]
+        part, order = self._typical_events(table)
         if not 0 < len(order) <= _MOST_TIMELINE_EVENTS:
             return None
-        events = events[order]
+        events, plan = part.typical[order], analysis.schedule(part)
+        critical = np.zeros(len(part.typical), bool) if plan is None else plan.on_path
         start, duration = gpu.start[events] - gpu.start[events[0]], gpu.duration[events]
 
         def names(by: str) -> list[str]:
@@ -266,6 +270,11 @@ class ReportData:
     @property
     def _opening_steps(self) -> StepSummary | None:
         return self.steps if self._view.graph is None else None
+
+    @cached_property
+    def _step_totals(self) -> StepTotals | None:
+        times, steps = self._analysis.step_times, self._analysis.steps
+        return step_totals(times, steps) if times and steps else None
 
     def _is_mixed(self, table: TimeTable) -> bool:
         return table.unit == "step" and len(self._analysis.step_kinds) > 1

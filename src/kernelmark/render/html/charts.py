@@ -40,7 +40,7 @@ class ChartTree(msgspec.Struct):
 
 
 class ChartTimeline(msgspec.Struct):
-    """Events by start time."""
+    """The GPU's events by start time, then the host's activity."""
 
     title: str
     note: str
@@ -52,6 +52,10 @@ class ChartTimeline(msgspec.Struct):
     label: list[int]
     lane: list[int]
     critical: list[int]
+    kernels: int
+    """How many of the entries are the GPU's."""
+    rows: dict[str, list[int]]
+    """For a grouping by a field, the name of each GPU event's row."""
 
 
 class ChartView(msgspec.Struct):

@@ -63,6 +63,15 @@ class Tree {
   wholeText(row) { return strings[this.whole_name[row] ?? this.name[row]]; }
   label(row) { return this.lineage(row).map((each) => this.text(each)).join("/"); }
 
+  // The rows whose whole path holds all the words, which are in lower case.
+  matches(words) {
+    if (!this.searched) {
+      this.searched = [];
+      this.parent.forEach((parent, row) => this.searched.push((parent === ROOT ? "" : `${this.searched[parent]}/`) + this.wholeText(row).toLowerCase()));
+    }
+    return [...this.searched.keys()].filter((row) => words.every((word) => this.searched[row].includes(word)));
+  }
+
   lineage(row) {
     const rows = [];
     for (; row !== ROOT; row = this.parent[row]) rows.push(row);

@@ -3,38 +3,82 @@
 class Icicle {
   static ROW = 28;
   static MOST_ROWS = 14;
+  static MOST_SMALLER = 40;
 
   constructor(pick) {
     this.canvas = byId("icicle");
     this.pick = pick;
     this.canvas.onpointermove = (event) => this.hover(event);
     this.canvas.onpointerleave = tip.hide;
-    this.canvas.onclick = (event) => {
-      const row = this.boxAt(event)?.row;
-      if (row === undefined) return;
-      tip.hide();
-      pick(row === this.top ? this.tree.parent[row] : row);
-    };
+    this.canvas.onclick = (event) => this.open(this.boxAt(event));
+    this.canvas.onkeydown = (event) => this.press(event);
+    this.canvas.onfocus = this.canvas.onblur = () => this.draw();
   }
 
-  show(tree, top) {
-    Object.assign(this, { tree, top });
-    const crumb = (row) => element("button", { onclick: () => this.pick(row) }, cut(tree.text(row), 60));
-    byId("crumbs").replaceChildren(...[ROOT, ...tree.lineage(top)].map(crumb));
+  // To zoom in on the top row's smaller children, `skipped` gives the number of larger ones.
+  show(tree, top, skipped = null) {
+    Object.assign(this, { tree, top, skipped, chosen: 0 });
+    const crumbs = [ROOT, ...tree.lineage(top)].map((row) => element("button", { onclick: () => this.zoom(row) }, cut(tree.text(row), 60)));
+    if (skipped !== null) crumbs.push(element("button", {}, `${decimal(tree.children(top).length - skipped, 0)} smaller`));
+    byId("crumbs").replaceChildren(...crumbs);
     this.draw();
+  }
+
+  // The button that had the focus may be gone afterwards, so the chart takes it.
+  zoom(row) {
+    this.pick(row);
+    this.canvas.focus({ preventScroll: true });
+  }
+
+  zoomOut() { this.zoom(this.skipped !== null || this.top === ROOT ? this.top : this.tree.parent[this.top]); }
+
+  open(box) {
+    if (!box) return;
+    tip.hide();
+    if (box.more) {
+      this.zoom(box.parent);
+      this.show(this.tree, box.parent, this.tree.children(box.parent).length - box.more);
+    } else if (box.row === this.top) this.zoomOut();
+    else this.zoom(box.row);
+  }
+
+  press(event) {
+    const here = this.boxes[this.chosen];
+    if (!here) return;
+    const level = (step) => this.boxes.filter((box) => box.depth === here.depth + step);
+    const choose = (box) => {
+      if (box) this.chosen = this.boxes.indexOf(box);
+      this.draw();
+    };
+    const moves = {
+      ArrowLeft: () => choose(level(0).findLast((box) => box.x < here.x)),
+      ArrowRight: () => choose(level(0).find((box) => box.x > here.x)),
+      ArrowUp: () => choose(level(-1).findLast((box) => box.x <= here.x)),
+      ArrowDown: () => choose(level(1).find((box) => here.x <= box.x && box.x < here.x + here.width)),
+      Enter: () => this.open(here),
+      Escape: () => this.zoomOut(),
+    };
+    if (!moves[event.key]) return;
+    event.preventDefault();
+    moves[event.key]();
   }
 
   // Siblings too narrow to see become one box, so the work is bounded by the width and not by the tree.
   place(row, x, width, depth) {
     const { tree } = this;
     if (row !== ROOT) this.boxes.push({ row, x, width, depth });
-    const children = tree.children(row);
+    const zoomed = row === this.top && this.skipped !== null;
+    const children = tree.children(row).slice(zoomed ? this.skipped : 0);
     if (depth + 1 >= Icicle.MOST_ROWS || !children.length) return;
     let left = tree.sizeOf(children);
-    const scale = width / (Math.max(row === ROOT ? 0 : tree.size[row], left) || 1);
+    const most = zoomed ? Icicle.MOST_SMALLER : Infinity;
+    // However many the smaller ones are, the first get room, and the box for the rest gives way.
+    const whole = zoomed ? Math.min(left, 1.15 * tree.sizeOf(children.slice(0, most))) : Math.max(row === ROOT ? 0 : tree.size[row], left);
+    const [scale, end] = [width / (whole || 1), x + width];
     for (const [index, child] of children.entries()) {
-      if (tree.size[child] * scale < 3) {
-        if (left * scale >= 1) this.boxes.push({ x, width: left * scale, depth: depth + 1, more: children.length - index, size: left });
+      if (tree.size[child] * scale < 3 || index === most) {
+        const more = children.length - index;
+        if (left * scale >= 1) this.boxes.push({ x, width: Math.min(left * scale, end - x), depth: depth + 1, parent: row, more, size: left });
         return;
       }
       this.place(child, x, tree.size[child] * scale, depth + 1);
@@ -65,6 +109,10 @@ class Icicle {
         pen.globalAlpha = 1;
       }
     }
+    const chosen = this.canvas.matches(":focus-visible") && this.boxes[this.chosen];
+    if (!chosen) return;
+    Object.assign(pen, { strokeStyle: theme.ink, lineWidth: 2 });
+    pen.strokeRect(chosen.x + 1, chosen.depth * Icicle.ROW + 1, Math.max(chosen.width - 3.5, 1), Icicle.ROW - 4);
   }
 
   boxAt({ offsetX, offsetY }) {
@@ -76,7 +124,7 @@ class Icicle {
     const { tree } = this;
     const box = this.boxAt(event);
     if (!box) return tip.hide();
-    if (box.more) return tip.show(event, `${decimal(box.more, 0)} smaller`, "The table lists them.", [["together", time(box.size)]]);
+    if (box.more) return tip.show(event, `${decimal(box.more, 0)} smaller`, "Click to zoom in on them.", [["together", time(box.size)]]);
     const whole = tree.wholeText(box.row);
     const facts = tree.columns.map((column) => [column.title, cell(column, box.row)]);
     tip.show(event, tree.label(box.row), whole === tree.text(box.row) ? "" : whole, facts);

@@ -3,7 +3,7 @@
 class Charts {
   constructor() {
     const pick = (row) => this.pick(row);
-    Object.assign(this, { icicle: new Icicle(pick), timeline: new Timeline(), table: new Table(pick) });
+    Object.assign(this, { icicle: new Icicle(pick), timeline: new Timeline(), table: new Table(pick, (words) => this.offerOthers(words)) });
     byId("charts").hidden = false;
     byId("heading").textContent = data.heading;
     byId("legend").textContent = data.legend;
@@ -22,21 +22,31 @@ class Charts {
   }
 
   showView(view) {
+    this.trees = view.trees.map((columns) => new Tree(columns));
     byId("caption").textContent = view.caption;
     byId("view-details").innerHTML = view.details;
     byId("view-details").hidden = !view.details;
     byId("grouping-choice").hidden = view.trees.length < 2;
     byId("icicle-card").hidden = byId("table-card").hidden = !view.trees.length;
-    const button = (tree) => element("button", { onclick: () => this.showTree(view, tree) }, tree.title);
-    byId("groupings").replaceChildren(...view.trees.map(button));
+    const button = (tree) => element("button", { onclick: () => this.showTree(tree) }, tree.title);
+    byId("groupings").replaceChildren(...this.trees.map(button));
     for (const name of view.trees[0]?.name.slice(0, 100) ?? []) theme.hue(strings[name]);
     this.timeline.show(view.replay);
-    this.showTree(view, view.trees.find((tree) => tree.title === this.tree?.title) ?? view.trees[0]);
+    this.showTree(this.trees.find((tree) => tree.title === this.tree?.title) ?? this.trees[0]);
   }
 
-  showTree(view, columns) {
-    [...byId("groupings").children].forEach((button, index) => (button.ariaPressed = view.trees[index] === columns));
-    this.tree = new Tree(columns ?? { title: "", parent: [], columns: [] });
+  // A search that finds nothing in this grouping may find the op or the kernels in another.
+  offerOthers(words) {
+    const counted = words.length && !this.tree.matches(words).length ? this.trees.map((tree) => [tree, tree.matches(words).length]) : [];
+    const offer = ([tree, count]) => element("button", { onclick: () => this.showTree(tree) }, `${tree.title} (${decimal(count, 0)})`);
+    const offers = counted.filter(([, count]) => count).map(offer);
+    byId("elsewhere").replaceChildren("Other groupings have matches:", ...offers);
+    byId("elsewhere").hidden = !offers.length;
+  }
+
+  showTree(tree) {
+    [...byId("groupings").children].forEach((button, index) => (button.ariaPressed = this.trees[index] === tree));
+    this.tree = tree ?? new Tree({ title: "", parent: [], columns: [] });
     this.table.show(this.tree);
     this.pick(ROOT);
   }

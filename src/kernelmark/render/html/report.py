@@ -11,13 +11,13 @@ from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import TimeTable
 from kernelmark.model import fields
-from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, printable
 from kernelmark.model.units import percent, time
 from kernelmark.render.document import file_name
-from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartTimeline, ChartTree, ChartView
+from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartTree, ChartView
 from kernelmark.render.html.page import Figure, Page, markup
-from kernelmark.render.report_data import ReportData, TypicalRun
+from kernelmark.render.html.timeline import timeline_chart
+from kernelmark.render.report_data import ReportData
 from kernelmark.render.tables.communication import communication_blocks
 from kernelmark.render.tables.idle import idle_blocks, launch_blocks
 from kernelmark.render.tables.scopes import scope_columns
@@ -52,8 +52,8 @@ def report_page(report: ReportData) -> str:
         note = f"Only the events that match the filter {report._view.filter!r} are in the charts. {note}"
     page = Page("report", file_name(report.name), findings, figures, report.warnings, charts, note, details=details)
     if steps := report._opening_steps:
-        heading, origin, *tables = step_blocks(steps, device_titles(report.devices), full=False)
-        page.opening = markup([heading, origin]) + _step_bar(steps) + markup(tables)
+        heading, origin, *grids = step_blocks(steps, device_titles(report.devices), full=False)
+        page.opening = markup([heading, origin]) + _step_bar(steps) + markup(grids)
     return page.render()
 
 
@@ -72,7 +72,8 @@ def _graph_figures(report: ReportData) -> list[Figure]:
     figures = []
     if (first := report.tables[0]).unit == "replay":
         of = f" of {first.name}" if len(graphs) > 1 else ""
-        figures.append(Figure(time(first.elapsed.median_ns), f"median {first.unit}{of}"))
+        typical = report.timeline(first)
+        figures.append(Figure(time(typical.elapsed_ns if typical else first.elapsed.median_ns), f"typical replay{of}"))
     if report.graphs.launches:
         of = f" of {counted(len(graphs), 'graph')}" if len(graphs) > 1 else ""
         figures.append(
@@ -104,21 +105,24 @@ def _view(charts: Charts, groupings: list[ReportData], index: int) -> ChartView:
         trees.sort(key=lambda tree: tree.by != table.by or not tree.title.endswith(_FOLDED))
     if table.by == PATH and 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
         trees.sort(key=lambda tree: tree.by != KERNEL)  # Scopes that cover little of the time do not say where it went.
-    timeline = report.timeline(table)
-    drawn = _replay(charts, timeline, table) if timeline else None
-    return ChartView(printable(table.name), _caption(table), trees, drawn)
+    drawn = timeline_chart(charts, report, table, [tree.by for tree in trees])
+    return ChartView(printable(table.name), _caption(report, table), trees, drawn)
 
 
-def _caption(table: TimeTable) -> str:
+def _caption(report: ReportData, table: TimeTable) -> str:
     def mean(sum_ns: int) -> str:
         return time(sum_ns / table.samples)
 
     per = f"Mean of {counted(table.samples, table.unit)}" if table.samples > 1 else f"The whole {table.unit}"
     left_out = f" ({table.left_out:,} partial left out)" if table.left_out else ""
-    overlap = f" – {mean(table.overlap.sum_ns)} overlap" if table.overlap.sum_ns else ""
+    split = report._step_totals if table.unit == "step" else None
+    overlapping = (split or table).overlap.sum_ns if split or table.unit != "step" else 0
+    overlap = f" – {mean(overlapping)} overlap" if overlapping else ""
     summed = f"{per}{left_out}: {mean(table.summed.sum_ns)} summed{overlap}"
     if table.unit == "step":
-        return f"{summed} = {mean(table.busy.sum_ns)} busy." if overlap else f"{summed}."
+        return (
+            f"{summed} + {mean(split.idle.sum_ns)} idle = {mean(split.total.sum_ns)} a step." if split else f"{summed}."
+        )
     return f"{summed} + {mean(table.gaps.sum_ns)} gaps = {mean(table.elapsed.sum_ns)} elapsed."
 
 
@@ -133,28 +137,6 @@ def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) ->
     if folded:
         tree.title += _FOLDED
     return tree
-
-
-def _replay(charts: Charts, timeline: TypicalRun, table: TimeTable) -> ChartTimeline:
-    events = timeline.events
-    on_path = sum(event.critical for event in events)
-    note = f"{on_path:,} of {counted(len(events), 'kernel')} are on the critical path."
-    if on_path == len(events):
-        note = "The kernels form one chain, so all are on the critical path."
-    if timeline.no_critical_path:
-        note = f"No critical path is marked: {timeline.no_critical_path}." if table.unit == "replay" else ""
-    return ChartTimeline(
-        "The trace" if table.unit == "trace" else f"A typical {table.unit}",
-        note,
-        timeline.elapsed_ns,
-        [event.start_ns for event in events],
-        [event.duration_ns for event in events],
-        [charts.string(short_kernel(event.name)) for event in events],
-        [charts.string(event.name) for event in events],
-        [charts.string(event.label) for event in events],
-        [charts.string(event.lane) for event in events],
-        [int(event.critical) for event in events],
-    )
 
 
 def _details(report: ReportData) -> Iterator[str]:

@@ -4,14 +4,14 @@ class Table {
   static PAGE = 100;
   static OPEN_AT_FIRST = 24;
 
-  constructor(pick) {
-    this.pick = pick;
+  constructor(pick, searched) {
+    Object.assign(this, { pick, searched });
     byId("search").oninput = () => this.fill(Table.PAGE);
     byId("more").onclick = () => this.fill(this.limit + 4 * Table.PAGE);
   }
 
   show(tree) {
-    Object.assign(this, { tree, order: { column: tree.columns[0], sign: -1 }, open: new Set(), picked: ROOT, labels: null });
+    Object.assign(this, { tree, order: { column: tree.columns[0], sign: -1 }, open: new Set(), picked: ROOT });
     this.openHeaviest();
   }
 
@@ -40,7 +40,7 @@ class Table {
   sorted(rows) {
     const { tree, order: { column, sign } } = this;
     if (!column || column.kind === "words") {
-      const text = column ? (row) => cell(column, row) : (row) => (this.flat ? this.labels[row] : tree.text(row));
+      const text = column ? (row) => cell(column, row) : (row) => (this.flat ? tree.searched[row] : tree.text(row));
       const { compare } = new Intl.Collator("en", { numeric: true });
       return [...rows].sort((a, b) => sign * compare(text(a), text(b)));
     }
@@ -49,20 +49,12 @@ class Table {
     return [...rows].sort((a, b) => (values[a] === null) - (values[b] === null) || sign * (size(values[a]) - size(values[b])));
   }
 
-  matches(words) {
-    const { tree } = this;
-    if (!this.labels) {
-      this.labels = [];
-      tree.parent.forEach((parent, row) => this.labels.push((parent === ROOT ? "" : `${this.labels[parent]}/`) + tree.wholeText(row).toLowerCase()));
-    }
-    return [...this.labels.keys()].filter((row) => words.every((word) => this.labels[row].includes(word)));
-  }
+  get words() { return byId("search").value.toLowerCase().split(/\s+/).filter(Boolean); }
 
   // Each as [row, depth], in display order.
   visible() {
-    const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-    this.flat = words.length > 0;
-    if (this.flat) return this.sorted(this.matches(words)).map((row) => [row, 0]);
+    this.flat = this.words.length > 0;
+    if (this.flat) return this.sorted(this.tree.matches(this.words)).map((row) => [row, 0]);
     const below = (row, depth) => this.sorted(this.tree.children(row)).map((child) => [child, depth]).reverse();
     const lines = [];
     for (const waiting = below(ROOT, 0); waiting.length; ) {
@@ -79,6 +71,8 @@ class Table {
     const focused = document.activeElement?.dataset.key;
     const table = byId("table");
     this.limit = limit;
+    table.classList.toggle("flat", this.flat);
+    this.searched(this.words);
     table.tHead.replaceChildren(element("tr", {}, this.heading(null), ...tree.columns.map((column) => this.heading(column))));
     table.tBodies[0].replaceChildren(...lines.slice(0, limit).map(([row, depth]) => this.line(row, depth)));
     byId("more").hidden = lines.length <= limit;

@@ -1,4 +1,4 @@
-// One replay: for each lane its scopes, then its kernels, with a line under those on the critical path.
+// One replay or step: for each lane its scopes, then its kernels, with a line under those on the critical path.
 
 class Timeline {
   static AXIS = 22;
@@ -6,6 +6,7 @@ class Timeline {
   static KERNEL = 32;
   static MOST_LEVELS = 6;
   static SHORTEST_NS = 200;
+  static FOLLOWED = 8;
 
   constructor() {
     const canvas = (this.canvas = byId("timeline"));
@@ -29,6 +30,8 @@ class Timeline {
     canvas.ondblclick = byId("zoom-all").onclick = () => this.look(0, this.replay.elapsed);
     byId("zoom-in").onclick = () => this.zoom(0.5);
     byId("zoom-out").onclick = () => this.zoom(2);
+    byId("path-back").onclick = () => this.follow(-1);
+    byId("path-on").onclick = () => this.follow(1);
     canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
     canvas.onkeydown = (event) => {
       const moves = { ArrowLeft: () => this.pan(-80), ArrowRight: () => this.pan(80), ArrowUp: () => this.zoom(0.7), ArrowDown: () => this.zoom(1.4) };
@@ -46,24 +49,37 @@ class Timeline {
     byId("replay-elapsed").textContent = time(replay.elapsed);
     byId("replay-note").textContent = replay.note;
     this.marked = replay.critical.includes(1);
-    byId("critical-key").hidden = !this.marked;
+    byId("critical-key").hidden = byId("path-back").hidden = byId("path-on").hidden = !this.marked;
+    this.path = [...replay.critical.keys()].filter((event) => replay.critical[event]);
+    this.stretch = null;
     this.paths = new Map([...new Set(replay.label)].map((label) => [label, label ? strings[label].split("/") : []]));
     this.hues = Uint8Array.from(replay.label, (label, event) => theme.hue(this.paths.get(label).at(-1) ?? strings[replay.name[event]]));
     this.arrange();
   }
 
-  // Fades the kernels outside a scope or kernel name, and goes to the others if they are close together.
+  // Shows the next or the previous few kernels of the critical path, and scrolls to the lane of the first.
+  follow(direction) {
+    const { start, duration } = this.replay;
+    const last = Math.ceil(this.path.length / Timeline.FOLLOWED) - 1;
+    this.stretch = Math.min(Math.max((this.stretch ?? (direction > 0 ? -1 : last + 1)) + direction, 0), last);
+    const events = this.path.slice(this.stretch * Timeline.FOLLOWED, (this.stretch + 1) * Timeline.FOLLOWED);
+    this.look(start[events[0]], Math.max(...events.map((event) => start[event] + duration[event])));
+    this.canvas.parentElement.scrollTop = this.rows.find((row) => row.events?.includes(events[0])).y - 80;
+  }
+
+  // Fades the kernels outside the picked row, and goes to the others if they are close together.
   single(tree, row) {
     if (!this.replay) return;
     const { replay } = this;
     this.lit = null;
     if (row !== ROOT && tree.by === "kernel") this.lit = replay.whole_name.map((name) => name === tree.whole_name[row]);
+    if (row !== ROOT && replay.rows[tree.by]) this.lit = replay.rows[tree.by].map((name) => name === tree.name[row]);
     if (row !== ROOT && tree.by === "path") {
       const steps = tree.lineage(row).map((each) => tree.text(each));
       const fits = (step, name = "") => name === step || (step.endsWith("*") && name.replace(/\d+$/, "*") === step);
       const inside = (path) => (path.length ? steps.every((step, depth) => fits(step, path[depth])) : steps[0] === "(unlabelled)");
       const labels = new Set([...this.paths].filter(([, path]) => inside(path)).map(([label]) => label));
-      this.lit = replay.label.map((label) => labels.has(label));
+      this.lit = replay.label.slice(0, replay.kernels).map((label) => labels.has(label));
     }
     [this.from, this.to] = [0, Math.max(replay.elapsed, 1)];
     const [first, last] = [this.lit?.indexOf(true) ?? -1, this.lit?.lastIndexOf(true)];
@@ -228,7 +244,7 @@ class Timeline {
     for (const event of events) {
       const x = left(start[event]);
       const width = right(start[event] + duration[event]) - x;
-      const lit = !this.lit || this.lit[event];
+      const lit = !this.lit || Boolean(this.lit[event]);
       if (width < 0 || (Math.floor(x + width) === pixel && 2 * lit + critical[event] <= rank)) continue;
       [pixel, rank] = [Math.floor(x + width), 2 * lit + critical[event]];
       pen.globalAlpha = !lit ? 0.2 : critical[event] || !this.marked ? 1 : 0.55;
@@ -255,6 +271,7 @@ class Timeline {
     if (found === undefined) return tip.hide();
     const onPath = this.marked ? (critical[found] ? "on it" : "off it") : "";
     const facts = [["start", time(start[found])], ["duration", time(duration[found])], ["critical path", onPath]];
-    tip.show(event, strings[label[found]] || strings[name[found]], strings[whole_name[found]], facts);
+    const detail = found < this.replay.kernels ? strings[whole_name[found]] : "The GPU waits for the host.";
+    tip.show(event, strings[label[found]] || strings[name[found]], detail, facts);
   }
 }

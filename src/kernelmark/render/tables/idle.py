@@ -29,7 +29,9 @@ _LAUNCH_COLUMNS: list[Column[LaunchKind]] = [
 
 
 def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 0) -> list[GridLine[int]]:
-    """They add up to the causes. A function's lines share one, except those that matter by themselves."""
+    """They add up to the causes, unless all are too small for a line.
+
+    A function's lines share one, except those that matter by themselves."""
     whole, times = sum(cause.wait_ns for cause in causes), Counter[str]()
     merged = Counter(cause.name for cause in causes if cause.wait_ns < _NOTABLE_LINE * whole)
     for cause in causes:
@@ -40,7 +42,7 @@ def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 
     lines = [GridLine(name, ns, 1) for name, ns in times.most_common(top) if ns >= least_ns]
     if len(times) == len(lines) + 1:
         return [GridLine(name, ns, 1) for name, ns in times.most_common()]
-    if len(times) > len(lines):
+    if 0 < len(lines) < len(times):
         lines.append(GridLine(f"({len(times) - len(lines):,} more)", whole - sum(line.row for line in lines), 1))
     return lines
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from kernelmark.analyse.critical import CriticalPath, CriticalScope
 from kernelmark.analyse.grouping import PATH
 from kernelmark.analyse.parts import ALL_WORK
+from kernelmark.analyse.steps import StepTotals
 from kernelmark.analyse.table import Stat, TimeRow, TimeTable
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
@@ -16,7 +17,7 @@ from kernelmark.render.tables.outline import outline, outline_of, title_of
 
 
 def _has_gaps(table: TimeTable) -> bool:
-    """A step's gaps are its idle time, which has its own table. Those of eager work alone are mostly the replays."""
+    """A step has idle time instead. The gaps of eager work alone are mostly the replays."""
     return table.unit == "replay" or (table.unit == "trace" and table.name == ALL_WORK)
 
 
@@ -89,17 +90,28 @@ def _heading(table: TimeTable) -> Heading:
     return Heading(f"{name}: {unit} per {table.unit}, over {counted(table.samples, table.unit)}{partial}")
 
 
-def scope_blocks(table: TimeTable, *, mixed: bool = False) -> list[Block]:
+def _totals(table: TimeTable, split: StepTotals | None) -> list[GridLine[Stat]]:
+    """From the summed time to the elapsed time, or to the step's."""
+    if split is None and table.unit == "step":
+        return []
+    overlap, busy = (split.overlap, split.busy) if split else (table.overlap, table.busy)
+    spell, lines = _scale(table).time.spell, []
+    if spell(abs(overlap.sum_ns) / table.samples) != spell(0):
+        lines += [GridLine("- overlap", overlap), GridLine("= busy", busy)]
+    if split:
+        lines += [GridLine("+ idle", split.idle), GridLine("= step", split.total)]
+    elif _has_gaps(table):
+        lines += [GridLine("+ gaps", table.gaps), GridLine("= elapsed", table.elapsed)]
+    return lines
+
+
+def scope_blocks(table: TimeTable, split: StepTotals | None = None, *, mixed: bool = False) -> list[Block]:
     scopes = outline_of([*table.rows, table.unlabelled], table.by)
     lines = [GridLine[Stat](line.name, line.row, line.indent) for line in scopes]
     if table.filtered.sum_ns:
         lines.append(GridLine("(filtered out)", table.filtered))
     lines.append(GridLine("summed", table.summed, ruled=True))
-    spell = _scale(table).time.spell
-    if spell(table.overlap.sum_ns / table.samples) != spell(0):
-        lines += [GridLine("- overlap", table.overlap), GridLine("= busy", table.busy)]
-    if _has_gaps(table):
-        lines += [GridLine("+ gaps", table.gaps), GridLine("= elapsed", table.elapsed)]
+    lines += _totals(table, split)
     columns = scope_columns(table, [line.row for line in scopes], mixed=mixed)
     blocks: list[Block] = [_heading(table), Grid(title_of(table.by), lines, columns)]
     if _has_gaps(table) and table.period_ns is not None and table.period_ns < 0.9 * table.elapsed.median_ns:
