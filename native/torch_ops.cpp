@@ -72,12 +72,20 @@ struct Torch {
   const char* (*name)(const RecordFunction*);
   const char* (*overload)(const RecordFunction*);
   uint64_t (*next_sequence_number)();
+  uint64_t (*thread)();
   bool (*keys_are_excluded)(uint64_t);
   int32_t (*dim)(const IValue*, int64_t*);
   int32_t (*sizes)(const IValue*, int64_t**);
   int32_t (*strides)(const IValue*, int64_t**);
   int32_t (*dtype)(const IValue*, int32_t*);
 } torch;
+
+struct MethodDefinition {
+  const char* name;
+  PyObject* (*function)(PyObject*, PyObject*);
+  int flags;
+  const char* doc;
+};
 
 struct Python {
   void* (*thread_state)();
@@ -92,6 +100,8 @@ struct Python {
   PyObject* (*call_method)(PyObject*, const char*, const char*, ...);
   int (*is_true)(PyObject*);
   int (*append)(PyObject*, PyObject*);
+  int64_t (*length)(PyObject*);
+  PyObject* (*new_function)(const MethodDefinition*, PyObject*, PyObject*);
   void (*retain)(PyObject*);
   void (*release)(PyObject*);
   void (*fetch_error)(PyObject**, PyObject**, PyObject**);
@@ -120,13 +130,16 @@ class InPython {
   Error error_{};
 };
 
-// The same fields as `ROW` in Python.
+enum Kind : int64_t { kOpRow, kNodeRow, kScopeRow };
+
+// The same fields as `Row` in Python.
 struct Row {
   int64_t thread, system_thread, start_ns, end_ns;
-  int64_t description;     // -1 for a backward node.
-  int64_t first_number;    // A node's sequence number, or that of the first node that an op made.
-  int64_t end_number;      // An op made the nodes up to this one.
-  int64_t forward_thread;  // The thread that made a node, as RecordFunction numbers threads.
+  Kind kind;
+  int64_t position;         // Of an op's description, or of the frame that a change of scope leads to.
+  int64_t first_number;     // A node's sequence number. Otherwise, the one that the thread's next node will get.
+  int64_t end_number;       // An op made the nodes up to this one.
+  int64_t autograd_thread;  // As RecordFunction numbers threads: this one, or for a node the one that made it.
 };
 
 struct Log {
@@ -134,7 +147,7 @@ struct Log {
   std::unordered_map<std::string, int64_t> numbers;
   std::string descriptions;  // One a line, in order of their numbers.
   int64_t room = 0;          // In bytes.
-  int64_t dropped = 0;
+  int64_t full_since_ns = 0;
 };
 
 struct Code {
@@ -333,15 +346,16 @@ bool tell_listener(Thread& thread, bool has_ended) {
   return result != nullptr;
 }
 
-void add_to_log(const Thread& thread, Row row, const std::string* description) {
+// Returns whether there was room.
+bool add_to_log(const Thread& thread, Row row, const std::string* description) {
   row.thread = static_cast<int64_t>(pthread_self());
   row.system_thread = thread.system_id;
   const std::lock_guard lock(shared.log_mutex);
   Log& log = shared.log;
-  if (!shared.logging) return;
+  if (!shared.logging) return false;
   if (log.room <= 0) {
-    ++log.dropped;
-    return;
+    if (log.full_since_ns == 0) log.full_since_ns = now_ns();
+    return false;
   }
   if (description != nullptr) {
     const auto [entry, is_new] = log.numbers.try_emplace(*description, static_cast<int64_t>(log.numbers.size()));
@@ -349,10 +363,11 @@ void add_to_log(const Thread& thread, Row row, const std::string* description) {
       log.descriptions.append(*description) += '\n';
       log.room -= 2 * static_cast<int64_t>(description->size());
     }
-    row.description = entry->second;
+    row.position = entry->second;
   }
   log.rows.push_back(row);
   log.room -= static_cast<int64_t>(sizeof row);
+  return true;
 }
 
 // Autograd's engine, autograd functions and compiled kernels have RecordFunctions too.
@@ -395,6 +410,7 @@ void end_op(const RecordFunction& record, void* /*context*/) {
   if (thread.op.record != &record) return;
   Row row = thread.op.row;
   row.end_ns = now_ns();
+  row.autograd_thread = static_cast<int64_t>(torch.thread());
   row.end_number = static_cast<int64_t>(torch.next_sequence_number());
   write_values(thread.description += ',', read_at<Values>(&record, shared.layout.outputs));
   thread.description += ']';
@@ -410,9 +426,9 @@ void end_op(const RecordFunction& record, void* /*context*/) {
 NoContext start_node(const RecordFunction& record) {
   if (!shared.logging) return {};
   Row row{};
-  row.description = -1;
+  row.kind = kNodeRow;
   row.first_number = read_at<int64_t>(&record, shared.layout.sequence_number);
-  row.forward_thread = read_at<int64_t>(&record, shared.layout.forward_thread);
+  row.autograd_thread = read_at<int64_t>(&record, shared.layout.forward_thread);
   row.start_ns = now_ns();
   this_thread.nodes.push_back({&record, row, false});
   return {};
@@ -426,6 +442,22 @@ void end_node(const RecordFunction& record, void* /*context*/) {
   row.end_ns = now_ns();
   add_to_log(thread, row, nullptr);
 }
+
+// A module's call changes the scope twice, and in Python this would be half of its cost.
+PyObject* log_scope(PyObject* frames, PyObject* frame) {
+  Row row{};
+  row.kind = kScopeRow;
+  row.start_ns = row.end_ns = now_ns();
+  row.position = python.length(frames);
+  row.first_number = static_cast<int64_t>(torch.next_sequence_number());
+  row.autograd_thread = static_cast<int64_t>(torch.thread());
+  if (add_to_log(this_thread, row, nullptr) && python.append(frames, frame) != 0) return nullptr;
+  python.retain(frame);
+  return frame;
+}
+
+constexpr int kTakesOneObject = 8;  // METH_O
+constexpr MethodDefinition kLogScope{"log_scope", log_scope, kTakesOneObject, nullptr};
 
 std::atomic<pthread_t> snapshot_thread;
 
@@ -461,6 +493,7 @@ KM_EXPORT const char* km_ops_bind(void* torch_library, void* python_library) {
   bind(torch.name, "_ZNK2at14RecordFunction4nameEv");
   bind(torch.overload, "_ZNK2at14RecordFunction13overload_nameEv");
   bind(torch.next_sequence_number, "_ZN2at15sequence_number4peekEv");
+  bind(torch.thread, "_ZN2at14RecordFunction15currentThreadIdEv");
   bind(torch.keys_are_excluded, "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE");
   bind(torch.dim, "aoti_torch_get_dim");
   bind(torch.sizes, "aoti_torch_get_sizes");
@@ -479,6 +512,8 @@ KM_EXPORT const char* km_ops_bind(void* torch_library, void* python_library) {
   bind(python.call_method, "PyObject_CallMethod");
   bind(python.is_true, "PyObject_IsTrue");
   bind(python.append, "PyList_Append");
+  bind(python.length, "PyList_Size");
+  bind(python.new_function, "PyCFunction_NewEx");
   bind(python.retain, "Py_IncRef");
   bind(python.release, "Py_DecRef");
   bind(python.fetch_error, "PyErr_Fetch");
@@ -532,21 +567,24 @@ KM_EXPORT bool km_ops_listen(bool listening) {
 }
 
 // Logs the ops and backward nodes of all threads, until they take `room` bytes.
-KM_EXPORT void km_ops_start_log(int64_t room) {
+// Returns a function that logs a change of scope, and appends its argument to the list `frames`.
+KM_EXPORT PyObject* km_ops_start_log(int64_t room, PyObject* frames) {
+  PyObject* function = python.new_function(&kLogScope, frames, nullptr);
   const std::lock_guard lock(shared.log_mutex);
   shared.log = {};
   shared.log.room = room;
   shared.logging = true;
+  return function;
 }
 
-// What this gives stays valid until `km_ops_free_log`. Returns how many rows found no room.
+// What this gives stays valid until `km_ops_free_log`. Returns when the log ran out of room, or 0.
 KM_EXPORT int64_t km_ops_stop_log(const void** rows, int64_t* count, const char** descriptions) {
   const std::lock_guard lock(shared.log_mutex);
   shared.logging = false;
   *rows = shared.log.rows.data();
   *count = static_cast<int64_t>(shared.log.rows.size());
   *descriptions = shared.log.descriptions.c_str();
-  return shared.log.dropped;
+  return shared.log.full_since_ns;
 }
 
 KM_EXPORT void km_ops_free_log() {

@@ -186,10 +186,9 @@ def test_without_automatic_labels_only_marks_count(torch, model, x):
     assert {(event.label, len(event.fields)) for event in events} == {("mine", 0)}
 
 
-@pytest.mark.parametrize("limit", ["MOST_SCOPE_CHANGES", "MOST_OP_BYTES"])
-def test_a_full_log_labels_no_later_kernel_and_says_so(torch, model, x, monkeypatch, limit):
+def test_a_full_log_labels_no_later_kernel_and_says_so(torch, model, x, monkeypatch):
     whole = eager(torch, lambda: model(x))
-    monkeypatch.setattr(f"kernelmark.adapters.torch.eager.{limit}", 8)
+    monkeypatch.setattr("kernelmark.adapters.torch.eager.MOST_LOG_BYTES", 1500)
     with profiled(torch) as profile:
         model(x)
     events = events_of(profile, eager=True)

@@ -146,7 +146,7 @@ def test_tensors_without_plain_sizes_give_only_the_op(torch, capfd):
     ops = session.torch.labels.ops
     sparse, nested = torch.eye(3).to_sparse(), torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
     release = (callbacks := ops.load()).installed.hold()
-    callbacks.start_log(1 << 20)
+    callbacks.start_log(1 << 20, [])
     sparse.neg(), nested.relu(), torch.ones(2, device="meta").sin()
     descriptions = callbacks.stop_log().descriptions
     release()
@@ -164,7 +164,7 @@ def test_an_unknown_layout_warns_once_and_leaves_the_modules(torch, x, monkeypat
     monkeypatch.setattr(session.torch.labels.ops, "_is_loaded", False)
     monkeypatch.setattr(session.torch.labels.ops, "callbacks", None)
     layer = torch.nn.Tanh()
-    with pytest.warns(km.KernelmarkWarning, match="kernels get no op. Its RecordFunction has a layout") as said:
+    with pytest.warns(km.KernelmarkWarning, match="kernels get no op.* Its RecordFunction has a layout") as said:
         events = replayed(captured(torch, lambda: backward_of(layer(x), x), modules=True, ops=True))
     assert len(said) == 1
     assert {(event.label, "op" in event.fields) for event in events} == {("Tanh", False)}

@@ -34,9 +34,10 @@ class TorchAdapter:
                 held.callback(self._codegen.hold())
             return held.pop_all()
 
-    def label_eager(self, options: LabelOptions) -> EagerLabels:
-        """On all threads, until the result is stopped."""
-        return EagerLabels(self.labels, options)
+    def label_eager(self, options: LabelOptions) -> contextlib.AbstractContextManager[EagerLabels | None]:
+        """On all threads, until the result is left. It gives None, after a warning, where ops cannot be seen."""
+        callbacks = self.labels.ops.load()
+        return contextlib.nullcontext() if callbacks is None else EagerLabels(self.labels, callbacks, options)
 
     def forget_labels(self) -> None:
         self.graphs.forget_labels()

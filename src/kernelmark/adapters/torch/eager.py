@@ -13,31 +13,26 @@ from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import eager_ranges, private
 from kernelmark.adapters.torch.capture import LabelHooks
-from kernelmark.adapters.torch.eager_ranges import BackwardCall, ScopeLog
+from kernelmark.adapters.torch.eager_ranges import BackwardCall
 from kernelmark.adapters.torch.modules import Namer
-from kernelmark.adapters.torch.record_function import EMPTY_LOG
+from kernelmark.adapters.torch.record_function import Callbacks
 from kernelmark.capture.stack import Frame
-from kernelmark.model.trace import HostRange, HostThread, Trace
+from kernelmark.model.trace import HostRange, Trace
 
-MOST_SCOPE_CHANGES = 2_000_000
-"""Per thread. About 0.5 GB."""
-MOST_OP_BYTES = 256 << 20
+MOST_LOG_BYTES = 256 << 20
+"""Some thousands of steps of a large model."""
 
 
 class EagerLabels:
     """Starts on creation, for all threads."""
 
-    def __init__(self, hooks: LabelHooks, options: LabelOptions) -> None:
+    def __init__(self, hooks: LabelHooks, callbacks: Callbacks, options: LabelOptions) -> None:
         self._hooks = hooks
+        self._callbacks = callbacks
         self._options = options._replace(eager=True)
-        self._callbacks = hooks.ops.load()
-        self._next_number = private.SEQUENCE_NUMBER.get() or int
-        self._own = threading.local()
-        self._scope_logs: list[ScopeLog] = []
+        self._frames: list[Frame | None] = []
         self._backward_calls: list[BackwardCall] = []
-        self._op_log = EMPTY_LOG
         self._end_ns = 0
-        self._is_full = False
         with contextlib.ExitStack() as held:
             self._hook(held)
             self._held = held.pop_all()
@@ -50,14 +45,13 @@ class EagerLabels:
 
     def _hook(self, held: contextlib.ExitStack) -> None:
         hooks = self._hooks
-        hooks.scopes.hand_down_outside_captures(options=self._options, namer=Namer())
+        hooks.scopes.hand_down_outside_captures(options=self._options, namer=Namer(reuses_frames=True))
         held.callback(hooks.scopes.hand_down_outside_captures)
-        self._note(hooks.scopes.stack.current())
-        held.callback(hooks.scopes.stack.listen(self._note))
-        if self._callbacks is not None:
-            held.callback(self._callbacks.installed.hold())
-            self._callbacks.start_log(MOST_OP_BYTES)
-            held.callback(self._take_op_log)
+        held.callback(self._callbacks.installed.hold())
+        log_scope = self._callbacks.start_log(MOST_LOG_BYTES, self._frames)
+        held.callback(self._take_log)
+        log_scope(hooks.scopes.stack.current())
+        held.callback(hooks.scopes.stack.listen(log_scope))
         private.RUN_BACKWARD.wrap(held.enter_context(Patches()), self._logging)
         held.callback(hooks.autograd.checkpoints.hold())
         # These go last, so that the compiler never sees the hooks below.
@@ -76,19 +70,6 @@ class EagerLabels:
 
         held.callback(when_imported(private.AROUND_COMPILED_CALL.module, hide_from_compiler))
 
-    def _note(self, frame: Frame | None) -> None:
-        try:
-            changes = self._own.changes
-        except AttributeError:
-            thread = HostThread(threading.get_ident(), threading.get_native_id())
-            log = ScopeLog(thread, self._callbacks.autograd_thread() if self._callbacks else None, [])
-            self._scope_logs.append(log)
-            changes = self._own.changes = log.changes
-        if len(changes) < 3 * MOST_SCOPE_CHANGES:
-            changes += time.time_ns(), self._next_number(), frame
-        elif not self._is_full:
-            self._is_full, self._end_ns = True, time.time_ns()
-
     def _logging(self, run: Function) -> Function:
         def run_and_log(*args: object, **kwargs: object) -> object:
             start_ns, around = time.time_ns(), self._hooks.scopes.stack.current()
@@ -99,11 +80,8 @@ class EagerLabels:
 
         return private.untraced(run_and_log)
 
-    def _take_op_log(self) -> None:
-        assert self._callbacks is not None
-        self._op_log = self._callbacks.stop_log()
-        if self._op_log.dropped:
-            self._is_full, self._end_ns = True, min(self._end_ns, int(self._op_log.rows["end_ns"].max()))
+    def _take_log(self) -> None:
+        self._log = self._callbacks.stop_log()
 
     def stop(self) -> None:
         self._end_ns = self._end_ns or time.time_ns()
@@ -112,11 +90,11 @@ class EagerLabels:
     @property
     def warnings(self) -> list[str]:
         too_long = "The profile is too long for automatic labels, so its later eager kernels have none. Record less."
-        return [too_long] if self._is_full else []
+        return [too_long] if self._log.full_since_ns else []
 
     def ranges(self, trace: Trace) -> list[HostRange]:
         """After `stop`, on any thread. Modules and ops get a range only where they hold one of the trace's calls."""
         middles = trace.calls.start.astype(np.int64) + trace.calls.duration // 2
         call_times_ns = np.sort(middles) + trace.header["baseTimeNanoseconds"]
-        logs = eager_ranges.Logs(self._scope_logs, self._op_log, self._backward_calls, self._end_ns)
+        logs = eager_ranges.Logs(self._log, self._frames, self._backward_calls, self._log.full_since_ns or self._end_ns)
         return eager_ranges.ranges(logs, self._options, self._hooks.ops.describe, call_times_ns)

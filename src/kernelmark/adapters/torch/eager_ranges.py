@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import operator
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.torch.backward import Mirror, NoMirror
 from kernelmark.adapters.torch.forward_log import RUNNING_OP, UNKNOWN, Forward
 from kernelmark.adapters.torch.ops import OpCall
-from kernelmark.adapters.torch.record_function import Log
+from kernelmark.adapters.torch.record_function import NODE_ROW, OP_ROW, SCOPE_ROW, Log, Row
 from kernelmark.capture.stack import NO_FIELDS, Frame, common_frame
 from kernelmark.model import fields
 from kernelmark.model.arrays import Bools, Ints
@@ -22,15 +23,6 @@ from kernelmark.model.collector import collector_paused
 from kernelmark.model.kinds import RangeKind, annotation_kind
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, HostThread
-
-
-class ScopeLog(NamedTuple):
-    thread: HostThread
-    autograd_thread: int | None
-    changes: list[Any]
-    """For each change of scope: the time, autograd's next sequence number, and the frame from then on.
-
-    Flat, because a tuple for each would set off garbage collections that the program does not have."""
 
 
 class BackwardCall(NamedTuple):
@@ -41,8 +33,8 @@ class BackwardCall(NamedTuple):
 
 
 class Logs(NamedTuple):
-    scopes: list[ScopeLog]
-    ops: Log
+    native: Log
+    frames: list[Frame | None]
     backward_calls: list[BackwardCall]
     end_ns: int
 
@@ -118,25 +110,29 @@ class _Replay:
 
     def __init__(self, logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall]) -> None:
         self._logs, self._options, self._describe = logs, options, describe
-        self.threads: dict[int, _Thread] = {log.thread.ident: _Thread(log.thread) for log in logs.scopes}
-        self._by_autograd_number = {log.autograd_thread: self.threads[log.thread.ident] for log in logs.scopes}
+        self.threads: dict[int, _Thread] = {}
+        self._by_autograd_number: dict[int, _Thread] = {}
         self._passes: dict[BackwardCall, Mirror] = {}
         self._unknown_pass = self._mirror(None)
         self.ops: list[HostRange] = []
 
-    def run(self, rows: list[tuple[int, ...]]) -> None:
+    def run(self, rows: Iterable[Row]) -> None:
         events: list[tuple[int, _Event, Any, Any]] = []
-        for log in self._logs.scopes:
-            thread, changes = self.threads[log.thread.ident], log.changes
-            triples = zip(changes[::3], changes[1::3], changes[2::3], strict=False)
-            events += ((time_ns, _Event.SCOPE, thread, change) for time_ns, *change in triples)
-        for ident, native_id, start_ns, end_ns, description, *numbers in rows:
-            thread = self.threads.get(ident) or self.threads.setdefault(ident, _Thread(HostThread(ident, native_id)))
-            start, end = (_Event.NODE_START, _Event.NODE_END) if description < 0 else (_Event.OP_START, _Event.OP_END)
-            events += (start_ns, start, thread, (end_ns, description, *numbers)), (end_ns, end, thread, None)
+        for row in rows:
+            if (thread := self.threads.get(row.system_thread)) is None:
+                thread = self.threads[row.system_thread] = _Thread(HostThread(row.thread, row.system_thread))
+            if row.kind != NODE_ROW:
+                self._by_autograd_number[row.autograd_thread] = thread
+            if row.kind == SCOPE_ROW:
+                events.append((row.start_ns, _Event.SCOPE, thread, row))
+            else:
+                start, end = (
+                    (_Event.OP_START, _Event.OP_END) if row.kind == OP_ROW else (_Event.NODE_START, _Event.NODE_END)
+                )
+                events += (row.start_ns, start, thread, row), (max(row.end_ns, row.start_ns + 1), end, thread, row)
         for call in self._logs.backward_calls:
             events += (call.start_ns, _Event.PASS_START, None, call), (call.end_ns, _Event.PASS_END, None, call)
-        events.sort(key=lambda event: event[:2])
+        events.sort(key=operator.itemgetter(0, 1))
         for time_ns, kind, thread, details in events:
             if time_ns > self._logs.end_ns:
                 break
@@ -148,22 +144,20 @@ class _Replay:
         elif kind is _Event.PASS_END:
             self._end_pass(time_ns, self._passes.pop(details))
         elif kind is _Event.OP_START:
-            thread.frames.append((time_ns, self._start_op(thread, time_ns, *details)))
+            thread.frames.append((time_ns, self._start_op(thread, details)))
         else:
             if kind is _Event.SCOPE:
-                number, thread.scope = details
-                thread.numbers.append(number)
+                thread.scope = self._logs.frames[details.position]
+                thread.numbers.append(details.first_number)
                 thread.origins.append(thread.frame())
             elif kind is _Event.NODE_START:
-                self._start_node(thread, *details)
+                self._start_node(thread, details)
             elif kind is _Event.NODE_END:
                 self._end_node(thread)
             thread.frames.append((time_ns, thread.frame()))
 
-    def _start_op(
-        self, thread: _Thread, start_ns: int, end_ns: int, description: int, first_node: int, end_node: int, _: int
-    ) -> Frame | None:
-        call, frame = self._describe(self._logs.ops.descriptions[description]), thread.frame()
+    def _start_op(self, thread: _Thread, row: Row) -> Frame | None:
+        call, frame = self._describe(self._logs.native.descriptions[row.position]), thread.frame()
         if frame is not None and frame.owner is RUNNING_OP:
             # The op is in a capture, which labels it.
             return frame
@@ -172,9 +166,9 @@ class _Replay:
         found = call.fields
         if (backward := thread.in_backward) and (source := backward.forward[1]) and fields.SOURCE not in found:
             found = found | {fields.SOURCE: source}
-        thread.made_by_ops |= dict.fromkeys(range(first_node, end_node), (frame, found.get(fields.SOURCE)))
+        thread.made_by_ops |= dict.fromkeys(range(row.first_number, row.end_number), (frame, found.get(fields.SOURCE)))
         if self._options.ops and found:
-            self.ops.append(HostRange(start_ns, end_ns, thread.host, RangeKind.OP, found[fields.OP], found))
+            self.ops.append(HostRange(row.start_ns, row.end_ns, thread.host, RangeKind.OP, found[fields.OP], found))
         return frame
 
     def _mirror(self, around: Frame | None) -> Mirror:
@@ -185,15 +179,15 @@ class _Replay:
         calls = [call for call in self._passes if call.caller == thread.host.ident] or list(self._passes)
         return self._passes[calls[-1]] if len({call.caller for call in calls}) == 1 else self._unknown_pass
 
-    def _start_node(self, thread: _Thread, _: int, __: int, number: int, ___: int, forward_thread: int) -> None:
+    def _start_node(self, thread: _Thread, row: Row) -> None:
         mirror, gap = self._pass_of(thread), thread.gap
         last = gap.forward[0] if gap is not None and gap.mirror is mirror else None
-        if number < 0:
+        if row.first_number < 0:
             # Autograd accumulates into a parameter straight after the last node that uses it.
             forward: Forward = last, None
         else:
-            maker = self._by_autograd_number.get(forward_thread)
-            forward = UNKNOWN if maker is None else maker.forward_of(number)
+            maker = self._by_autograd_number.get(row.autograd_thread)
+            forward = UNKNOWN if maker is None else maker.forward_of(row.first_number)
         if gap is not None:
             gap.frame.settle_under(gap.mirror.of(common_frame((last, forward[0]))))
         thread.gap = None
@@ -258,10 +252,10 @@ def _hold_any(starts_ns: Ints, ends_ns: Ints, times_ns: Ints) -> Bools:
 
 @collector_paused()
 def ranges(logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall], calls_ns: Ints) -> list[HostRange]:
-    rows = logs.ops.rows
-    is_node, made_nodes = rows["description"] < 0, rows["first_number"] < rows["end_number"]
+    rows = logs.native.rows
+    matters = (rows["kind"] != OP_ROW) | (rows["first_number"] < rows["end_number"])
     replay = _Replay(logs, options, describe)
-    replay.run(rows[is_node | made_nodes | _hold_any(rows["start_ns"], rows["end_ns"], calls_ns)].tolist())
+    replay.run(map(Row._make, rows[matters | _hold_any(rows["start_ns"], rows["end_ns"], calls_ns)].tolist()))
     found = [each for thread in replay.threads.values() for each in _scope_ranges(thread, logs.end_ns)] + replay.ops
     times = np.array([each[:2] for each in found], np.int64).reshape(-1, 2)
     is_needed = _hold_any(times[:, 0], times[:, 1], calls_ns)

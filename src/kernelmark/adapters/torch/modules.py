@@ -23,6 +23,8 @@ from kernelmark.model.text import scope_name
 
 Module = Any
 _COMPILED_WRAPPER, _COMPILED_ATTRIBUTE = "OptimizedModule", "_orig_mod"
+_RUNNING_MODULE = object()
+"""Owns the frames of all modules, whose calls end in the reverse order of their starts."""
 
 
 class _Tree:
@@ -118,19 +120,32 @@ def member_frame(parent: Frame, outer: Place, place: Place) -> Frame:
 class Namer:
     """Names modules by their place in the outermost model that holds them. One per capture or profile."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, reuses_frames: bool = False) -> None:
+        """In a capture each call needs a frame of its own, to get a span of its own."""
+        self._reuses_frames = reuses_frames
         self._trees: dict[int, _Tree] = {}
         self._roots: dict[_Tree, Place] = {}
         self._uncalled_roots: dict[_Tree, Frame] = {}
+        self._last_calls: dict[int, tuple[Frame, weakref.ref[Module], Frame]] = {}
+        """By a module's id: the parent of its last call, the module, and that call's frame."""
         self._members: dict[tuple[int, int], _Member] = {}
         """By the ids of the outer place and of the module. Eager code makes the same calls in every step."""
 
     def forget(self) -> None:
-        for known in self._trees, self._roots, self._uncalled_roots, self._members:
+        for known in self._trees, self._roots, self._uncalled_roots, self._last_calls, self._members:
             known.clear()
 
     def enter(self, parent: Frame, module: Module) -> Frame:
         """The frame for a call of `module`, or `parent` if it needs none."""
+        last = self._last_calls.get(id(module))
+        if last is not None and last[0] is parent and last[1]() is module:
+            return last[2]
+        frame = self._frame(parent, module)
+        if self._reuses_frames:
+            self._last_calls[id(module)] = parent, weakref.ref(module), frame
+        return frame
+
+    def _frame(self, parent: Frame, module: Module) -> Frame:
         outer = parent.inherited.get("module")
         if (member := self._members.get((id(outer), id(module)))) is not None and member.place.module() is module:
             return member.frame(parent)
@@ -231,12 +246,11 @@ def install(scopes: Scopes, patches: Patches) -> None:
                     warn_of_failure("Naming a module", error)
             if frame is None or frame is parent:
                 return call(module, *args, **kwargs)
-            entry = object()
-            enter(frame, entry)
+            enter(frame, _RUNNING_MODULE)
             try:
                 return call(module, *args, **kwargs)
             finally:
-                leave(entry)
+                leave(_RUNNING_MODULE)
 
         return call_in_scope
 

@@ -19,8 +19,8 @@ from kernelmark.model.errors import warn_once
 BACKWARD = "backward kernels do not get their forward scope"
 COLLECTIVES = "collectives get no fields"
 COMPILED = "compiled kernels get no module"
-OPS = "kernels get no op"
 REWRITTEN = "kernels that the compiler rewrites may get no module"
+OPS = "graphed kernels get no op, and eager ones no automatic labels"
 
 
 class Api(NamedTuple):

@@ -30,16 +30,7 @@ from kernelmark.model.errors import KernelmarkError, warn_once
 Listener = Callable[[str, bool], None]
 """Takes a call's description, and whether the call has ended."""
 
-ROW = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *("thread", "system_thread", "start_ns", "end_ns"),
-            *("description", "first_number", "end_number", "forward_thread"),
-        )
-    ]
-)
-"""An op or a backward node in the log. `Row` in the C++ source says what the fields mean."""
+OP_ROW, NODE_ROW, SCOPE_ROW = range(3)
 
 _LIBRARY_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -63,13 +54,29 @@ class _Layout(ctypes.Structure):
     )
 
 
+class Row(NamedTuple):
+    """An op, a backward node or a change of scope. The C++ source says what the fields mean."""
+
+    thread: int
+    system_thread: int
+    start_ns: int
+    end_ns: int
+    kind: int
+    position: int
+    first_number: int
+    end_number: int
+    autograd_thread: int
+
+
+_ROW = np.dtype([(name, np.int64) for name in Row._fields])
+
+
 class Log(NamedTuple):
     rows: NDArray[np.void]
+    """With the fields of `Row`."""
     descriptions: list[str]
-    dropped: int
-
-
-EMPTY_LOG = Log(np.empty(0, ROW), [], 0)
+    full_since_ns: int
+    """0 if all found room."""
 
 
 def _function(library: ctypes.CDLL, name: str, returns: Any, *takes: Any) -> Any:
@@ -88,8 +95,7 @@ class Callbacks:
         if missing := bind(torch_library._handle, ctypes.pythonapi._handle):
             raise KernelmarkError(f"It does not export {missing.decode()}.")
         self._dtype = _function(torch_library, "_ZN5torch11getTHPDtypeEN3c1010ScalarTypeE", c_void_p, c_int)
-        self.autograd_thread = _function(torch_library, "_ZN2at14RecordFunction15currentThreadIdEv", c_uint64)
-        """The calling thread's number, as `forward_thread` gives it."""
+        self._thread = _function(torch_library, "_ZN2at14RecordFunction15currentThreadIdEv", c_uint64)
         self.listen = _function(library, "km_ops_listen", c_bool, c_bool)
         """Turns the listener on or off for the calling thread, and returns whether it was on."""
         self.installed = SharedPatches(self._install)
@@ -102,15 +108,18 @@ class Callbacks:
     def dtype(self, number: int) -> Any:
         return ctypes.cast(self._dtype(number), py_object).value
 
-    def start_log(self, most_bytes: int) -> None:
-        _function(self._library, "km_ops_start_log", None, c_int64)(most_bytes)
+    def start_log(self, most_bytes: int, frames: list[Any]) -> Callable[[Any], None]:
+        """Returns what logs a change of scope. Such a row indexes `frames`."""
+        start = _function(self._library, "km_ops_start_log", py_object, c_int64, py_object)
+        log_scope: Callable[[Any], None] = start(most_bytes, frames)
+        return log_scope
 
     def stop_log(self) -> Log:
         rows, count, descriptions = c_void_p(), c_int64(), c_char_p()
         stop = _function(self._library, "km_ops_stop_log", c_int64, *[c_void_p] * 3)
-        dropped = stop(byref(rows), byref(count), byref(descriptions))
-        copied = np.frombuffer(ctypes.string_at(rows, count.value * ROW.itemsize), ROW)
-        log = Log(copied, (descriptions.value or b"").decode().splitlines(), dropped)
+        full_since_ns = stop(byref(rows), byref(count), byref(descriptions))
+        copied = np.frombuffer(ctypes.string_at(rows, count.value * _ROW.itemsize), _ROW)
+        log = Log(copied, (descriptions.value or b"").decode().splitlines(), full_since_ns)
         _function(self._library, "km_ops_free_log", None)()
         return log
 
@@ -136,7 +145,7 @@ class Callbacks:
         _, inputs, first_output, end_of_outputs, _ = snapshot(lambda: values.max(1), of_node=False)
         node = values.clone().requires_grad_().sin().sin().grad_fn
         number, *_, thread = snapshot(lambda: node(values), of_node=True)
-        expected = 3, 2 * 16, private.sequence_number_of(node), self.autograd_thread()
+        expected = 3, 2 * 16, private.sequence_number_of(node), self._thread()
         if (inputs, end_of_outputs - first_output, number, thread) != expected:
             raise KernelmarkError("Its RecordFunction has a layout that kernelmark does not know.")
 
