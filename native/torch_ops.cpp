@@ -194,7 +194,7 @@ thread_local Thread this_thread;
 template <typename T>
 T read_at(const void* object, int64_t offset) {
   T value;
-  std::memcpy(&value, static_cast<const char*>(object) + offset, sizeof value);
+  std::memcpy(&value, static_cast<const char*>(object) + offset, sizeof value);  // NOLINT(bugprone-sizeof-expression)
   return value;
 }
 
@@ -232,7 +232,9 @@ uint64_t write_tensor(std::string& out, const IValue& tensor) {
     return keys;
   }
   int32_t dtype = 0;
-  int64_t dim = 0, *sizes = nullptr, *strides = nullptr;
+  int64_t dim = 0;
+  int64_t* sizes = nullptr;
+  int64_t* strides = nullptr;
   torch.dtype(&tensor, &dtype);
   torch.dim(&tensor, &dim);
   torch.sizes(&tensor, &sizes);

@@ -9,6 +9,7 @@ import pytest
 
 import kernelmark as km
 from tests.live.test_automatic_labels import FORWARD, backward_of, captured, model, runs, x  # noqa: F401
+from tests.live.test_compiled import paths, stack_of
 from tests.support.live import events_of, named, replayed
 
 # ruff: noqa: F811
@@ -196,3 +197,66 @@ def test_a_full_log_labels_no_later_kernel_and_says_so(torch, model, x, monkeypa
     assert all(cut in (full, ("", {})) for cut, full in zip(told(events), told(whole), strict=True))
     assert events[-1].label == ""
     assert "too long for automatic labels" in " ".join(profile.warnings)
+
+
+@pytest.fixture
+def compiled(torch, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    torch.compiler.reset()
+    with km.enable(**AUTOMATIC):
+        yield torch.compile(stack_of(torch, "up", "down"))
+    torch.compiler.reset()
+
+
+def test_a_compiled_model_without_graphs_forward_and_backward(torch, compiled, x):
+    def step():
+        with km.mark("step"):
+            output = compiled(x)
+        backward_of(output, x)
+
+    step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        events = eager(torch, step)
+    expected = [f"step/{path}" for path in paths("up", "down")]
+    assert (runs(events), runs(events, "backward")) == (expected, expected[::-1])
+    assert {event.fields["op"] for event in events} == {"aten.mm.default"}
+
+
+def test_a_profile_that_begins_inside_a_compiled_call_stays_hidden_from_the_compiler(torch, model, x):
+    graphs, layer = [], torch.nn.Tanh()
+    with contextlib.ExitStack() as held:
+        profiles = []
+
+        @torch.compiler.disable
+        def begin(wanted):
+            profiles.extend([held.enter_context(profiled(torch))] if wanted else [])
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def function(values):
+            begin(bool(graphs))
+            return layer(values)
+
+        function(x)
+        function(x)
+        model(x)
+    assert len(graphs) == 1
+    assert runs(events_of(profiles[0], eager=True))[-len(FORWARD) :] == FORWARD
+
+
+def test_a_module_between_replays_has_the_path_that_it_has_in_graphs(torch, model, x, monkeypatch):
+    monkeypatch.setattr("__main__.served", model, raising=False)
+    graph = captured(torch, lambda: model.layers[0](x), **AUTOMATIC)
+
+    def step():
+        with torch.profiler.record_function("batch"):
+            graph.replay()
+            model.layers[1](x)
+            x.cos()
+
+    assert runs(eager(torch, step)) == [*FORWARD[3:6], "batch"]
+
+
+def test_forked_workers_of_a_data_loader_run_on(torch, x):
+    loader = torch.utils.data.DataLoader(torch.arange(8.0), batch_size=2, num_workers=1, timeout=60)
+    with km.enable(**AUTOMATIC), km.profile():
+        assert torch.cat(list(loader)).tolist() == list(range(8))

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.torch.backward import Mirror, NoMirror
-from kernelmark.adapters.torch.forward_log import RUNNING_OP, UNKNOWN, Forward
+from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward
 from kernelmark.adapters.torch.ops import OpCall
 from kernelmark.adapters.torch.record_function import NODE_ROW, OP_ROW, SCOPE_ROW, Log, Row
 from kernelmark.capture.stack import NO_FIELDS, Frame, common_frame
@@ -158,8 +158,8 @@ class _Replay:
 
     def _start_op(self, thread: _Thread, row: Row) -> Frame | None:
         call, frame = self._describe(self._logs.native.descriptions[row.position]), thread.frame()
-        if frame is not None and frame.owner is RUNNING_OP:
-            # The op is in a capture, which labels it.
+        if frame is not None and fields.OP in frame.fields:
+            # A capture or the compiler has described it already.
             return frame
         if self._options.modules:
             frame = call.scope_under(frame)
@@ -236,8 +236,9 @@ def _parts(frame: Frame) -> Iterator[tuple[RangeKind, str, Fields]]:
         yield RangeKind.BACKWARD, fields.BACKWARD, NO_FIELDS
         if around := {key: value for key, value in frame.fields.items() if key != fields.PHASE}:
             yield RangeKind.ANNOTATION, "", around
-    elif fields.OP in frame.fields and not frame.names:
-        yield RangeKind.FUNCTION, str(frame.fields[fields.OP]), frame.fields
+    elif fields.OP in frame.fields:
+        yield from ((RangeKind.ANNOTATION, name, NO_FIELDS) for name in frame.names)
+        yield RangeKind.OP, str(frame.fields[fields.OP]), frame.fields
     else:
         for at, name in enumerate(names := frame.names or ("",), 1):
             kind = RangeKind.MODULE if fields.CLASS in frame.fields and name else annotation_kind(name)
