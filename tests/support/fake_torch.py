@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import threading
+import time
 from ctypes import c_void_p
 
 import torch
 
+from kernelmark.adapters.torch import steps
 from kernelmark.cuda.demangle import demangle
 from tests.support.raw_cuda import Cuda
 
@@ -30,6 +32,20 @@ def install(monkeypatch, fake):
             event.wait(self)
 
     class Event:
+        device = 0
+
+        def __init__(self, enable_timing=False):
+            self._time = None
+
+        def record(self):
+            self._time = time.perf_counter()
+
+        def query(self):
+            return True
+
+        def elapsed_time(self, end):
+            return (end._time - self._time) * 1000
+
         def wait(self, stream):
             cuda.wait(stream.cuda_stream, self.stream.cuda_stream)
 
@@ -146,6 +162,9 @@ def install(monkeypatch, fake):
     torch.compiler.disable(lambda: None)
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
+    monkeypatch.setattr(steps, "gpu_in_use", lambda: True)
+    monkeypatch.setattr(steps, "runs_on_gpu", lambda module, inputs: True)
+    fake.library.cuThreadExchangeStreamCaptureMode = lambda mode: 0
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "launching_eagerly", launching_eagerly, raising=False)
     monkeypatch.setattr(torch.cuda, "launch_fake_kernel", launch, raising=False)

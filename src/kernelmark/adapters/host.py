@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from contextlib import AbstractContextManager
@@ -19,15 +18,6 @@ def compiling() -> bool:
 
 def torch_is_profiling() -> bool:
     return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
-
-
-def torch_holds_cupti() -> bool:
-    """Also while a scheduled torch.profiler warms up, which sets no flag. This searches the heap, so it is slow."""
-    profile = getattr(sys.modules.get("torch.autograd.profiler"), "profile", None)
-    if profile is None or torch_is_profiling():
-        return profile is not None
-    states = (vars(each) for each in gc.get_referrers(profile) if type(each) is profile)
-    return any(state.get("entered") and state.get("kineto_results", True) is None for state in states)
 
 
 def torch_marker(name: str) -> AbstractContextManager[object]:

@@ -23,9 +23,9 @@ class SeenLaunch(NamedTuple):
 
 
 class Observer(Protocol):
-    def before_replay(self) -> None: ...
+    def before_replay(self, captured: Captured | None) -> None: ...
 
-    def after_replay(self, launch: SeenLaunch) -> None: ...
+    def after_replay(self) -> None: ...
 
 
 class Profilers:
@@ -33,6 +33,7 @@ class Profilers:
         self.observers: list[Observer] = []
         self.range_recorders: list[Callable[[str, int, int], None]] = []
         """Our own profilers, while they record: each takes a range's name, start and end."""
+        self.launch_recorders: list[Callable[[SeenLaunch], None]] = []
         self.launches_under_torch: deque[SeenLaunch] = deque(maxlen=1_000_000)
         """For a torch.profiler that records no CPU activity, and so none of the markers around replays."""
 
@@ -55,8 +56,13 @@ class Profilers:
     @contextlib.contextmanager
     def replaying(self, captured: Captured | None) -> Iterator[None]:
         """Around exactly one launch. `captured` is None for a graph without labels."""
-        for observer in list(self.observers):
-            observer.before_replay()
+        told = list(self.observers)
+        for observer in told:
+            observer.before_replay(captured)
+        # One observer may have added another, which is to see this launch too.
+        if self.observers != told:
+            for observer in [each for each in self.observers if each not in told]:
+                observer.before_replay(captured)
         to_torch = host.torch_is_profiling()
         with _marker(captured) if to_torch else contextlib.nullcontext():
             start_ns = time.time_ns()
@@ -64,8 +70,10 @@ class Profilers:
             launch = SeenLaunch(start_ns, time.time_ns(), captured)
         if to_torch:
             self.launches_under_torch.append(launch)
+        for record in list(self.launch_recorders):
+            record(launch)
         for observer in list(self.observers):
-            observer.after_replay(launch)
+            observer.after_replay()
 
 
 def _marker(captured: Captured | None) -> contextlib.AbstractContextManager[object]:

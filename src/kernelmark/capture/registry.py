@@ -73,6 +73,10 @@ class Registry:
             warn_once(f"in {name}, {note}.", key=note.lstrip("0123456789, "))
         return captured
 
+    @property
+    def count(self) -> int:
+        return len(self._captured)
+
     def captured(self) -> list[Captured]:
         with self._lock:
             return list(self._captured)

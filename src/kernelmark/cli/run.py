@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
+import shutil
+import sys
 import time
 
 import click
@@ -11,7 +14,6 @@ from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
 
 _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
-_WARM_UP_REPLAYS = 10
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -19,12 +21,18 @@ _WARM_UP_REPLAYS = 10
 @click.option(
     "-o", "--output", metavar="OUT", help=f"The timeline. Each rank adds its number. [default: {_DEFAULT_OUTPUT}]"
 )
-@click.option("--skip", type=click.IntRange(0), help=f"Warm-up replays. [default: {_WARM_UP_REPLAYS}; 0 with --signal]")
-@click.option("--replays", type=click.IntRange(1), default=20, show_default=True, help="Replays to profile.")
+@click.option("--steps", type=click.IntRange(1), help="Whole steps to record. [default: about 20]")
+@click.option("--seconds", type=click.FloatRange(0, 1e6, min_open=True), help="Record for this long.")
+@click.option("--replays", type=click.IntRange(1), help="Record this many graph replays, in place of steps.")
+@click.option(
+    "--skip",
+    type=click.IntRange(0),
+    help="Warm-up: replays if the program has graphs, unless --steps or --seconds is given; otherwise steps.",
+)
 @click.option(
     "--signal",
     type=click.Choice(["USR1", "USR2"]),
-    help="Profile each time this signal arrives. Graph launches stay slower after the first time.",
+    help="Profile each time this signal arrives. Launches stay slower after the first time.",
 )
 @click.option(
     "--recorder", type=click.Choice(["cupti", "torch"]), default="cupti", help="torch adds CPU ops, and is slower."
@@ -38,8 +46,10 @@ _WARM_UP_REPLAYS = 10
 def command(
     is_module: bool,
     output: str | None,
+    steps: int | None,
+    seconds: float | None,
+    replays: int | None,
     skip: int | None,
-    replays: int,
     signal: str | None,
     recorder: str,
     modules: bool,
@@ -49,20 +59,41 @@ def command(
     program: str,
     args: tuple[str, ...],
 ) -> None:
-    """Run an unedited program and profile its graph replays.
+    """Run an unedited program and say where each step's time goes.
 
-    The table goes to stderr. The program's own output and exit status are as without kernelmark.
+    PROGRAM is a Python script, a module after -m, or a command such as torchrun. The table goes to stderr. The
+    program's own output and exit status are as without kernelmark.
     """
     from kernelmark.formats.suffixes import check_timeline_name
     from kernelmark.runtime.run.settings import Settings, become
 
-    if not is_module and not os.path.exists(program):
-        raise KernelmarkError(f"{program} does not exist. Give the path of a Python script, or -m and a module's name.")
-    if output is not None:
-        check_output(output, [program], overwrite=force)
-        check_timeline_name(output, or_page=True)
-    if skip is None:
-        skip = 0 if signal else _WARM_UP_REPLAYS
+    if replays is not None and (steps is not None or seconds is not None):
+        raise KernelmarkError("--replays does not go with --steps or --seconds. Leave one out.")
+    if seconds is not None and math.isnan(seconds):
+        raise KernelmarkError("--seconds is not a number. Give one above 0.")
+    start = [sys.executable, "-m", program] if is_module else _command(program)
+    # The default name gets a number if it is taken, so only its folder matters.
+    check_output(output or _DEFAULT_OUTPUT, [program], overwrite=force or output is None)
+    check_timeline_name(output or _DEFAULT_OUTPUT, or_page=True)
     path = os.path.abspath(output or _DEFAULT_OUTPUT)
-    settings = Settings(path, force, recorder, skip, replays, signal, modules, ops, by, os.getpid(), time.time_ns())
-    become([*["-m"] * is_module, program, *args], settings)
+    window = skip, replays, steps, seconds, signal
+    become([*start, *args], Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns()))
+
+
+def _command(program: str) -> list[str]:
+    """A file is a Python script unless it is an executable of another kind. Any other name is looked for on PATH."""
+    if os.path.exists(program):
+        return [sys.executable, program] if _is_python(program) else [os.path.abspath(program)]
+    if found := shutil.which(program):
+        return [found]
+    raise KernelmarkError(
+        f"{program} does not exist, here or on PATH. Give a Python script, a command, or -m and a module's name."
+    )
+
+
+def _is_python(path: str) -> bool:
+    if path.endswith(".py") or not os.path.isfile(path) or not os.access(path, os.X_OK | os.R_OK):
+        return True
+    with open(path, "rb") as file:
+        first_line = file.readline(256)
+    return not first_line.startswith((b"#!", b"\x7fELF")) or (first_line.startswith(b"#!") and b"python" in first_line)

@@ -28,9 +28,19 @@ def warn_once(message: str, key: str | None = None) -> None:
     _already_said.add(key)
     try:
         warnings.warn(f"kernelmark: {message}", KernelmarkWarning, stacklevel=_level_of_caller())
+    except ValueError:
+        pass  # The program has closed stderr.
     except KernelmarkWarning as warning:
         # Under `-W error` this would abort the job, perhaps in the middle of a capture.
-        print(warning, file=sys.stderr)
+        write_to_stderr(str(warning))
+
+
+def write_to_stderr(text: str) -> None:
+    """Inside a user's job. Text left in the buffer of a broken stderr would change the exit status, so none is used."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        stream = sys.__stderr__
+        with open(stream.fileno(), "w", encoding=stream.encoding, errors="replace", closefd=False) as file:  # type: ignore[union-attr]
+            print(text, file=file)
 
 
 def _level_of_caller() -> int:

@@ -12,7 +12,20 @@ from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime.recordings import RECORDERS
 from kernelmark.runtime.session import session
 from kernelmark.runtime.torch_traces import say_warnings
-from kernelmark.runtime.window import Window, WindowPlan
+from kernelmark.runtime.window import CountedWindow, WindowPlan
+
+
+class _Outcome:
+    labelled: Labelled | None = None
+
+    def on_start(self) -> None:
+        pass
+
+    def on_result(self, labelled: Labelled) -> None:
+        self.labelled = labelled
+
+    def on_end(self) -> None:
+        pass
 
 
 class Profile(Result):
@@ -20,15 +33,16 @@ class Profile(Result):
 
     def __init__(self, plan: WindowPlan) -> None:
         self._plan = plan
-        self._window: Window | None = None
-        self._result: Labelled | None = None
+        self._window: CountedWindow | None = None
+        self._outcome = _Outcome()
         self._steps = 0
         self._close_step: Callable[[], None] | None = None
 
     def __enter__(self) -> Profile:
         if self._window is not None:
             raise KernelmarkError("This profile has been used already. Call km.profile() again for a new one.")
-        self._window = Window(session, self._plan, self._keep)
+        session.before_profile()
+        self._window = CountedWindow(session, self._plan, self._outcome)
         if self._plan.by_steps:
             self._begin_step()
         return self
@@ -36,6 +50,8 @@ class Profile(Result):
     def __exit__(self, *exception: object) -> None:
         if self._window is not None:
             self._window.close()
+        if self._outcome.labelled is not None:
+            say_warnings(self._outcome.labelled)
         # What follows the last `step()` is no step, so its range is closed only once nothing records it.
         with contextlib.suppress(RuntimeError):
             self._end_step()
@@ -57,17 +73,14 @@ class Profile(Result):
         if close is not None:
             close()
 
-    def _keep(self, labelled: Labelled) -> None:
-        self._result = labelled
-        say_warnings(labelled)
-
     @property
     def _labelled(self) -> Labelled:
-        if self._result is not None:
-            return self._result
         if self._window is None or not self._window.closed:
             raise KernelmarkError("The profile has no result yet. Ask for it after its `with` block.")
-        raise KernelmarkError(f"The profile has no result. {self._window.failure}") from self._window.failure
+        self._window.wait()
+        if self._outcome.labelled is None:
+            raise KernelmarkError(f"The profile has no result. {self._window.failure}") from self._window.failure
+        return self._outcome.labelled
 
 
 def profile(

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from kernelmark.adapters import host
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
-from kernelmark.model.kinds import STEP_PREFIX
+from kernelmark.model.kinds import STEP_PREFIX, RangeKind
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.trace import HostRange, Trace
 from kernelmark.record.host_ranges import add_ranges
 from kernelmark.record.other_profilers import BusyError, refuse_if_busy
 from kernelmark.record.recorder import Recorder
 from kernelmark.runtime import torch_traces
+from kernelmark.runtime.activity import HostActivity
 from kernelmark.runtime.joining import join
+from kernelmark.runtime.sampler import host_thread
 from kernelmark.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -28,107 +34,143 @@ if TYPE_CHECKING:
 RECORDERS = ("cupti", "torch")
 
 
-class Recording(Protocol):
-    def can_stop_here(self) -> bool: ...
-
-    def note(self, launch: SeenLaunch) -> None: ...
-
-    def stop(self) -> Labelled: ...
-
-
-class CuptiRecording:
-    def __init__(self, session: Session, max_events: int, on_torch_profiler: Callable[[], None]) -> None:
-        """`on_torch_profiler` must stop this recording. It is called if torch.profiler is about to start."""
+class Recording(abc.ABC):
+    def __init__(self, session: Session, on_torch_profiler: Callable[[], None]) -> None:
+        """`on_torch_profiler` must stop and finish this recording. It is called if torch.profiler is about to start."""
         self._session = session
-        with session.lock:
-            _refuse_if_busy(session)
-            self._recorder = Recorder(max_events)
-            session.recording = self
+        self._on_torch_profiler = on_torch_profiler
+        self._until_stopped = contextlib.ExitStack()
+        self._until_finished = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        session = self._session
+        profilers = session.torch.profilers if "torch" in sys.modules else None
+        with session.lock, contextlib.ExitStack() as undo:
+            undo.push(self._until_finished)
+            undo.push(self._until_stopped)
+            if session.recording is not None:
+                raise BusyError("Another km.profile() is recording. End that one first.")
+            if profilers is not None:
+                self._until_finished.callback(profilers.hooks.hold())
+                if profilers.holds_cupti():
+                    raise BusyError(
+                        "torch.profiler is active. Stop it first, or label its trace with km.export_chrome_trace."
+                    )
+            refuse_if_busy()
+            yield
+            session.recording, session.has_recorded = self, True
+            self._until_finished.callback(setattr, session, "recording", None)
+            undo.pop_all()
+        self._until_finished.callback(when_imported("torch", self._hook_torch_profiler))
+
+    def _hook_torch_profiler(self) -> None:
+        profilers = self._session.torch.profilers
+        self._until_finished.callback(profilers.hooks.hold())
+        profilers.before_start.append(self._on_torch_profiler)
+        self._until_finished.callback(profilers.before_start.remove, self._on_torch_profiler)
+
+    def can_stop_here(self) -> bool:
+        return True
+
+    def stop(self) -> None:
+        """This is quick, and later work is not recorded."""
+        self._until_stopped.close()
+
+    def finish(self) -> Trace:
+        """After `stop`, on any thread. Another profiler may start once this has returned."""
+        with self._until_finished:
+            return self._collect()
+
+    @abc.abstractmethod
+    def _collect(self) -> Trace: ...
+
+    @abc.abstractmethod
+    def label(self, trace: Trace) -> Labelled: ...
+
+
+class CuptiRecording(Recording):
+    def __init__(self, session: Session, max_events: int, on_torch_profiler: Callable[[], None]) -> None:
+        super().__init__(session, on_torch_profiler)
         self._launches: list[SeenLaunch] = []
         self._max_events = max_events
         self._distributed = host.distributed_info()
-        self._held = contextlib.ExitStack()
         self._eager: EagerLabels | None = None
-        session.profilers.range_recorders.append(self._add_range)
-        self._held.callback(session.profilers.range_recorders.remove, self._add_range)
-        self._held.callback(when_imported("torch", self._label_eager))
-        if "torch" in sys.modules:
-            from kernelmark.adapters.torch import profiler as torch_profiler
-
-            self._held.enter_context(torch_profiler.before_any_start(on_torch_profiler))
+        profilers, held = session.profilers, self._until_stopped
+        with self._starting():
+            self._recorder = Recorder(max_events)
+            held.callback(self._recorder.stop)
+            self._activity = HostActivity(session)
+            held.callback(self._activity.stop)
+            profilers.range_recorders.append(self._add_range)
+            held.callback(profilers.range_recorders.remove, self._add_range)
+            profilers.launch_recorders.append(self._note)
+            held.callback(profilers.launch_recorders.remove, self._note)
+        held.callback(when_imported("torch", self._label_eager))
 
     def _label_eager(self) -> None:
         if (options := self._session.options()) and (options.modules or options.ops):
-            self._eager = self._held.enter_context(self._session.torch.label_eager(options))
+            self._eager = self._until_stopped.enter_context(self._session.torch.label_eager(options))
 
     def _add_range(self, name: str, start_ns: int, end_ns: int) -> None:
         # Eager labels have the marks already.
         if self._eager is None or name.startswith(STEP_PREFIX):
             self._recorder.add_range(name, start_ns, end_ns)
 
-    def can_stop_here(self) -> bool:
-        return True
-
-    def note(self, launch: SeenLaunch) -> None:
+    def _note(self, launch: SeenLaunch) -> None:
         if len(self._launches) < self._max_events:
             self._launches.append(launch)
 
-    def stop(self) -> Labelled:
-        self._held.close()
-        captures = self._session.captures
-        try:
-            self._recorder.stop()
-            trace = self._recorder.finish()
-        finally:
-            self._session.recording = None
+    def _collect(self) -> Trace:
+        trace = self._recorder.finish()
+        add_ranges(trace, self._host_ranges(trace), self._recorder.cupti.thread_id)
         if self._eager is not None:
             with warn_on_failure("Labelling eager work"):
                 add_ranges(trace, self._eager.ranges(trace), self._recorder.cupti.thread_id)
                 trace.warnings += self._eager.warnings
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
-        return join(captures.registry, trace, self._launches, same_clock=True)
+        return trace
+
+    def _host_ranges(self, trace: Trace) -> list[HostRange]:
+        launching = {trace.tracks[track].tid for track in np.unique(trace.calls.track).tolist()}
+        rows = list(self._activity.ranges())
+        # A server has many threads that only wait. The main one stays, since autograd's threads launch for it.
+        threads = {row.thread for row in rows}
+        kept = {each for each in threads if self._recorder.cupti.thread_id(each) in launching}
+        kept.add(host_thread(threading.main_thread()))
+        return [row for row in rows if row.thread in kept or row.kind == RangeKind.GC]
+
+    def label(self, trace: Trace) -> Labelled:
+        return join(self._session.captures.registry, trace, self._launches, same_clock=True)
 
 
-class TorchRecording:
-    def __init__(self, session: Session) -> None:
+class TorchRecording(Recording):
+    def __init__(self, session: Session, on_torch_profiler: Callable[[], None]) -> None:
         if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
             raise KernelmarkError("Recording with torch.profiler needs PyTorch. Install it, or use the CUPTI recorder.")
         from kernelmark.adapters.torch import profiler as torch_profiler
 
-        self._session = session
-        with session.lock:
-            _refuse_if_busy(session)
-            self._profiler = torch_profiler.start()
-            session.recording = self
+        super().__init__(session, on_torch_profiler)
         self._thread = threading.current_thread()
+        with self._starting():
+            self._profiler = torch_profiler.start()
+            self._until_stopped.callback(self._profiler.stop)
 
     def can_stop_here(self) -> bool:
         """torch.profiler belongs to its thread, and backward graphs are replayed on another."""
         return threading.current_thread() is self._thread
 
-    def note(self, launch: SeenLaunch) -> None:
-        """Launches under torch.profiler are logged whoever started it."""
+    def _collect(self) -> Trace:
+        return torch_traces.read_profiler(self._profiler)
 
-    def stop(self) -> Labelled:
-        try:
-            self._profiler.stop()
-        finally:
-            self._session.recording = None
-        return torch_traces.label_profiler(self._profiler)
-
-
-def _refuse_if_busy(session: Session) -> None:
-    if session.recording is not None:
-        raise BusyError("Another km.profile() is recording. End that one first.")
-    if host.torch_holds_cupti():
-        raise BusyError("torch.profiler is active. Stop it first, or label its trace with km.export_chrome_trace.")
-    refuse_if_busy()
+    def label(self, trace: Trace) -> Labelled:
+        return torch_traces.join_torch_trace(trace)
 
 
 def start(session: Session, recorder: str, max_events: int, on_torch_profiler: Callable[[], None]) -> Recording:
     if recorder == "torch":
-        return TorchRecording(session)
+        return TorchRecording(session, on_torch_profiler)
     try:
         return CuptiRecording(session, max_events, on_torch_profiler)
     except BusyError:
@@ -137,4 +179,4 @@ def start(session: Session, recorder: str, max_events: int, on_torch_profiler: C
         if "torch" not in sys.modules:
             raise
         warn_once(f"{error} Recording with torch.profiler instead.")
-        return TorchRecording(session)
+        return TorchRecording(session, on_torch_profiler)

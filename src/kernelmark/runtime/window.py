@@ -1,14 +1,18 @@
-"""Starts and stops a recording at the right replay or step."""
+"""Starts and stops a recording at the right replay or step, and finishes it off the program's threads."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from kernelmark.adapters.imports import when_imported
-from kernelmark.adapters.profilers import SeenLaunch
+from kernelmark.capture.registry import Captured
+from kernelmark.model.collector import collector_paused
 from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph
@@ -34,46 +38,158 @@ class WindowPlan:
     """Record the first skipped replays too, as the result for a program that ends before the window."""
 
 
-class Window:
+class WindowListener(Protocol):
+    """Hears what becomes of a window."""
+
+    def on_start(self) -> None:
+        """Recording has begun."""
+
+    def on_result(self, labelled: Labelled) -> None:
+        """Called on any thread."""
+
+    def on_end(self) -> None:
+        """The window has nothing more to do, whether or not there was a result."""
+
+
+class Window(abc.ABC):
     """Open from creation until `close`. A failure warns, is kept in `failure`, and never reaches the job."""
 
-    def __init__(self, session: Session, plan: WindowPlan, on_result: Callable[[Labelled], None]) -> None:
+    def __init__(self, session: Session, recorder: str, max_events: int, listener: WindowListener) -> None:
         self._session = session
-        self._plan = plan
-        self._on_result = on_result
+        self._recorder = recorder
+        self._max_events = max_events
+        self._listener = listener
+        self._process = os.getpid()
         self._lock = threading.RLock()
-        self._seen = 0
-        self._first_thread: threading.Thread | None = None
         self._recording: Recording | None = None
-        self._stop_at: int | None = None
-        self._warm_up: Recording | None = None
-        self._warm_up_result: Labelled | None = None
-        self._warm_up_replays = 0
+        self._finisher: threading.Thread | None = None
         self.closed = False
         self.failure: Exception | None = None
         self._held = contextlib.ExitStack()
-        self._held.callback(when_imported("torch", self._hook_torch))
+        self._held.callback(when_imported("torch", self._hook_replays))
         session.profilers.observers.append(self)
         self._held.callback(session.profilers.observers.remove, self)
+
+    def _hook_replays(self) -> None:
+        self._held.callback(self._session.torch.graphs.replay_hooks.hold())
+
+    @abc.abstractmethod
+    def before_replay(self, captured: Captured | None) -> None: ...
+
+    @abc.abstractmethod
+    def after_replay(self) -> None: ...
+
+    @abc.abstractmethod
+    def _result(self, recording: Recording | None) -> Labelled:
+        """Of the recording that has stopped, if one began."""
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recording is not None
+
+    @property
+    def why_nothing(self) -> str:
+        """Empty unless it closed after the program's first step and before it began to record."""
+        return str(self.failure) if isinstance(self.failure, NothingRecordedError) else ""
+
+    def adopt_in_child(self) -> None:
+        """After a fork, for a window that has seen nothing yet."""
+        self._process, self._lock = os.getpid(), threading.RLock()
+
+    def _start(self) -> None:
+        self._recording = recordings.start(self._session, self._recorder, self._max_events, self._on_torch_profiler)
+        self._listener.on_start()
+
+    def _on_torch_profiler(self) -> None:
+        if not self.closed:
+            warn_once("torch.profiler is starting, and only one profiler can run at a time, so this profile ends here.")
+        self.close()
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        # A child of `os.fork` has a copy of this window, and neither its threads nor its recording.
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if self.closed:
+                return
+            try:
+                action()
+            except Exception as error:
+                self.failure, self.closed = error, True
+                self._held.close()
+                self._listener.on_end()
+                warn_of_failure("Profiling", error)
+
+    def close(self) -> None:
+        """Returns once the listener has the result."""
+        self._guarded(lambda: self._finish(self._stop()))
+        self.wait()
+
+    def close_in_background(self) -> None:
+        def stop_and_hand_over() -> None:
+            recording = self._stop()
+            self._finisher = threading.Thread(target=finish, args=[recording], name="kernelmark-finisher", daemon=True)
+            self._finisher.start()
+
+        def finish(recording: Recording | None) -> None:
+            # The program's threads need the GIL back after each launch, and a full collection would hold it for long.
+            with contextlib.ExitStack() as held, collector_paused():
+                held.callback(self._session.quick_thread_switches.hold())
+                self._finish(recording)
+
+        self._guarded(stop_and_hand_over)
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._finisher is not None:
+            self._finisher.join(seconds)
+
+    def _stop(self) -> Recording | None:
+        self.closed = True
+        self._held.close()
+        recording, self._recording = self._recording, None
+        if recording is not None:
+            recording.stop()
+        return recording
+
+    def _finish(self, recording: Recording | None) -> None:
+        try:
+            self._listener.on_result(self._result(recording))
+        except NothingRecordedError as error:
+            self.failure = error
+        except Exception as error:
+            self.failure = error
+            warn_of_failure("Profiling", error)
+        finally:
+            self._listener.on_end()
+
+
+class NothingRecordedError(KernelmarkError):
+    """The window closed before it began to record."""
+
+
+class CountedWindow(Window):
+    """Counts replays, or the program's calls of `step`."""
+
+    def __init__(self, session: Session, plan: WindowPlan, listener: WindowListener) -> None:
+        self._plan = plan
+        self._seen = 0
+        self._first_thread: threading.Thread | None = None
+        self._stop_at: int | None = None
+        self._warm_up: Recording | None = None
+        self._warm_up_result: Labelled | None = None
+        super().__init__(session, plan.recorder, plan.max_events, listener)
         if not plan.skip and not plan.from_first_replay:
             self._guarded(self._start)
 
-    def _hook_torch(self) -> None:
-        self._held.callback(self._session.torch.graphs.replay_hooks.hold())
-
-    def before_replay(self) -> None:
+    def before_replay(self, captured: Captured | None) -> None:
         if self._recording is None:
             self._guarded(self._before_replay)
 
-    def after_replay(self, launch: SeenLaunch) -> None:
-        if (recording := self._recording or self._warm_up) is not None:
-            recording.note(launch)
-        if self._warm_up is not None:
-            self._warm_up_replays += 1
-            if self._warm_up_replays >= max(self._plan.count or 0, _RECORDED_WARM_UP_REPLAYS):
-                self._guarded(self._stop_warm_up)
+    def after_replay(self) -> None:
         if not self._plan.by_steps:
             self._advance()
+        if self._warm_up is not None and self._seen >= max(self._plan.count or 0, _RECORDED_WARM_UP_REPLAYS):
+            self._guarded(self._end_warm_up)
 
     def step(self) -> None:
         if self._plan.by_steps:
@@ -85,71 +201,46 @@ class Window:
         self._seen += 1
         recording = self._recording
         if recording and self._stop_at is not None and self._seen >= self._stop_at and recording.can_stop_here():
-            self.close()
+            self.close_in_background()
 
     def _before_replay(self) -> None:
-        first, here = self._first_thread is None, threading.current_thread()
+        plan, first, here = self._plan, self._first_thread is None, threading.current_thread()
         self._first_thread = self._first_thread or here
-        if self._seen < self._plan.skip:
-            if first and (
-                self._plan.keep_skipped or (self._plan.recorder == "torch" and _order_is_wanted(self._session))
-            ):
+        if self._seen < plan.skip:
+            if first and (plan.keep_skipped or (plan.recorder == "torch" and _order_is_wanted(self._session))):
                 # Seen once with ids, a graph's twin branches come out exact in torch.profiler's trace too.
                 with contextlib.suppress(KernelmarkError):
-                    self._warm_up = recordings.CuptiRecording(self._session, self._plan.max_events, self._stop_warm_up)
-        elif self._plan.recorder != "torch" or here is self._first_thread:
+                    self._warm_up = recordings.CuptiRecording(self._session, plan.max_events, self._end_warm_up)
+        elif plan.recorder != "torch" or here is self._first_thread:
             self._start()
 
     def _start(self) -> None:
         if self._recording is None:
-            self._stop_warm_up()
+            self._end_warm_up()
             self._warm_up_result = None
             self._stop_at = None if self._plan.count is None else self._seen + self._plan.count
-            self._recording = recordings.start(
-                self._session, self._plan.recorder, self._plan.max_events, self._on_torch_profiler
-            )
+            super()._start()
 
-    def _stop_warm_up(self) -> None:
+    def _end_warm_up(self) -> None:
         warm_up, self._warm_up = self._warm_up, None
         if warm_up is not None:
-            self._warm_up_result = warm_up.stop()
+            warm_up.stop()
+            self._warm_up_result = warm_up.label(warm_up.finish())
 
-    def _on_torch_profiler(self) -> None:
-        warn_once("torch.profiler is starting, and only one profiler can run at a time, so this profile ends here.")
-        self.close()
-
-    def _guarded(self, action: Callable[[], None]) -> None:
-        with self._lock:
-            if self.closed:
-                return
-            try:
-                action()
-            except Exception as error:
-                self.failure, self.closed = error, True
-                self._held.close()
-                warn_of_failure("Profiling", error)
-
-    def close(self) -> None:
-        self._guarded(self._finish)
-
-    def _finish(self) -> None:
-        self.closed = True
-        self._held.close()
-        self._stop_warm_up()
-        recording, self._recording = self._recording, None
+    def _result(self, recording: Recording | None) -> Labelled:
+        self._end_warm_up()
         if recording is not None:
-            self._on_result(recording.stop())
-        elif self._warm_up_result is not None and self._plan.keep_skipped:
+            return recording.label(recording.finish())
+        if self._warm_up_result is not None and self._plan.keep_skipped:
             self._warm_up_result.warnings.append(
                 f"The program ended during the {self._plan.skip:,} warm-up replays, so these are its first replays."
             )
-            self._on_result(self._warm_up_result)
-        else:
-            unit = "steps" if self._plan.by_steps else "replays"
-            self.failure = KernelmarkError(
-                f"Nothing was recorded: the profile ended after {self._seen:,} {unit}, and skips {self._plan.skip:,}. "
-                "Skip fewer, or run more."
-            )
+            return self._warm_up_result
+        unit = "steps" if self._plan.by_steps else "replays"
+        raise NothingRecordedError(
+            f"Nothing was recorded: the profile ended after {self._seen:,} {unit}, and skips {self._plan.skip:,}. "
+            "Skip fewer, or run more."
+        )
 
 
 def _order_is_wanted(session: Session) -> bool:

@@ -13,6 +13,7 @@ from kernelmark.adapters.torch import inductor_codegen
 from kernelmark.adapters.torch.capture import LabelHooks, TorchCapture
 from kernelmark.adapters.torch.eager import EagerLabels
 from kernelmark.adapters.torch.graphs import GraphHooks
+from kernelmark.adapters.torch.profiler import ProfilerHooks
 from kernelmark.capture.watcher import Captures
 
 
@@ -24,6 +25,7 @@ class TorchAdapter:
         self._captures = captures
         self.labels = LabelHooks(captures)
         self.graphs = GraphHooks(captures, profilers, enabled, partial(TorchCapture, self.labels))
+        self.profilers = ProfilerHooks()
         self._codegen = SharedPatches(inductor_codegen.install)
 
     def watch_all(self, options: LabelOptions) -> contextlib.ExitStack:

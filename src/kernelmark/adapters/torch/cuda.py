@@ -1,7 +1,8 @@
-"""The public calls of `torch.cuda` that `compat` passes on."""
+"""The calls of `torch.cuda` that the rest of kernelmark needs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ import torch
 
 def is_available() -> bool:
     return bool(torch.cuda.is_available())
+
+
+def on_first_use(action: Callable[[], None]) -> None:
+    """Run `action` when the program initialises CUDA."""
+    getattr(torch.cuda, "_lazy_call", lambda _: None)(action)
 
 
 def is_current(stream: Any) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kernelmark.adapters.patches import Function, Patches
+from kernelmark.adapters import host
+from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import private
 
 
@@ -17,16 +20,33 @@ def start() -> Any:
     return profiler
 
 
-def before_any_start(action: Callable[[], None]) -> Patches:
-    """Until the result is closed, run `action` before torch.profiler takes over CUPTI's buffers."""
+class ProfilerHooks:
+    def __init__(self) -> None:
+        self.before_start: list[Callable[[], None]] = []
+        """While the hooks are held, these run before torch.profiler takes over CUPTI's buffers."""
+        self.has_run = False
+        self._profiles: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.hooks = SharedPatches(self._install)
 
-    def announcing(prepare: Function) -> Function:
-        def act_and_prepare(*args: object, **kwargs: object) -> object:
-            action()
-            return prepare(*args, **kwargs)
+    def holds_cupti(self) -> bool:
+        """Also while a scheduled torch.profiler warms up, which sets no flag. Hold the hooks first."""
+        states = map(vars, self._profiles)
+        return host.torch_is_profiling() or any(
+            state.get("entered") and state.get("kineto_results", True) is None for state in states
+        )
 
-        return act_and_prepare
+    def _install(self, patches: Patches) -> None:
+        # Searching the heap takes tens of milliseconds, which is why later profilers are noted as they start.
+        profile = torch.autograd.profiler.profile
+        self._profiles.update(each for each in gc.get_referrers(profile) if type(each) is profile)
+        private.PREPARE_PROFILER.wrap(patches, self._announcing)
 
-    patches = Patches()
-    private.PREPARE_PROFILER.wrap(patches, announcing)
-    return patches
+    def _announcing(self, prepare: Function) -> Function:
+        def announce_and_prepare(profile: object, *args: object, **kwargs: object) -> object:
+            for action in list(self.before_start):
+                action()
+            self.has_run = True
+            self._profiles.add(profile)
+            return prepare(profile, *args, **kwargs)
+
+        return announce_and_prepare

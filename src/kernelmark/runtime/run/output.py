@@ -5,11 +5,11 @@ from __future__ import annotations
 import glob
 import itertools
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmark.formats.suffixes import how_to_open, split_name
+from kernelmark.model.errors import write_to_stderr
 from kernelmark.model.text import counted, printable
 from kernelmark.runtime.run.settings import Settings
 
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    print(f"kernelmark: {printable(message)}", file=sys.stderr, flush=True)
+    write_to_stderr(f"kernelmark: {printable(message)}")
 
 
-def path_for(settings: Settings, rank: int | None, written: set[Path]) -> Path:
+def path_for(settings: Settings, rank: int | None, written: list[Path]) -> Path:
     """By the time there is a result it is too late to refuse, so a name that is taken gets a number."""
     stem, suffix, _, _ = split_name(settings.output)
     if rank is not None:
@@ -39,15 +39,16 @@ def any_written(settings: Settings) -> bool:
     return any(os.stat(file).st_mtime_ns >= settings.started_ns for file in files)
 
 
-def deliver(settings: Settings, rank: int | None, written: set[Path], labelled: Labelled) -> None:
+def deliver(settings: Settings, rank: int | None, path: Path, labelled: Labelled) -> None:
     from kernelmark.api.result import Result
 
-    result, path = Result(labelled), path_for(settings, rank, written)
+    result = Result(labelled)
     result.export(path)
-    written.add(path)
     if not rank:
-        print(result.report(settings.by), file=sys.stderr)
+        write_to_stderr(str(result.report(settings.by)))
     for warning in result.warnings:
         say(f"warning: {warning}")
-    counts = f"{counted(len(labelled.replays), 'replay')}, {counted(len(labelled.trace.gpu), 'GPU event')}"
-    say(f"wrote {path} ({counts}). {how_to_open(path)}")
+    counts = [counted(len(labelled.replays), "replay"), counted(len(labelled.trace.gpu), "GPU event")]
+    if not len(labelled.replays):
+        counts[0] = counted(int(labelled.steps.whole.sum()), "step")
+    say(f"wrote {path} ({', '.join(counts)}). {how_to_open(path)}")

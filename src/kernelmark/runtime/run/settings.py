@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from kernelmark.model.errors import KernelmarkError
+
 VARIABLE = "KERNELMARK_RUN"
+DEFAULT_COUNT = 20
+"""Of steps or replays to record."""
+WARM_UP_REPLAYS = 10
 
 
 class Settings(NamedTuple):
     output: str
     overwrite: bool
     recorder: str
-    skip: int
-    replays: int
+    skip: int | None
+    """This and the next three are None where the user gave none."""
+    replays: int | None
+    steps: int | None
+    seconds: float | None
     signal: str | None
     modules: bool
     ops: bool
@@ -29,9 +36,12 @@ def from_environment() -> Settings:
     return Settings(**json.loads(os.environ[VARIABLE]))
 
 
-def become(python_arguments: list[str], settings: Settings) -> NoReturn:
+def become(command: list[str], settings: Settings) -> NoReturn:
     """Replace this process, so that the program's arguments, signals, tracebacks and exit status are its own."""
     boot = str(Path(__file__).with_name("boot"))
     search_path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
     environment = os.environ | {VARIABLE: json.dumps(settings._asdict()), "PYTHONPATH": search_path}
-    os.execve(sys.executable, [sys.executable, *python_arguments], environment)
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        raise KernelmarkError(f"{command[0]} could not be started: {error.strerror}.") from error

@@ -1,0 +1,52 @@
+"""Each step has host waits of 1, 5 and 20 ms, asleep and busy, while the GPU has nothing to do."""
+
+import json
+import statistics
+import time
+from collections import defaultdict
+
+import torch
+
+took = defaultdict(list)
+
+
+def spin_1():
+    end = time.perf_counter() + 0.001
+    while time.perf_counter() < end:
+        pass
+
+
+def spin_5():
+    end = time.perf_counter() + 0.005
+    while time.perf_counter() < end:
+        pass
+
+
+def spin_20():
+    end = time.perf_counter() + 0.02
+    while time.perf_counter() < end:
+        pass
+
+
+def sleep_1():
+    time.sleep(0.001)
+
+
+def sleep_5():
+    time.sleep(0.005)
+
+
+def sleep_20():
+    time.sleep(0.02)
+
+
+waits = spin_1, sleep_5, spin_20, sleep_1, spin_5, sleep_20
+layers = torch.nn.ModuleList(torch.nn.Linear(1024, 1024 + 64 * number) for number in range(len(waits))).cuda()
+x = torch.randn(64, 1024, device="cuda")
+for _ in range(50):
+    for layer, wait in zip(layers, waits, strict=True):
+        layer(x).sum().item()
+        start = time.perf_counter()
+        wait()
+        took[wait.__name__].append(time.perf_counter() - start)
+print(json.dumps({name: statistics.median(times) for name, times in took.items()}))

@@ -1,0 +1,74 @@
+"""`kernelmark run` on whole programs: what it explains, how true its times are, and what it costs them."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import kernelmark as km
+from benchmarks.gpu.common import target
+from kernelmark.analyse.coverage import root_coverage
+
+
+def own_clock(program, *arguments, prefix=()):
+    command = [sys.executable, *prefix, "-m", f"benchmarks.gpu.programs.{program}", *arguments]
+    child = subprocess.run(command, capture_output=True, text=True)
+    if child.returncode or options.keep:
+        print(child.stderr)
+    child.check_returncode()
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def under_run(program, *arguments, flags=()):
+    """What the program's own clock said, and our result."""
+    path = Path(options.keep or scratch, f"{program}{''.join(arguments)}.json.gz")
+    clock = own_clock(program, *arguments, prefix=["-m", "kernelmark", "run", "--force", "-o", path, *flags])
+    return clock, km.load(path)
+
+
+def whole_program(program):
+    result = under_run(program)[1]
+    steps, coverage = result.report().steps, root_coverage(result._labelled)
+    share = coverage.below_ns / (coverage.below_ns + coverage.root_ns + coverage.unlabelled_ns)
+    target(share >= 0.95, f"{program}: {share:.1%} of GPU time has a name below the root (at least 95%)")
+    unexplained = sum(cause.wait_ns for cause in steps.causes if cause.kind in ("unknown", "missing"))
+    share = 1 - unexplained / steps.idle_ns
+    target(share >= 0.9, f"{program}: {share:.1%} of idle time has a cause (at least 90%)")
+    alone, ours = own_clock(program)["step_seconds"] * 1e3, (steps.unwatched_ns or 0) / 1e6
+    target(abs(ours / alone - 1) <= 0.03, f"{program}: a true step of {ours:.2f} ms, and {alone:.2f} alone (within 3%)")
+    if program == "eager_resnet":
+        theirs = own_clock(program, "--torch-profiler")["step_seconds"] * 1e3
+        watched = steps.median_ns / 1e6
+        target(
+            watched < theirs, f"{program}: a watched step of {watched:.2f} ms, and {theirs:.2f} under torch.profiler"
+        )
+
+
+def waits(program):
+    planted, result = under_run(program)
+    for name, seconds in planted.items():
+        found = sum(cause.wait_ns for cause in result.report().steps.causes if cause.name == name) / 1e6
+        target(abs(found / seconds / 1e3 - 1) <= 0.1, f"{name}: {found:.2f} ms of {seconds * 1e3:.2f} (within 10%)")
+
+
+def pauses(_):
+    clock = under_run("server", "--signal", flags=["--signal", "USR1"])[0]
+    first, *later = (seconds * 1e3 for seconds in clock["longest_seconds"])
+    usual = clock["step_seconds"] * 1e3
+    text = f"the longest step during a window: {max(later):.1f} ms, usually {usual:.1f} (a pause under 20 ms)"
+    target(max(later) - usual < 20, f"{text}; {first:.0f} ms during the first")
+
+
+PARTS = dict.fromkeys(("gpt", "hf_generate", "eager_resnet", "server"), whole_program) | {
+    "waits": waits,
+    "pauses": pauses,
+}
+parser = argparse.ArgumentParser("python -m benchmarks.gpu.whole_steps", description=__doc__)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument("--keep", metavar="FOLDER", help="keep the traces there, and print the reports")
+options = parser.parse_args()
+with tempfile.TemporaryDirectory() as scratch:
+    for part in options.parts:
+        PARTS[part](part)

@@ -1,0 +1,53 @@
+"""Cuts a generous recording down to whole steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.launches import launch_calls
+from kernelmark.model.trace import Bools, Calls, GpuEvents, Ints, RangeKind, Ranges, Trace
+
+_Columns = TypeVar("_Columns", GpuEvents, Calls, Ranges)
+
+
+def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: int | None) -> Labelled:
+    """The last `count` whole steps, or all but the first, which the profiler's own start has slowed.
+
+    Nothing is cut where those steps would not be found again in what is left, or from a trace that is a file."""
+    trace, whole = labelled.trace, np.flatnonzero(labelled.steps.whole)
+    chosen = whole[1:] if count is None else whole[-count:]
+    if trace.source is not None or not len(chosen):
+        return labelled
+    call = launch_calls(trace)
+    step, start = labelled.step[call >= 0], trace.calls.start[call[call >= 0]]
+    end = start + trace.calls.duration[call[call >= 0]]
+    inside = (step >= chosen[0]) & (step <= chosen[-1])
+    if not inside.any():
+        return labelled
+    # What the host does between two launches belongs to the later one, so both gaps at the edges stay.
+    first, last = int(start[inside].min()), int(start[inside].max())
+    since = min(first, int(end[start < first].max(initial=0)))
+    until = int(start[start > last].min(initial=np.iinfo(np.int64).max))
+    kept = (trace.calls.start >= since) & (trace.calls.start < until)
+    # The body of a conditional node has no launch call.
+    in_time = (trace.gpu.start >= labelled.steps.start[chosen[0]]) & (trace.gpu.start < labelled.steps.end[chosen[-1]])
+    gpu = _rows(trace.gpu, np.where(call >= 0, kept[call], in_time))
+    # A first step counts as whole if the host was watched for the usual wait before it, not just for its own.
+    step_ns = int(labelled.steps.end[chosen[0]] - labelled.steps.start[chosen[0]])
+    ranges = _clipped(trace.ranges, np.where(trace.ranges.kind == RangeKind.PYTHON, since - step_ns, since), until)
+    cut = label(replace(trace, gpu=gpu, calls=_rows(trace.calls, kept), ranges=ranges))
+    return cut if cut.steps.whole.sum() == len(chosen) else labelled
+
+
+def _clipped(ranges: Ranges, since: Ints, until: int) -> Ranges:
+    start, end = np.maximum(ranges.start, since), np.minimum(ranges.start + ranges.duration, until)
+    return _rows(replace(ranges, start=start, duration=end - start), end > start)
+
+
+def _rows(columns: _Columns, kept: Bools) -> _Columns:
+    return type(columns)(*(column[kept] for column in vars(columns).values()))
