@@ -65,7 +65,7 @@ def test_merged_files_with_plain_pids_are_told_apart_by_their_launches(first_id,
 
 
 def test_a_gpu_that_either_process_can_have_driven_gets_no_labels(tmp_path):
-    labelled = loaded(tmp_path, rank(0, 1, 0) + rank(1, 1, 1))
+    labelled = loaded(tmp_path, sorted(rank(0, 1, 0) + rank(1, 1, 1), key=lambda each: each["ts"]))
     assert not any(sim.texts(labelled))
     assert not len(labelled.replays)
     assert "does not say which of them drove the GPU" in labelled.warnings[0]
