@@ -40,6 +40,15 @@ def test_launches_without_records_are_warned_of():
     assert "162 launches with no GPU record (90% of all)" in warning
 
 
+def test_replays_whose_records_interleave_are_not_lost():
+    made = Made()
+    graph = made.graph("g", ["a", "b"])
+    for replay in range(4):
+        made.replay(graph, [(100 * replay + 10, 5), (100 * replay + 20, 5)], call=(100 * replay, 5))
+    made.events = made.events[::2] + made.events[1::2]
+    assert made.report().warnings == []
+
+
 def test_records_without_a_correlation_are_not_lost():
     assert load(FAULTS / "corr_zero.json").warnings == []
 

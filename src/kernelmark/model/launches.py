@@ -128,6 +128,7 @@ def unrecorded_launches(trace: Trace) -> Ints:
     rows = np.flatnonzero(among(calls.kind, (CallKind.KERNEL_LAUNCH, CallKind.GRAPH_LAUNCH)))
     rows = rows[np.lexsort((calls.start[rows], calls.track[rows]))]
     seen = correlation_keys(trace, trace.gpu)
+    seen = np.sort(seen[changes(seen)])
     recorded = find(seen[changes(seen)], correlation_keys(trace, calls)[rows]) >= 0
     if recorded.all():
         return rows[:0]
