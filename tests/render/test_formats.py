@@ -3,11 +3,13 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pytest
 
-from kernelmark.api.result import diff
+from kernelmark.api.result import Result, diff
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kernel_names import short_kernel
+from kernelmark.model.labelled import Conditional
 from kernelmark.model.units import percent, time
 from tests.support.environment import need_module
 from tests.support.made import Made
@@ -196,3 +198,11 @@ def test_the_report_on_a_capture_says_what_that_trace_is_for():
     made = Made()
     made.eager("", 10, 5, call=(0, 1), api="cudaStreamBeginCapture")
     assert "give it after -a" in " ".join(str(made.report()).split())
+
+
+def test_the_runs_of_a_loops_body_are_counted_where_they_are_known():
+    labelled = llama().labelled()
+    labelled.conditionals = [Conditional(0, "solve/while", np.arange(3), np.array([3, -1, 6]))]
+    report = Result(labelled).report()
+    assert ["solve/while", "decode", "2", "3", "4.5", "6"] in [line.split() for line in report.render().splitlines()]
+    assert report.to_dict()["conditionals"][0]["max"] == 6

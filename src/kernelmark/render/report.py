@@ -17,13 +17,14 @@ from kernelmark.render.blocks import Block, Heading, Numbered, Sentence
 from kernelmark.render.document import Document, file_name
 from kernelmark.render.report_data import ReportData
 from kernelmark.render.tables.communication import communication_blocks
-from kernelmark.render.tables.graphs import graph_list_blocks
+from kernelmark.render.tables.graphs import conditional_blocks, graph_list_blocks
 from kernelmark.render.tables.idle import idle_blocks, launch_blocks, queue_sentence
 from kernelmark.render.tables.scopes import critical_blocks, scope_blocks
 from kernelmark.render.tables.steps import MOST_KINDS, step_blocks
 
 _SHORT_LIST = 5
 _COMPARED_ROWS = 12
+_LEAST_UNLABELLED = 0.05
 _MOST_CRITICAL_PATHS = 4
 
 
@@ -91,7 +92,7 @@ class Report(ReportData, Document):
         """Ops or kernels, where scopes say too little: for all of the part, or for its unlabelled work."""
         analysis, size, top = self._analysis, self._view.for_people, 2 * _SHORT_LIST
         if not _too_coarse(table):
-            if table.unlabelled.sum_ns < NOTABLE * table.summed.sum_ns:
+            if table.unlabelled.sum_ns < _LEAST_UNLABELLED * table.summed.sum_ns:
                 return None
             part, top = part.only(analysis.grouping().key == 0, "unlabelled work"), _SHORT_LIST
         few = replace(size, top=size.top or (None if self._view.full else top))
@@ -106,6 +107,7 @@ class Report(ReportData, Document):
         listed = self._opening_steps and len(self._compared) > 1 and self._compared.keys() <= self._passes.keys()
         if self._graphs and not (listed or any(part.unit == "replay" for part in self._shown)):
             yield from graph_list_blocks(self._passes, MOST_KINDS)
+        yield from conditional_blocks(self._conditionals, None if view.full else _SHORT_LIST)
 
     def _analysis_blocks(self) -> Iterator[Block]:
         analysis, full = self._analysis, self._view.full

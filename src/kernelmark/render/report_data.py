@@ -18,6 +18,7 @@ from kernelmark.analyse.critical import CriticalPath
 from kernelmark.analyse.devices import Device
 from kernelmark.analyse.grouping import KERNEL, LANE, PATH, field_names
 from kernelmark.analyse.idle import Idle
+from kernelmark.analyse.iterations import Iterations, iterations
 from kernelmark.analyse.launches import Launches
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.side_by_side import side_by_side
@@ -197,6 +198,7 @@ class ReportData:
             "unlabelled": {"events": self._whole.unlabelled.events, "sum_ns": self._whole.unlabelled.sum_ns},
             "tables": plain(self.tables),
             "critical_paths": plain(self.critical_paths),
+            "conditionals": plain(self._conditionals),
             "launches": plain(self.launches),
             "idle": plain(self.idle),
             "communication": plain(self.communication),
@@ -278,6 +280,10 @@ class ReportData:
 
     def _is_mixed(self, table: TimeTable) -> bool:
         return table.unit == "step" and len(self._analysis.step_kinds) > 1
+
+    @cached_property
+    def _conditionals(self) -> list[Iterations]:
+        return iterations(self._analysis.labelled, self._view.graph)
 
     @cached_property
     def _passes(self) -> dict[str, list[Part]]:

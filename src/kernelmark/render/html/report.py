@@ -19,6 +19,7 @@ from kernelmark.render.html.page import Figure, Page, markup
 from kernelmark.render.html.timeline import timeline_chart
 from kernelmark.render.report_data import ReportData
 from kernelmark.render.tables.communication import communication_blocks
+from kernelmark.render.tables.graphs import conditional_blocks
 from kernelmark.render.tables.idle import idle_blocks, launch_blocks
 from kernelmark.render.tables.scopes import scope_columns
 from kernelmark.render.tables.steps import step_blocks
@@ -141,6 +142,7 @@ def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) ->
 
 def _details(report: ReportData) -> Iterator[str]:
     yield markup(report._side_by_side_blocks(report._view.for_people, _LISTED))
+    yield markup(conditional_blocks(report._conditionals, _LISTED))
     if report.communication:
         yield markup(communication_blocks(report.communication, _LISTED))
     if report.idle.idle_ns and not report._opening_steps:

@@ -1,10 +1,11 @@
-"""The list of graphs, and scopes side by side for several kinds of step or sizes of a graph."""
+"""The graphs, their conditional nodes, and scopes side by side for several kinds of step or sizes of a graph."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from kernelmark.analyse.iterations import Iterations
 from kernelmark.analyse.parts import Part, Timing
 from kernelmark.analyse.side_by_side import ComparedRow
 from kernelmark.analyse.table import stat
@@ -37,6 +38,19 @@ def graph_list_blocks(graphs: Mapping[str, Sequence[Part]], top: int | None) -> 
     ]
     heading = Heading(f"Graphs: median {scale.unit} per replay")
     return [heading, Grid("graph", lines, columns), *more(len(graphs) - len(lines))]
+
+
+def conditional_blocks(found: Sequence[Iterations], top: int | None) -> list[Block]:
+    columns: list[Column[Iterations]] = [
+        Column("graph", lambda each: each.graph, optional=1),
+        Column("replays", lambda each: each.replays, COUNT),
+        Column("min", lambda each: each.min, COUNT),
+        Column("mean", lambda each: each.mean, COUNT),
+        Column("max", lambda each: each.max, COUNT),
+    ]
+    lines = [GridLine(each.name, each) for each in found[:top]]
+    heading = Heading("Conditional nodes: recorded runs of the body per replay")
+    return [heading, Grid("node", lines, columns), *more(len(found) - len(lines))] if lines else []
 
 
 def side_by_side_blocks(rows: list[ComparedRow], names: Sequence[str], by: str, unit: str, hidden: int) -> list[Block]:
