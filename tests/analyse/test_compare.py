@@ -39,7 +39,7 @@ def test_a_slowdown_is_found_per_replay_whatever_the_number_of_replays():
     assert verdicts(comparison) == {"block": "slower", "block/mlp": "slower"}
     assert by_label(comparison.rows)["block/mlp"].change_percent == pytest.approx(20, abs=1.5)
     assert [each.label for each in found.regressions] == ["block/mlp"]
-    assert found.findings[1].startswith("block/mlp grew")
+    assert found.findings[2].startswith("block/mlp grew")
 
 
 @pytest.mark.parametrize("replays", [2, 3, 5, 12, 60])
@@ -68,7 +68,7 @@ def test_added_and_removed_kernels_and_scopes():
     counts = {(each.label, each.kernel): (each.before_events, each.after_events) for each in comparison.kernels}
     assert counts["block/dropout", "mask"] == counts["block/mlp", "fused"] == (0, 1)
     assert counts["block/mlp", "kernel"] == (2, 1)
-    assert [each.label for each in found.regressions] == ["block", "(all kernels)"]
+    assert [each.label for each in found.regressions] == ["block", "(all kernels)", "(step)"]
     assert "block/dropout" in found.regressions[0].text
 
 
@@ -92,7 +92,7 @@ def test_eager_against_graphed_compares_one_iteration_with_one_replay(steps_of):
         320 * US,
     )
     assert (comparison.elapsed.verdict, found.regressions) == ("faster", [])
-    assert any("divided into 12 repeats" in warning for warning in found.warnings) == (steps_of != 1)
+    assert any("divided into 12 repeats" in warning for warning in found.warnings) == (steps_of == 2)
 
 
 def test_eager_runs_of_different_lengths():
@@ -128,7 +128,7 @@ def test_graphs_with_default_names_pair_by_content():
 def test_graphs_that_users_named_pair_by_name():
     before = several(("a", "x", 10 * US, {}), ("b", "x", 80 * US, {}))
     after = several(("b", "x", 80 * US, {}), ("a", "x", 20 * US, {}))
-    assert {each.graph for each in diff(before, after, fail_above=5).regressions} == {"a"}
+    assert {each.graph for each in diff(before, after, fail_above=5).regressions if each.label == "x"} == {"a"}
 
 
 def test_eager_work_beside_graphs_is_gated_too():

@@ -82,7 +82,11 @@ def test_two_halves_of_one_run_pass_the_gate(cli, tmp_path, name, halves):
     one, other = (altered(name, tmp_path / f"{half.start}.json", replays=half) for half in halves)
     for sides in (one, other), (other, one):
         done = cli("diff", *sides, "-a", recorded(name, "labels"), "--fail-above", 2)
-        assert done.status == 0, done.out
+        # The first two replays of that run are of two graphs, and most of the time is in the other two.
+        if (name, halves[0]) == ("batch_sizes", slice(2)):
+            assert (done.status, "FAILED: the runs cannot be compared" in done.out) == (1, True)
+        else:
+            assert done.status == 0, done.out
 
 
 @pytest.mark.parametrize(

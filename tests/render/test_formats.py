@@ -191,7 +191,8 @@ def test_scopes_are_not_called_gone_where_one_side_lacks_its_labels():
             made.chain(graph, [100, 200])
     compared = diff(*(made.result() for made in sides))
     assert "--by kernel" in compared.warnings[-1]
-    assert [finding.split(" within")[0] for finding in compared.findings] == ["Summed GPU time is the same"]
+    assert compared.findings[0] == "Nothing changed beyond its noise."
+    assert {row.verdict for row in compared.comparisons[0].rows} == {"moved"}
 
 
 def test_the_report_on_a_capture_says_what_that_trace_is_for():

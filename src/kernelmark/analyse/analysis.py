@@ -24,7 +24,7 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, ReplayGroup
 from kernelmark.model.launches import launch_calls
 from kernelmark.model.text import listed
-from kernelmark.model.trace import Bools
+from kernelmark.model.trace import Bools, Ints
 
 EAGER_WORK = "eager work"
 
@@ -190,12 +190,16 @@ class Analysis:
         return plan.elapsed_if_faster(inside, speedup)
 
     @cached_property
+    def launch_calls(self) -> Ints:
+        return launch_calls(self.labelled.trace)
+
+    @cached_property
     def launches(self) -> launches.Launches:
-        return launches.launches(self.labelled.trace, launch_calls(self.labelled.trace))
+        return launches.launches(self.labelled.trace, self.launch_calls)
 
     @cached_property
     def idle_time(self) -> IdleTime:
-        return idle_time(self.labelled, launch_calls(self.labelled.trace), self.faults.unrecorded)
+        return idle_time(self.labelled, self.launch_calls, self.faults.unrecorded)
 
     @cached_property
     def idle(self) -> Idle:

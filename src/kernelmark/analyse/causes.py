@@ -13,7 +13,9 @@ def causes(rows: list[Change]) -> list[Change]:
     below: dict[Path, list[Change]] = defaultdict(list)
     for row in reversed(rows):
         inner = below.pop(row.path, [])
-        if row.verdict in ("added", "removed") or (row.verdict != "same" and _throughout(row, inner)):
+        if row.verdict == "moved":
+            pass
+        elif row.verdict in ("added", "removed") or (row.verdict != "same" and _throughout(row, inner)):
             inner = [row]
         elif row.verdict != "same" and 2 * abs(row.change_ns - sum(c.change_ns for c in inner)) > abs(row.change_ns):
             inner = [*inner, row]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kernelmark.analyse.columns import Floats, quartiles
@@ -9,12 +11,17 @@ from kernelmark.model.trace import Ints
 
 _DEVIATIONS = 5.0
 """Four standard errors, because thousands of labels are tested at once, and a median's is 1.25 times a mean's."""
+_STEP_DEVIATIONS = 3.75
+"""Three standard errors, since there are only a few kinds of step."""
+_MOST_STEPS = 50
+_LONE_STEP = 0.2
+"""The deviation of a step, as a share of it, where no run has a second one to measure it by."""
 _MOST_SAMPLES = 25
 """Clocks and caches drift, so further replays of one run are no independent evidence."""
 _ENOUGH_SAMPLES = 10
 _RUN_TO_RUN = 0.01
-_JITTER_NS = 330
-"""How much a single tiny kernel differs between replays, as recorded on an H200."""
+_JITTER_NS = 750
+"""How much a tiny kernel differs between two processes. On an H200, its median moved by up to 460 ns."""
 _BLIND = 10
 """How much wider the floor is when no side has a second sample to measure anything by."""
 
@@ -25,7 +32,7 @@ def noise(before: Ints, after: Ints, events: Floats, tick_ns: int) -> Ints:
     level = np.minimum(*(quartiles(side)[2] for side in sides)).astype(np.float64)
     freedom = sum(side.shape[1] - 1 for side in sides)
     scale = _BLIND if not freedom else 1
-    floor = scale * _RUN_TO_RUN * level + max(min(scale, 2) * _JITTER_NS, tick_ns) * np.sqrt(events)
+    floor = scale * _RUN_TO_RUN * level + max(_JITTER_NS, tick_ns) * np.sqrt(events)
     if not freedom:
         return np.array(np.ceil(floor), np.int64)
     # The steadier side must not vouch for the other.
@@ -34,6 +41,34 @@ def noise(before: Ints, after: Ints, events: Floats, tick_ns: int) -> Ints:
         deviation = np.maximum(deviation, _of_similar_rows(deviation, level, 90 if freedom <= 2 else 75))
     error = deviation * np.sqrt(sum(1 / min(side.shape[1], _MOST_SAMPLES) for side in sides))
     return np.array(np.ceil(np.maximum(floor, _DEVIATIONS * error)), np.int64)
+
+
+def step_noise(kinds: Sequence[Sequence[Floats]], weights: Floats) -> Floats:
+    """For each row of `weights`, which mixes the kinds of step, the noise of each part of the step.
+
+    Each kind has a matrix for each run, of parts by steps, in which the first part is the whole step."""
+    level = np.array([min(np.median(side[0]) for side in both) for both in kinds])
+    counts = np.array([[side.shape[1] for side in both] for both in kinds])
+    deviation = np.array([np.maximum(*map(_step_deviation, both)) for both in kinds])
+    # A few steps can agree by luck. So a rare kind counts as no steadier than most, and a short run as unsteady.
+    if (measured := counts.max(axis=1) > 1).any():
+        usual = np.percentile(deviation[measured] / level[measured, None], 75, axis=0)
+        rare = counts.min(axis=1) < _ENOUGH_SAMPLES
+        deviation[rare] = np.maximum(deviation[rare], np.outer(level[rare], usual))
+    deviation = np.maximum(deviation, level[:, None] * _LONE_STEP / (1 + (counts - 1).sum()))
+    variance = deviation**2 * (1 / counts.clip(max=_MOST_STEPS)).sum(axis=1)[:, None]
+    noise: Floats = np.maximum(
+        _STEP_DEVIATIONS * np.sqrt(weights**2 @ variance), _RUN_TO_RUN * (weights @ level)[:, None]
+    )
+    return noise
+
+
+def _step_deviation(parts: Floats) -> Floats:
+    """The host stalls more often than the GPU, so this stands up to more outliers than the quartiles do."""
+    if parts.shape[1] < 5:
+        return _deviation(np.sort(parts).astype(np.int64))
+    found: Floats = 1.4826 * np.median(abs(parts - np.median(parts, axis=1, keepdims=True)), axis=1)
+    return found
 
 
 def _deviation(ordered: Ints) -> Floats:

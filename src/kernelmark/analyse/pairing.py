@@ -3,206 +3,208 @@
 from __future__ import annotations
 
 import re
-import statistics
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.analyse.analysis import EAGER_WORK, Analysis
-from kernelmark.analyse.columns import firsts
-from kernelmark.analyse.grouping import KERNEL
-from kernelmark.analyse.parts import ALL_WORK, Part
-from kernelmark.model.text import counted
-from kernelmark.model.trace import Ints
+from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.columns import Floats, median
+from kernelmark.analyse.parts import Part
+from kernelmark.analyse.repeats import all_work, eager_per_replay, has_eager_work, in_passes, passes_per_sample
+from kernelmark.model.arrays import distinct
 
-_DEFAULT_NAME = re.compile(r"^(graph|capture)\b|\(graph \d+\)| #\d+$")
+_DEFAULT_NAME = re.compile(r"^(graph|capture|step)\b|\(graph \d+\)| #\d+$")
+_WEIGHTS = 2, 1, 0.5, 0.5
+"""Of each of `_Traits.sets`."""
 _LEAST_LIKENESS = 0.5
-_NOTABLE_EAGER_SHARE = 0.01
+
+
+class StepPair(NamedTuple):
+    """A kind of step in each run."""
+
+    before: Part
+    after: Part
+    passes: tuple[int, int] = (1, 1)
+    """How many times a step of each goes through the work that they share."""
+
+
+class Unpaired(NamedTuple):
+    """A graph or a kind of step whose time is in no comparison."""
+
+    side: int
+    part: Part
+    share: float
+    """Of its run's GPU time."""
+    has_sibling: bool
+    """Much the same kernels were compared in another part, as they are for another batch size."""
 
 
 @dataclass
 class Pairing:
     pairs: list[tuple[Part, Part]] = field(default_factory=list)
+    steps: list[StepPair] = field(default_factory=list)
+    unpaired: list[Unpaired] = field(default_factory=list)
     only_before: list[str] = field(default_factory=list)
     only_after: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def pair(before: Analysis, after: Analysis) -> Pairing:
-    pairing = Pairing()
-    if not (before.graphs and after.graphs):
-        pairing.pairs.append(_all_work(before, after, pairing.notes))
-        return pairing
-    pairing.pairs = _pair_graphs(before, after)
-    paired = {id(part) for both in pairing.pairs for part in both}
-    pairing.only_before, pairing.only_after = (
-        [part.name for part in side.graphs if id(part) not in paired] for side in (before, after)
-    )
-    eager = [_eager_share(side) >= _NOTABLE_EAGER_SHARE for side in (before, after)]
-    if (steps := _marked_steps(before)) and (others := _marked_steps(after)):
-        if any(eager) or len(before.graphs) + len(after.graphs) > 2:
-            pairing.pairs.append((steps, others))
+    sides, pairing = (before, after), Pairing()
+    if before.graphs and after.graphs:
+        pairing.pairs, pairing.unpaired = _match(before, before.graphs, after, after.graphs)
+        pairing.only_before, pairing.only_after = (
+            [each.part.name for each in pairing.unpaired if each.side == side] for side in (0, 1)
+        )
+    if before.steps and after.steps:
+        _pair_steps(before, after, (before.steps, after.steps), pairing)
     elif not pairing.pairs:
-        pairing.pairs.append(_all_work(before, after, pairing.notes))
-    elif any(eager):
-        pairing.pairs.append((_eager_per_replay(before), _eager_per_replay(after)))
+        pairing.pairs.append(all_work(before, after, pairing.notes))
+    elif any(map(has_eager_work, sides)):
+        pairing.pairs.append((eager_per_replay(before), eager_per_replay(after)))
     return pairing
 
 
-def _eager_share(side: Analysis) -> float:
-    return 1 - side.graph_counts.sum_ns / (side.totals.sum_ns or 1)
+def _pair_steps(before: Analysis, after: Analysis, all_steps: tuple[Part, Part], pairing: Pairing) -> None:
+    """A step holds all of its work, so a graph needs no counterpart where its steps have one."""
+    kinds, lone_kinds = _match(before, before.step_kinds, after, after.step_kinds)
+    pairing.unpaired = lone_kinds + [
+        each for each in pairing.unpaired if not _in_steps((before, after)[each.side], each.part)
+    ]
+    pairing.steps = [StepPair(*both) for both in kinds]
+    if len(before.step_kinds) == len(after.step_kinds) == 1:
+        kinds = [all_steps]
+        # A period of the launches need not be what the other program calls a step.
+        guessed = [side.labelled.steps.found_by == "repetition" for side in (before, after)]
+        passes = passes_per_sample(before, all_steps[0], after, all_steps[1]) if any(guessed) else (1, 1)
+        if passes != (1, 1) and guessed[passes.index(1)]:
+            pairing.steps[0] = pairing.steps[0]._replace(passes=passes)
+            one, other = (
+                in_passes(*each, pairing.notes) for each in zip((before, after), all_steps, passes, strict=True)
+            )
+            kinds = [(one, other)]
+    elif not kinds and not pairing.pairs:
+        kinds = [all_steps]
+    only_replays = not has_eager_work(before) and not has_eager_work(after)
+    paired = {id(part) for both in pairing.pairs for part in both}
+    if not (only_replays and _one_graph_a_step(before, paired) and _one_graph_a_step(after, paired)):
+        pairing.pairs += kinds
 
 
-def _pair_graphs(before: Analysis, after: Analysis) -> list[tuple[Part, Part]]:
-    """Names that users gave decide. Default names number graphs by chance, so there the content does."""
-    repeated = {part.name.rpartition(" #")[0] for side in (before, after) for part in side.graphs}
-    named = {part.name: part for part in after.graphs if not (_DEFAULT_NAME.search(part.name) or part.name in repeated)}
-    pairs = [(part, named[part.name]) for part in before.graphs if part.name in named]
-    taken = {id(part) for both in pairs for part in both}
-    # In the order of their first replays, which settles ties between graphs that look the same.
-    left, right = (
-        sorted((part for part in side.graphs if id(part) not in taken), key=lambda part: part.gpu.start[part.events[0]])
-        for side in (before, after)
-    )
-    if len(before.graphs) == len(after.graphs) == len(left) == 1:
-        return [(left[0], right[0])]
-    if left and right:
-        likeness = _likeness([_traits(before, part) for part in left], [_traits(after, part) for part in right])
+def _in_steps(side: Analysis, graph: Part) -> bool:
+    labelled = side.labelled
+    return bool(np.append(labelled.steps.whole, False)[labelled.step[graph.events]].mean() >= 0.5)
+
+
+def _one_graph_a_step(side: Analysis, paired: set[int]) -> bool:
+    """Whether the graphs' comparisons say all that one of the steps would."""
+    return len(side.graphs) == len(side.step_kinds) and all(id(graph) in paired for graph in side.graphs)
+
+
+class _Traits(NamedTuple):
+    sets: list[set[Hashable]]
+    """Its paths, its kernels' names, their whole signatures, and its labels' fields."""
+    sizes: frozenset[int]
+    """Such as the batch size, where the graphs show one."""
+    events: int
+    summed_ns: int
+    company: int
+    """How many graphs are replayed in a graph's steps; 0 where that is not known."""
+
+
+def _match(
+    before: Analysis, left: list[Part], after: Analysis, right: list[Part]
+) -> tuple[list[tuple[Part, Part]], list[Unpaired]]:
+    """Names decide, unless they only number things by chance. Then the content does."""
+    if len(left) == len(right) == 1:
+        return [(left[0], right[0])], []
+    # In the order of their first samples, which settles ties between parts that look the same.
+    left, right = (sorted(side, key=lambda part: part.gpu.start[part.events[0]]) for side in (left, right))
+    repeated = {part.name.rpartition(" #")[0] for part in left + right}
+    telling = {p.name for p in left + right if not (_DEFAULT_NAME.search(p.name) or p.name in repeated)}
+    named = {part.name: at for at, part in enumerate(right) if part.name in telling}
+    partner = {at: named[part.name] for at, part in enumerate(left) if part.name in named}
+    taken, names_hold = set(partner.values()), bool(partner)
+    likeness = np.zeros((len(left), len(right)))
+    if len(partner) < max(len(left), len(right)):
+        old, new = _all_traits(before, left), _all_traits(after, right)
+        likeness = _likeness(old, new)
         for cell in np.argsort(-likeness, axis=None, kind="stable").tolist():
-            one, other = left[cell // len(right)], right[cell % len(right)]
-            if likeness.flat[cell] >= _LEAST_LIKENESS and not taken & {id(one), id(other)}:
-                pairs.append((one, other))
-                taken |= {id(one), id(other)}
-    return sorted(pairs, key=lambda both: -both[1].timing.summed.sum())
+            one, other = divmod(cell, len(right))
+            if likeness.flat[cell] < _LEAST_LIKENESS:
+                break
+            differ = names_hold and {left[one].name, right[other].name} <= telling and old[one].sets != new[other].sets
+            if one not in partner and other not in taken and not differ and _may_pair(old[one], new[other]):
+                partner[one] = other
+                taken.add(other)
+    pairs = sorted(((left[a], right[b]) for a, b in partner.items()), key=lambda both: -both[1].timing.summed.sum())
+    unpaired = _unpaired(0, before, left, set(partner), likeness[:, sorted(taken)])
+    return pairs, unpaired + _unpaired(1, after, right, taken, likeness[sorted(partner)].T)
 
 
-def _traits(side: Analysis, part: Part) -> list[set[Hashable]]:
-    """A graph's paths, its kernels' names, their whole signatures, and its labels' fields."""
+def _unpaired(side: int, run: Analysis, parts: list[Part], paired: set[int], likeness: Floats) -> list[Unpaired]:
+    """`likeness` is that of each part to the other run's paired ones."""
+    total, siblings = run.totals.sum_ns or 1, likeness.max(axis=1, initial=0) >= _LEAST_LIKENESS
+    found = [
+        Unpaired(side, part, int(part.timing.summed.sum()) / total, bool(siblings[at]))
+        for at, part in enumerate(parts)
+        if at not in paired
+    ]
+    return sorted(found, key=lambda each: -each.share)
+
+
+def _may_pair(one: _Traits, other: _Traits) -> bool:
+    """Other sizes of one model look alike, and so do a model and a piece of it."""
+    if one.sizes and other.sizes and one.sizes != other.sizes:
+        return False
+    (fewer, more), (shorter, longer) = sorted((one.events, other.events)), sorted((one.summed_ns, other.summed_ns))
+    if one.company and other.company and one.company != other.company and more > 1.1 * fewer:
+        return False
+    return more <= 2 * fewer or longer <= 2 * shorter
+
+
+def _all_traits(side: Analysis, parts: list[Part]) -> list[_Traits]:
+    labelled = side.labelled
+    step = np.full(len(labelled.replays), -1)
+    if len(labelled.steps):
+        step[labelled.replay[labelled.replay >= 0]] = labelled.step[labelled.replay >= 0]
+    first = distinct(step, labelled.replays.group)[0]
+    company = np.where(step < 0, 0, np.bincount(step[first] + 1)[step + 1])
+    return [
+        _traits(side, part, int(company[labelled.replay[part.typical[0]]]) if part.unit == "replay" else 0)
+        for part in parts
+    ]
+
+
+def _traits(side: Analysis, part: Part, company: int) -> _Traits:
     events, labelled = part.typical, side.labelled
     labels = [labelled.attribution.table[each] for each in np.unique(labelled.attribution.label[events]) if each >= 0]
     signatures = [labelled.trace.signatures[each] for each in np.unique(side.gpu.signature[events])]
-    return [
+    sets: list[set[Hashable]] = [
         {label.path for label in labels if label.path},
         {signature.name for signature in signatures},
         {*signatures, len(events)},
         {(name, str(value)) for label in labels for name, value in label.fields.items()},
     ]
+    replays = np.unique(labelled.replay[events])
+    sizes = {labelled.groups[group].size for group in labelled.replays.group[replays[replays >= 0]].tolist()}
+    known = frozenset(size for size in sizes if size is not None)
+    return _Traits(sets, known, len(events), median(part.timing.summed), company)
 
 
-def _likeness(left: list[list[set[Hashable]]], right: list[list[set[Hashable]]]) -> Ints:
-    """The overlaps of each kind of trait, added up. Paths count double."""
+def _likeness(left: list[_Traits], right: list[_Traits]) -> Floats:
+    """The overlaps of each kind of trait, added up."""
     return np.array(
         [
             [
                 sum(
                     weight * (shared := len(a & b)) / (len(a) + len(b) - shared or 1)
-                    for weight, a, b in zip((2, 1, 0.5, 0.5), one, other, strict=True)
+                    for weight, a, b in zip(_WEIGHTS, one.sets, other.sets, strict=True)
                 )
                 for other in right
             ]
             for one in left
         ]
     )
-
-
-def _eager_per_replay(side: Analysis) -> Part:
-    """The eager work that runs from the start of each replay of the most costly graph to the start of the next."""
-    graph, gpu = side.graphs[0], side.gpu
-    begins = np.sort(np.minimum.reduceat(gpu.start[graph.events], firsts(graph.sample)))
-    events = np.flatnonzero((side.labelled.replay < 0) & gpu.timed)
-    events = events[np.argsort(gpu.start[events], kind="stable")]
-    # What comes before the first replay belongs with what follows the last: together they make one more period.
-    sample = (np.searchsorted(begins, gpu.start[events], "right") - 1) % len(begins)
-    order = np.argsort(sample, kind="stable")
-    return Part(gpu, EAGER_WORK, "repeat", events[order], sample[order], len(begins))
-
-
-def _marked_steps(side: Analysis) -> Part | None:
-    return side.steps if side.labelled.steps.found_by == "ranges" else None
-
-
-def _all_work(before: Analysis, after: Analysis, notes: list[str]) -> tuple[Part, Part]:
-    if (steps := _marked_steps(before)) and (others := _marked_steps(after)):
-        return steps, others
-    sides = before, after
-    known = [_natural_samples(side) for side in sides]
-    counts = [
-        _counts(side, part.events if part else side.whole.events) for side, part in zip(sides, known, strict=True)
-    ]
-    repeats = [part.samples if part else _common_factor(count) for part, count in zip(known, counts, strict=True)]
-    # Most kernels run equally often in a repeat on both sides, which shows how the numbers of repeats relate.
-    ratio = _ratio(*counts) or _ratio(*map(_by_kernel, counts))
-    if ratio:
-        trusted = [(2 if part.unit == "replay" else 1) if part else 0 for part in known]
-        if (trusted[0], repeats[1] / ratio) >= (trusted[1], repeats[0]):
-            repeats[1] = max(round(repeats[0] * ratio), 1)
-        else:
-            repeats[0] = max(round(repeats[1] / ratio), 1)
-    parts = []
-    for side, part, count in zip(sides, known, repeats, strict=True):
-        if part is None or part.samples != count:
-            part = _divided(side, part.events if part else side.whole.events, count)
-            notes.append(
-                f"{side.labelled.trace.name} was divided into {counted(count, 'repeat')} by how often its kernels "
-                "recur. To be sure of the unit, call the profiler's step() once per iteration in both runs."
-            )
-        parts.append(part)
-    return parts[0], parts[1]
-
-
-def _natural_samples(side: Analysis) -> Part | None:
-    if _marked_steps(side) or len(side.graphs) != 1:
-        return _marked_steps(side)
-    graph = side.graphs[0]
-    if _eager_share(side) < _NOTABLE_EAGER_SHARE:
-        return graph
-    eager = _eager_per_replay(side)
-    both = np.append(graph.events, eager.events), np.append(graph.sample, eager.sample)
-    return Part.of(side.gpu, ALL_WORK, "replay", *both, graph.left_out)
-
-
-def _kinds(side: Analysis, events: Ints) -> Ints:
-    kernels = side.grouping(KERNEL)
-    return side.grouping().key[events].astype(np.int64) * len(kernels.keys) + kernels.key[events]
-
-
-def _counts(side: Analysis, events: Ints) -> Counter[tuple[object, object]]:
-    paths, kernels = side.grouping().keys, side.grouping(KERNEL).keys
-    kinds, counts = np.unique(_kinds(side, events), return_counts=True)
-    names = ((paths[kind // len(kernels)], kernels[kind % len(kernels)]) for kind in kinds.tolist())
-    return Counter(dict(zip(names, counts.tolist(), strict=True)))
-
-
-def _by_kernel(counts: Counter[tuple[object, object]]) -> Counter[tuple[object, object]]:
-    merged: Counter[tuple[object, object]] = Counter()
-    for (_, kernel), count in counts.items():
-        merged[(), kernel] += count
-    return merged
-
-
-def _ratio(before: Counter[tuple[object, object]], after: Counter[tuple[object, object]]) -> float | None:
-    shared = before.keys() & after.keys()
-    if 2 * len(shared) < min(len(before), len(after)) or not shared:
-        return None
-    ratios = [after[kind] / before[kind] for kind in shared]
-    return statistics.median_low(ratios)
-
-
-def _common_factor(counts: Counter[tuple[object, object]]) -> int:
-    """The largest number that divides the counts of nearly all events; set-up work may spoil a few."""
-    values = np.array(list(counts.values()))
-    candidates = {*values.tolist(), *np.gcd(values, values.max()).tolist(), int(np.gcd.reduce(values))}
-    return int(max(each for each in candidates if values[values % each == 0].sum() >= 0.95 * values.sum()))
-
-
-def _divided(side: Analysis, events: Ints, repeats: int) -> Part:
-    """Deal the occurrences of each kernel of each scope, in order, into equal shares."""
-    kind = _kinds(side, events)
-    order = np.lexsort((side.gpu.start[events], kind))
-    bounds = firsts(kind[order])
-    sizes = np.diff(bounds, append=len(order))
-    sample = (np.arange(len(order)) - np.repeat(bounds, sizes)) * repeats // np.repeat(sizes, sizes)
-    by_sample = np.argsort(sample, kind="stable")
-    return Part(side.gpu, ALL_WORK, "repeat", events[order][by_sample], sample[by_sample], repeats)

@@ -93,9 +93,10 @@ def diff(
     fail_above: float | None = None,
     full: bool = False,
 ) -> Diff:
-    """Compare two runs per replay. A side is a result, a profile, or the path of a labelled trace.
+    """Compare two runs per step and per replay. A side is a result, a profile, or the path of a labelled trace.
 
-    fail_above: list as `regressions` the labels that grew by more than this many percent, beyond their noise.
+    fail_above: list as `regressions` the steps and labels that grew by more than this many percent, beyond their
+        noise, and what cannot be compared.
     full: print unchanged rows too.
     """
     one, other = (side if isinstance(side, Result) else load(side) for side in (before, after))

@@ -31,7 +31,7 @@ def _percent(context: click.Context, parameter: click.Parameter, text: str | Non
     "--fail-above",
     metavar="PERCENT",
     callback=_percent,
-    help="Exit with 1 if any label's time per replay grew by more than PERCENT, beyond its noise.",
+    help="Exit with 1 if the step or a label grew by more than PERCENT, beyond its noise, or cannot be compared.",
 )
 @outputs.by_option
 @outputs.output_options
@@ -46,7 +46,7 @@ def command(
     output: str | None,
     force: bool,
 ) -> int:
-    """Compare two runs label by label, per replay."""
+    """Compare two runs: their steps, idle time and labels."""
     from kernelmark.api import result
 
     if len(labels) > 2:

@@ -5,44 +5,42 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
-from kernelmark.analyse.analysis import EAGER_WORK, Analysis
+from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.causes import causes
-from kernelmark.analyse.compare import Change, Comparison, compare
-from kernelmark.analyse.grouping import KERNEL, PATH
+from kernelmark.analyse.compare import Change, Comparison, Side, compare
+from kernelmark.analyse.grouping import KERNEL, PATH, field_names
 from kernelmark.analyse.pairing import pair
-from kernelmark.analyse.tree import Path, fold
+from kernelmark.analyse.step_changes import StepComparison, compare_steps
+from kernelmark.analyse.tree import fold
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
-from kernelmark.render.blocks import Block, Heading, Numbered, more
+from kernelmark.render.blocks import Block, Heading, Numbered, Sentence, more
 from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
-from kernelmark.render.tables.changes import GROWTH, change_blocks, kernel_grid
+from kernelmark.render.gate import Gate, Regression
+from kernelmark.render.tables.changes import (
+    change_blocks,
+    has_elapsed,
+    kernel_grid,
+    part_title,
+    step_blocks,
+    step_title,
+    told,
+)
 from kernelmark.render.tables.outline import no_value
+from kernelmark.render.view import View
 
-TOTAL = "(all kernels)"
-
+_NOTABLE_SHARE = 0.01
 _SHORT_LIST = 8
 _MOST_TABLES = 4
 _MOST_REGRESSIONS = 40
 
 
-@dataclass
-class Regression:
-    label: str
-    """In full; "(all kernels)" for the sum of everything."""
-    graph: str
-    before_ns: int
-    after_ns: int
-    noise_ns: int
-    text: str
-
-
 class Diff(Document):
-    """What changed from one run to another. Print it, save it, or read `comparisons` and `regressions`."""
+    """What changed from one run to another. Print it, save it, or read `steps`, `comparisons` and `regressions`."""
 
     def __init__(
         self, before: Analysis, after: Analysis, by: str = PATH, *, fail_above: float | None = None, full: bool = False
@@ -66,42 +64,37 @@ class Diff(Document):
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
-        """One for each pair of graphs, and one for the work outside them."""
+        """One for each pair of graphs, and one for each kind of step or else for the work outside graphs."""
         return self._compare(self.by)
 
     @cached_property
-    def regressions(self) -> list[Regression]:
-        """The labels that grew by more than `fail_above` percent and more than their noise, causes first."""
+    def steps(self) -> list[StepComparison]:
+        """One for each kind of step that both runs have. Where there are several, the first is for all of them."""
+        return compare_steps(*self._sides, self._pairing.steps)
+
+    @cached_property
+    def _gate(self) -> Gate | None:
         if self.fail_above is None:
-            return []
-        found = []
-        for each in self.comparisons if self.by == PATH else [*self.comparisons, *self._compare(PATH)]:
-            grown = [row for row in each.rows if row.exceeds(self.fail_above)]
-            explaining = {row.path: row for row in causes(each.rows)}
-            grown.sort(key=lambda row: (row.path not in explaining, -row.change_ns))
-            added: dict[Path, list[str]] = defaultdict(list)
-            for row in explaining.values():
-                if row.verdict == "added":
-                    added[row.path[:-1]].append(row.label)
-            if each.summed.exceeds(self.fail_above):
-                grown.append(each.summed)
-            for row in grown:
-                text = f"{row.label or TOTAL} {_told(row)} per {each.after.unit}"
-                if len(self.comparisons) > 1 and each.after.unit == "replay":
-                    text += f" of {each.after.name}"
-                if added[row.path]:
-                    text += f"; new in it: {', '.join(added[row.path][:3])}"
-                times = row.before_ns, row.after_ns, row.noise_ns
-                found.append(Regression(row.label or TOTAL, each.after.name, *times, text))
-        return list({each.text: each for each in found}.values())
+            return None
+        scopes = self.comparisons if self.by == PATH else [*self.comparisons, *self._compare(PATH)]
+        return Gate(self.fail_above, self._sides, self._pairing, self.steps, scopes)
+
+    @cached_property
+    def regressions(self) -> list[Regression]:
+        """What grew by more than `fail_above` percent and its noise, causes first; and what could not be compared."""
+        return self._gate.regressions if self._gate else []
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [*dict.fromkeys(each for side in self._sides for each in side.labelled.warnings), *self._pairing.notes]
-        for trace, names in (self.before, self.only_before), (self.after, self.only_after):
-            if names:
-                listed = first_few(names)
-                found.append(f"{trace} has {counted(len(names), 'graph')} with no counterpart to compare: {listed}.")
+        found = [*dict.fromkeys(each for side in self._sides for each in side.warnings), *self._pairing.notes]
+        grouped = any(side.grouping(self.by).key.any() for side in self._sides)
+        fields = sorted({name for side in self._sides for name in field_names(side.labelled)})
+        found += View(self.by).warnings(fields, grouped=grouped, matched=True)
+        for number, trace in enumerate((self.before, self.after)):
+            for unit, what in ("replay", ("graph", "graphs")), ("step", ("kind of step", "kinds of step")):
+                if names := [e.part.name for e in self._pairing.unpaired if (e.side, e.part.unit) == (number, unit)]:
+                    lone = counted(len(names), *what)
+                    found.append(f"{trace} has {lone} with no counterpart to compare: {first_few(names)}.")
         if any(each.before.samples == each.after.samples == 1 for each in self.comparisons):
             found.append("With one replay a side, noise cannot be measured and is taken as over 10%. Profile more.")
         if shares := self._lopsided:
@@ -123,26 +116,53 @@ class Diff(Document):
 
     @cached_property
     def findings(self) -> list[str]:
-        """The outcome in a few sentences: the total, then the scopes that explain it."""
-        found = [] if any(map(_changed, self.comparisons)) else ["Nothing changed beyond its noise."]
-        for position, each in enumerate(self._worth_showing()[:_MOST_TABLES]):
-            what = each.after.name if len(self.comparisons) > 1 else "Summed GPU time"
-            found.append(f"{what} {_told(each.summed)} per {each.after.unit}.")
-            telling = each.elapsed.verdict != each.summed.verdict or each.before.unit != each.after.unit
-            if telling and each.after.name != EAGER_WORK:
-                found[-1] += f" Elapsed time {_told(each.elapsed)}."
+        """The outcome in a few sentences: the step, the GPU's work, and the scopes that explain it."""
+        changed = any(map(_changes, self.comparisons)) or any(each.judged.verdict != "same" for each in self.steps)
+        shown = self._worth_showing()
+        unsure = _unsure_rows(shown[0]) or [each.judged for each in self.steps[:1] if each.judged.unsure]
+        found = [] if changed or unsure else ["Nothing changed beyond its noise."]
+        found += self._step_findings()
+        telling = [each for each in shown[1:] if not self.steps or _changed_in_all(each)]
+        for position, each in enumerate([shown[0], *telling][: _MOST_TABLES - bool(self.steps)]):
+            what = part_title(each) if len(self.comparisons) > 1 else "Summed GPU time"
+            found.append(f"{what} {told(each.summed)} per {each.after.unit}{_too_few(each.summed, each.after)}.")
+            differs = each.elapsed.verdict != each.summed.verdict or each.before.unit != each.after.unit
+            if differs and has_elapsed(each):
+                found[-1] += f" Elapsed time {told(each.elapsed)}."
             if not position:
                 found += self._explanations(each)
         return found
 
+    def _step_findings(self) -> Iterator[str]:
+        for main in self.steps[:1]:
+            if main.host_matters:
+                measured = f"{time(main.step.before_ns)} to {time(main.step.after_ns)}"
+                judged = f"{told(main.judged)}{_too_few(main.judged, main.after)}"
+                yield (
+                    f"{step_title(main, self.steps)} went from {measured}, and the host's own speed varied. "
+                    f"At equal speed, it {judged}."
+                )
+                continue
+            unwatched = f" Before recording began, it {told(main.unwatched)}." if main.unwatched else ""
+            yield f"{step_title(main, self.steps)} {told(main.step)}{_too_few(main.step, main.after)}.{unwatched}"
+            if main.idle.verdict != "same":
+                why = [row for row in main.causes if row.verdict == main.idle.verdict][:2]
+                causes = ", and ".join(f'"{row.path[1]}" {told(row)}' for row in why)
+                among = f" Among its causes, {causes}." if causes else ""
+                yield f"The GPU's idle time in it {told(main.idle)}.{among}"
+        apart = [each for each in self.steps[1:] if each.judged.verdict not in ("same", self.steps[0].judged.verdict)]
+        for each in sorted(apart, key=lambda each: -abs(each.judged.change_ns))[:2]:
+            speed = ", at equal host speed" if each.host_matters else ""
+            yield f"{step_title(each, self.steps)} {told(each.judged if each.host_matters else each.step)}{speed}."
+
     def _explanations(self, comparison: Comparison) -> Iterator[str]:
         rows = comparison.rows
+        if (unsure := _unsure_rows(comparison)) and unsure[0] is not comparison.summed:
+            yield f"{self._label(unsure[0])} {told(unsure[0])}{_too_few(unsure[0], comparison.after)}."
         families = defaultdict(list)
         family_of = dict(zip((row.path for row in rows), fold([row.path for row in rows])[0], strict=True))
         for row in causes(rows):
-            # A scope that one side lacks may be there all the same, among its unlabelled work.
-            if not (self._lopsided and row.verdict in ("added", "removed")):
-                families[family_of[row.path], row.verdict].append(row)
+            families[family_of[row.path], row.verdict].append(row)
         ranked = sorted(families.items(), key=lambda item: -abs(sum(row.change_ns for row in item[1])))
         for (family, verdict), members in ranked[:3]:
             if len(members) > 2:
@@ -150,7 +170,10 @@ class Diff(Document):
                 yield f"{len(members):,} of {'/'.join(family)} are {verdict}, by {time(change)} together."
             else:
                 for row in members:
-                    yield f"{short_kernel(row.label) if self.by == KERNEL else row.label} {_told(row)}."
+                    yield f"{self._label(row)} {told(row)}."
+
+    def _label(self, row: Change) -> str:
+        return short_kernel(row.label) if self.by == KERNEL else row.label
 
     def to_dict(self) -> Record:
         return {
@@ -161,6 +184,7 @@ class Diff(Document):
             "fail_above": self.fail_above,
             "findings": self.findings,
             "regressions": plain(self.regressions),
+            "steps": plain(self.steps),
             "comparisons": plain(self.comparisons),
             "only_before": self.only_before,
             "only_after": self.only_after,
@@ -171,7 +195,11 @@ class Diff(Document):
         def flat(items: Callable[[Comparison], Sequence[object]]) -> list[Record]:
             return [{**plain(item), "graph": each.after.name} for each in self.comparisons for item in items(each)]
 
-        return {"rows": lambda: flat(lambda each: each.rows), "kernels": lambda: flat(lambda each: each.kernels)}
+        return {
+            "rows": lambda: flat(lambda each: each.rows),
+            "kernels": lambda: flat(lambda each: each.kernels),
+            "steps": lambda: [{**plain(row), "kind": each.after.name} for each in self.steps for row in each.parts()],
+        }
 
     def _inputs(self) -> Sequence[str]:
         return [self.before, self.after, *(side.labelled.attribution.labels.source for side in self._sides)]
@@ -179,9 +207,9 @@ class Diff(Document):
     def _page(self) -> str:
         from kernelmark.render.html.diff import diff_page
 
-        grown = [each.text for each in self.regressions]
-        title = " → ".join(self._names)
-        return diff_page(title, self.comparisons, self.by, self.findings, self.warnings, self.fail_above, grown)
+        return diff_page(
+            " → ".join(self._names), self.by, self.steps, self.comparisons, self.findings, self.warnings, self._gate
+        )
 
     @property
     def _names(self) -> list[str]:
@@ -192,15 +220,18 @@ class Diff(Document):
         """The comparisons in which anything changed, the largest change first; if there is none, the first."""
         if self._full:
             return self.comparisons
-        changed = filter(_changed, self.comparisons)
-        return (
-            sorted(changed, key=lambda each: -abs(each.summed.change_ns) * each.after.samples) or self.comparisons[:1]
-        )
+        # A step holds its graphs, so it is shown only for what they do not show.
+        in_graphs = {what for each in self.comparisons if each.after.unit == "replay" for what in _changes(each)}
+        changed = [
+            each for each in self.comparisons if _changes(each) - (in_graphs if each.after.unit == "step" else set())
+        ]
+        return sorted(changed, key=lambda each: -each.weight) or self.comparisons[:1]
 
     def _blocks(self) -> list[Block]:
         before, after = self._names
         blocks: list[Block] = [Heading(f"From {before} to {after}"), Numbered(self.findings)]
-        shown = self._worth_showing()[: None if self._full else _MOST_TABLES]
+        blocks += step_blocks(self.steps, self._full)
+        shown = self._worth_showing()[: None if self._full else _MOST_TABLES - bool(self.steps)]
         for each in shown:
             blocks += change_blocks(each, self.by, self._full)
             if kernels := each.kernels[: None if self._full else _SHORT_LIST]:
@@ -209,26 +240,30 @@ class Diff(Document):
         if hidden := len(self.comparisons) - len(shown):
             changed = len(self._worth_showing()) - len(shown)
             blocks.append(Heading(f"{counted(hidden, 'more comparison')}, {changed or 'none'} with a change"))
-        if self.fail_above is not None:
-            limit = f"by more than {self.fail_above:g}%, beyond its noise"
-            blocks.append(Heading(f"FAILED: grown {limit}" if self.regressions else f"Passed: no label grew {limit}"))
+        if self._gate is not None:
+            blocks += [Heading(": ".join(self._gate.verdict)), *map(Sentence, self._gate.caveats)]
             if listed := self.regressions[: None if self._full else _MOST_REGRESSIONS]:
                 blocks += [Numbered([each.text for each in listed]), *more(len(self.regressions) - len(listed))]
         return blocks
 
 
-def _changed(comparison: Comparison) -> bool:
-    rows = comparison.summed, comparison.elapsed, *comparison.rows
-    return bool(comparison.kernels) or any(row.verdict != "same" for row in rows)
+def _changes(comparison: Comparison) -> set[object]:
+    """The rows and the kernels that changed."""
+    rows = {row.path for row in comparison.rows if row.verdict not in ("same", "moved")}
+    kernels = {(each.label, each.kernel) for each in comparison.kernels}
+    return {*rows, *kernels, *([()] if _changed_in_all(comparison) else [])}
 
 
-def _told(change: Change) -> str:
-    if change.verdict == "added":
-        return f"is new, and takes {time(change.after_ns)}"
-    if change.verdict == "removed":
-        return f"is gone, and took {time(change.before_ns)}"
-    span = f"{time(change.before_ns)} to {time(change.after_ns)}"
-    if change.verdict == "same":
-        return f"is the same within its noise of {time(change.noise_ns)} ({span})"
-    growth = f" ({GROWTH.spell(change.change_percent)})" if change.before_ns and change.after_ns else ""
-    return f"{'grew' if change.verdict == 'slower' else 'shrank'} from {span}{growth}"
+def _changed_in_all(comparison: Comparison) -> bool:
+    return comparison.summed.verdict != "same" or (has_elapsed(comparison) and comparison.elapsed.verdict != "same")
+
+
+def _too_few(change: Change, side: Side) -> str:
+    return f": too few {side.unit}s to tell" if change.unsure else ""
+
+
+def _unsure_rows(comparison: Comparison) -> list[Change]:
+    """Those whose change would matter to the whole, the largest first."""
+    least = _NOTABLE_SHARE * comparison.summed.before_ns
+    rows = [row for row in (comparison.summed, *comparison.rows) if row.unsure and abs(row.change_ns) > least]
+    return sorted(rows, key=lambda row: -abs(row.change_ns))

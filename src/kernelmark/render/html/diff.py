@@ -3,57 +3,62 @@
 from __future__ import annotations
 
 from kernelmark.analyse.compare import Change, Comparison
+from kernelmark.analyse.step_changes import StepComparison
 from kernelmark.model.text import counted, printable
 from kernelmark.model.units import time
 from kernelmark.render.blocks import Block, Heading, Numbered, Sentence
+from kernelmark.render.gate import Gate
 from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartView
 from kernelmark.render.html.page import Figure, Page, markup
-from kernelmark.render.tables.changes import change_columns, kernel_grid
+from kernelmark.render.tables.changes import change_columns, kernel_grid, part_title, shared_rows, step_blocks
 
-_TONES = {"slower": "worse", "added": "worse", "faster": "better", "removed": "better", "same": ""}
+_TONES = {"slower": "worse", "added": "worse", "faster": "better", "removed": "better", "same": "", "moved": ""}
 _LISTED = 50
 _FULL_TINT_PERCENT = 50
 
 
 def diff_page(
     title: str,
-    comparisons: list[Comparison],
     by: str,
+    steps: list[StepComparison],
+    comparisons: list[Comparison],
     findings: list[str],
     warnings: list[str],
-    fail_above: float | None,
-    regressions: list[str],
+    gate: Gate | None,
 ) -> str:
-    ranked = sorted(comparisons, key=lambda each: -abs(each.summed.change_ns) * each.after.samples)
-    charts = Charts("What changed", "Red is slower or new, blue is faster or gone, and grey is within the noise.")
+    ranked = sorted(comparisons, key=lambda each: -each.weight)
+    charts = Charts("What changed", "Red is slower or new, blue is faster or gone, and grey is neither.")
     charts.views = [_view(charts, each, by) for each in ranked[:MOST_VIEWS]]
-    page = Page("comparison", title, findings, _figures(ranked), warnings, charts)
+    page = Page("comparison", title, findings, _figures(steps, ranked), warnings, charts)
     if len(ranked) > MOST_VIEWS:
         page.note = f"The charts have the {MOST_VIEWS} graphs that changed most, of {len(ranked):,}."
-    if fail_above is not None:
-        limit = f"by more than {fail_above:g}%, beyond the noise."
-        page.verdict = Figure("Passed.", f"No label grew {limit}", "better")
-        if regressions:
-            page.verdict = Figure("Failed.", f"{counted(len(regressions), 'label')} grew {limit}", "worse")
-            page.cards.append(
-                markup([Heading("Regressions"), Numbered(regressions[:_LISTED]), *_more(len(regressions))])
-            )
+    if gate is not None:
+        word, reason = gate.verdict
+        tone = "worse" if gate.regressions else "better"
+        page.verdict = Figure(f"{word.capitalize()}.", " ".join([f"{reason.capitalize()}.", *gate.caveats]), tone)
+    if gate is not None and (grown := [each.text for each in gate.regressions]):
+        page.cards.append(markup([Heading("Regressions"), Numbered(grown[:_LISTED]), *_more(len(grown))]))
+    if steps:
+        page.cards.append(markup(step_blocks(steps, full=False)))
     return page.render()
 
 
-def _figures(ranked: list[Comparison]) -> list[Figure]:
-    if not ranked:
-        return []
+def _figures(steps: list[StepComparison], ranked: list[Comparison]) -> list[Figure]:
     main = ranked[0]
     per = f"per {main.after.unit}"
     if len(ranked) > 1 and main.after.unit == "replay":
         per += f" of {main.after.name}"
+    changes = [("summed", per, main.summed), ("elapsed", per, main.elapsed)]
+    if steps:
+        changes = [("step", "", steps[0].step), ("idle", "per step", steps[0].idle)]
+    if steps and steps[0].host_matters:
+        changes = [("step", "at equal host speed", steps[0].judged), ("summed", per, main.summed)]
     figures = []
-    for what, change in ("summed", main.summed), ("elapsed", main.elapsed):
+    for what, per, change in changes:
         growth = f"{change.change_percent:+.1f}%" if change.change_percent is not None else change.verdict
-        noise = ", within noise" if change.verdict == "same" else ""
+        noise = ", too noisy to tell" if change.unsure else ", within noise" if change.verdict == "same" else ""
         figures += [
-            Figure(f"{time(change.before_ns)} → {time(change.after_ns)}", f"{what} time {per}"),
+            Figure(f"{time(change.before_ns)} → {time(change.after_ns)}", f"{what} time {per}".strip()),
             Figure(growth, f"change in {what} time{noise}", _TONES[change.verdict]),
         ]
     return figures
@@ -61,7 +66,7 @@ def _figures(ranked: list[Comparison]) -> list[Figure]:
 
 def _view(charts: Charts, comparison: Comparison, by: str) -> ChartView:
     rest = comparison.unlabelled
-    rows = [*comparison.rows, *([rest] if rest.before_events or rest.after_events else [])]
+    rows = [*shared_rows(comparison), *([rest] if rest.before_events or rest.after_events else [])]
     sizes = [max(row.before_ns, row.after_ns) for row in rows]
     tree = charts.tree(by, rows, [row.path for row in rows], sizes, change_columns(rows))
     tree.tint = [_tint(row) for row in rows]
@@ -70,12 +75,12 @@ def _view(charts: Charts, comparison: Comparison, by: str) -> ChartView:
         f"Medians of {counted(before.samples, before.unit)} before and {counted(after.samples, after.unit)} after. "
         "A box is as wide as the longer of its two times."
     )
-    title = after.name if before.name == after.name else f"{before.name} → {after.name}"
+    title = part_title(comparison) if before.name == after.name else f"{before.name} → {after.name}"
     return ChartView(printable(title), caption, [tree], details=_kernels(comparison))
 
 
 def _tint(row: Change) -> float:
-    if row.verdict == "same":
+    if not _TONES[row.verdict]:
         return 0
     strength = 1 if row.change_percent is None else min(abs(row.change_percent) / _FULL_TINT_PERCENT, 1)
     return round(max(strength, 0.01), 2) * (1 if _TONES[row.verdict] == "worse" else -1)

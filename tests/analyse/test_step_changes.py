@@ -1,0 +1,200 @@
+"""`diff` on whole steps, and its gate."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from kernelmark.api.result import diff
+from kernelmark.model.kinds import RangeKind
+from tests.support.made import Made
+
+DATA = Path(__file__).parents[1] / "data"
+US = 1000
+SIZES = {"small": 500 * US, "medium": 900 * US, "large": 2000 * US}
+
+
+def loop(*, loading=1000 * US, kinds=None, steps=24, seed=0, pieces=1, graphed=True, labelled=True, jitter=0.02):
+    """Each step waits for data, and then runs four layers. `kinds` gives the GPU time of each kind of step."""
+    made, rng, now, kinds = Made(f"run{seed}.json"), random.Random(seed), 0, kinds or {"g": 1000 * US}
+    paths = [f"net/layers.{n}" if labelled else "" for n in range(4)]
+    split = [range(4 * n // pieces, 4 * (n + 1) // pieces) for n in range(pieces)]
+    graphs = {
+        kind: [
+            made.graph(kind if pieces == 1 else f"graph {kind} {n}", [paths[i] for i in own])
+            for n, own in enumerate(split)
+        ]
+        for kind in kinds
+    }
+    for number in range(steps):
+        begin, kind, wait = now, rng.choice(list(kinds)), round(loading * rng.gauss(1, jitter))
+        made.range("DataLoader", now, wait, RangeKind.DATA_LOADER)
+        now += wait
+        for graph, own in zip(graphs[kind], split, strict=True):
+            call, each = (now, 20 * US), kinds[kind] // 4
+            times = [(now + 20 * US + n * each, each) for n in range(len(own))]
+            if graphed:
+                made.replay(graph, times, call=call, kernels={n: f"k{i}" for n, i in enumerate(own)})
+            for i, time in zip(own, times, strict=True) if not graphed else ():
+                made.eager(paths[i], *time, kernel=f"k{i}", call=(now + i, 1))
+            now += 20 * US + each * len(own)
+        made.range(f"ProfilerStep#{number}", begin, now - begin)
+    return made.result()
+
+
+def failed(before, after, limit=5):
+    return [each.label for each in diff(before, after, fail_above=limit).regressions]
+
+
+def test_a_longer_wait_fails_the_gate_and_is_named():
+    found = diff(loop(), loop(loading=1200 * US, seed=1), fail_above=5)
+    assert [each.label for each in found.regressions] == ["(idle)/DataLoader", "(idle)", "(step)"]
+    assert found.regressions[0].after_ns - found.regressions[0].before_ns == pytest.approx(200 * US, rel=0.1)
+    assert found.findings[0].startswith("The step grew")
+    assert all("DataLoader" in found.render(form) for form in ("table", "md", "json", "html"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_parts_of_a_step_add_up(seed):
+    found = diff(loop(kinds=SIZES, seed=seed, jitter=0.2), loop(kinds=SIZES, seed=seed + 9, graphed=seed % 2))
+    assert found.steps
+    for each in found.steps:
+        for side in "before_ns", "after_ns":
+            work, graphs, eager, idle, *causes, step = (getattr(row, side) for row in each.parts())
+            assert (graphs + eager, sum(causes), work + idle) == (work, idle, step)
+
+
+def test_faster_kernels_behind_a_slow_host_are_no_regression():
+    found = diff(loop(), loop(loading=1500 * US, kinds={"g": 500 * US}, seed=1), fail_above=5)
+    assert (found.steps[0].idle.verdict, found.steps[0].step.verdict, found.regressions) == ("slower", "same", [])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_mix_of_kinds_neither_raises_an_alarm_nor_hides_one(seed):
+    before = loop(kinds=SIZES, seed=seed, steps=12)
+    assert failed(before, loop(kinds=SIZES, seed=seed + 100, steps=20)) == []
+    assert "(step)" in failed(before, loop(kinds=SIZES, seed=seed + 100, steps=20, loading=1210 * US))
+
+
+def test_one_slower_kind_fails_though_the_mix_does_not():
+    many = {**{f"size {n}": 1000 * US for n in range(5)}, "prefill": 1000 * US}
+    found = diff(loop(kinds=many, steps=90), loop(kinds=many | {"prefill": 1240 * US}, steps=90), fail_above=10)
+    assert [each.graph for each in found.regressions if each.label == "(step)"] == ["prefill"]
+
+
+def test_a_model_is_compared_with_all_its_pieces_and_not_with_one():
+    for sides in (loop(), loop(pieces=4, seed=1)), (loop(pieces=4), loop(seed=1)):
+        found = diff(*sides, fail_above=5)
+        assert [(each.after.unit, each.summed.verdict) for each in found.comparisons] == [("step", "same")]
+        assert found.regressions == []
+
+
+def test_a_size_that_one_run_never_drew_is_named_beside_the_pass():
+    found = diff(loop(kinds=SIZES), loop(kinds={"medium": 900 * US, "large": 2000 * US}, seed=1), fail_above=5)
+    assert found.regressions == []
+    assert "was not compared: small" in " ".join(str(found).split())
+
+
+def test_what_cannot_be_compared_is_never_a_pass():
+    found = diff(loop(kinds=SIZES), loop(kinds=SIZES | {"huge": 20_000 * US}, seed=1), fail_above=5)
+    assert [(each.label, each.graph) for each in found.regressions] == [("(not compared)", "huge")]
+    assert "FAILED: the runs cannot be compared" in str(found)
+
+
+def test_steps_that_one_run_has_lost_are_never_a_pass():
+    made = Made("short.json")
+    made.chain(made.graph("g", [f"net/layers.{n}" for n in range(4)]), [250 * US] * 4)
+    assert failed(loop(), made.result()) == ["(not compared)"]
+
+
+@pytest.mark.parametrize("time", [1000 * US, 200 * US])
+def test_eager_against_an_unlabelled_graph_has_no_removed_rows(time):
+    found = diff(loop(graphed=False), loop(labelled=False, kinds={"g": time}, seed=1), fail_above=5)
+    assert {row.verdict for row in found.comparisons[0].rows} == {"moved"}
+    assert found.regressions == []
+    assert not any("layers.0" in found.render(form) for form in ("table", "html"))
+
+
+def test_a_large_change_in_a_few_unsteady_replays_is_not_called_the_same():
+    sides = Made(), Made()
+    for made, factor in zip(sides, (100, 130), strict=True):
+        graph = made.graph("g", ["a"])
+        for time in 700, 1000, 1000, 1300:
+            made.chain(graph, [time * factor])
+    found = diff(*(made.result() for made in sides), fail_above=5)
+    assert "too few replays to tell" in " ".join(found.findings)
+    assert "Nothing changed" not in str(found)
+
+
+def test_the_true_step_times_are_compared_too():
+    before, after = loop(), loop(loading=1400 * US, seed=1)
+    before._labelled.trace.unwatched_step_ns, after._labelled.trace.unwatched_step_ns = 1500 * US, 1900 * US
+    unwatched = diff(before, after).steps[0].unwatched
+    assert (unwatched.verdict, unwatched.change_ns) == ("slower", 400 * US)
+
+
+def test_longer_gaps_in_a_replay_fail_the_gate(cli):
+    sides = DATA / "faults/gate_before.json", DATA / "faults/gate_gaps.json"
+    done = cli("diff", *sides, "--fail-above", 5, "--format", "json")
+    [regression] = json.loads(done.out)["regressions"]
+    assert (done.status, regression["before_ns"], regression["after_ns"]) == (1, 400 * US, 700 * US)
+    assert cli("diff", *reversed(sides), "--fail-above", 5).status == 0
+
+
+def test_a_mistyped_grouping_is_reported(cli):
+    trace = DATA / "faults/gate_before.json"
+    assert "No event has the field 'clas'" in cli("diff", trace, trace, "--by", "clas").err
+
+
+def test_real_runs():
+    gpt, padded, workers = (DATA / f"steps/gpt{name}.json.gz" for name in ("", "_padded", "_padded_workers"))
+    slower = diff(workers, padded, fail_above=5)
+    assert (slower.regressions[-1].label, round(slower.steps[0].step.change_percent, -1)) == ("(step)", 80)
+    faster = diff(gpt, padded, fail_above=5)
+    assert faster.regressions == []
+    assert "moved" in {row.verdict for each in faster.comparisons for row in each.rows if "lm_head" in row.label}
+
+
+def test_a_tiny_kernel_may_move_by_half_a_microsecond():
+    sides = Made(), Made()
+    for made, norm in zip(sides, (2050, 2510), strict=True):
+        graph = made.graph("g", ["norm", "mlp"])
+        for _ in range(30):
+            made.chain(graph, [norm, 500 * US])
+    assert failed(*(made.result() for made in sides)) == []
+
+
+def on_a_shared_host(slow_share, seed, *, extra=0, kernel=100 * US):
+    """The host runs at one of two speeds, and the GPU waits for it."""
+    made, rng, now = Made(), random.Random(seed), 0
+    for number in range(30):
+        begin, slowness = now, (1.7 if number >= 30 * (1 - slow_share) else 1) * rng.gauss(1, 0.02)
+        for layer in range(4):
+            now += round(500 * US * slowness) + extra // 4
+            made.eager(f"layers.{layer}", now + 20 * US, kernel, call=(now, round(8 * US * slowness)))
+            now += 20 * US + kernel
+        made.range(f"ProfilerStep#{number}", begin, now - begin)
+    return made.result()
+
+
+@pytest.mark.parametrize("shares", [(0.2, 0.8), (0.8, 0.2), (0, 1), (0.5, 0.5)])
+def test_a_slower_host_neither_raises_an_alarm_nor_hides_one(shares):
+    before = on_a_shared_host(shares[0], 0)
+    same = diff(before, on_a_shared_host(shares[1], 1), fail_above=5)
+    assert same.regressions == []
+    assert ("the host itself was slower" in " ".join(str(same).split())) == (shares[0] < shares[1])
+    assert "(all kernels)" in failed(before, on_a_shared_host(shares[1], 1, kernel=120 * US))
+    # With no speed in common, the line is a guess.
+    assert ("(step)" in failed(before, on_a_shared_host(shares[1], 1, extra=400 * US))) == (shares != (0, 1))
+
+
+def test_one_scope_of_many_can_be_too_noisy_to_tell():
+    sides = Made(), Made()
+    for made, factor in zip(sides, (100, 130), strict=True):
+        graph = made.graph("g", ["a", "b"])
+        for time in 700, 1000, 1000, 1300:
+            made.chain(graph, [time * factor, 900 * US])
+    findings = diff(*(made.result() for made in sides)).findings
+    assert findings[-1].startswith("a went from 100 µs to 130 µs")
+    assert findings[-1].endswith("too few replays to tell.")
