@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint headers gpu-test bench gpu-bench
+.PHONY: demo test lint headers vllm gpu-test bench gpu-bench
 
 # With a GPU the demo runs live, which takes PyTorch.
 demo: $(VENV)/.base $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.torch)
@@ -24,6 +24,10 @@ lint: $(VENV)/.lint
 # With these, `make test` also checks our record layouts against each CUPTI release.
 headers: | $(BIN)/pip
 	$(BIN)/python -m tests.support.headers .peers/headers
+
+# With this, `make test` also runs a model through vLLM's compile and capture code.
+vllm: | $(BIN)/pip
+	$(BIN)/python -m tests.support.vllm_package .peers/vllm
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.offline
