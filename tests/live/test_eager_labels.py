@@ -8,6 +8,7 @@ import weakref
 import pytest
 
 import kernelmark as km
+from kernelmark.model.kinds import RangeKind
 from tests.live.test_automatic_labels import FORWARD, backward_of, captured, model, runs, x  # noqa: F401
 from tests.live.test_compiled import paths, stack_of
 from tests.support.live import events_of, named, replayed
@@ -260,3 +261,43 @@ def test_forked_workers_of_a_data_loader_run_on(torch, x):
     loader = torch.utils.data.DataLoader(torch.arange(8.0), batch_size=2, num_workers=1, timeout=60)
     with km.enable(**AUTOMATIC), km.profile():
         assert torch.cat(list(loader)).tolist() == list(range(8))
+
+
+def test_only_ranges_that_the_program_opened_can_be_taken_for_steps(torch, model, x):
+    def step():
+        with torch.profiler.record_function("execute_context_0(0)_generation_4(4)"):
+            x.cos()
+            with km.mark("forward_step"):
+                output = model(x)
+        backward_of(output, x)
+
+    with profiled(torch) as profile:
+        step()
+    trace = profile._labelled.trace
+    rows = zip(trace.ranges.kind.tolist(), trace.ranges.name.tolist(), trace.ranges.fields.tolist(), strict=True)
+    opened = [
+        (trace.names[name][:7], trace.field_sets[fields] if fields >= 0 else {})
+        for kind, name, fields in rows
+        if kind in (RangeKind.STEP, RangeKind.ANNOTATION)
+    ]
+    assert opened == [("execute", {"step_kind": "decode"}), ("forward", {})]
+    events = events_of(profile, eager=True)
+    assert (events[0].label, runs(events, "backward")[0]) == ("step", "forward_step/Net")
+
+
+def test_an_nvtx_range_closes_while_another_thread_runs_compiled_code(torch, x, monkeypatch):
+    for name in "rangePushA", "rangePop":
+        monkeypatch.setattr(torch.cuda.nvtx._nvtx, name, lambda *_: 0, raising=False)
+    inside, done = threading.Event(), threading.Event()
+    wait = torch.compiler.disable(lambda: inside.set() or done.wait(60))
+    other = threading.Thread(target=torch.compile(lambda: wait(), backend="eager"))
+
+    with profiled(torch) as profile, km.mark("around"):
+        with torch.cuda.nvtx.range("range"):
+            x.sin()
+            other.start()
+            assert inside.wait(60)
+        done.set()
+        other.join()
+        x.cos()
+    assert named(events_of(profile, eager=True)) == [("sin", "around/range"), ("cos", "around")]

@@ -65,9 +65,13 @@ class RangeKind(enum.IntEnum):
     """A function that samples found on the stack."""
     GC = 13
     """Garbage collection."""
+    ASSIGNED = 14
+    """A scope that work is put in, though the program has no such range open: its function, or its forward scope."""
 
 
-SCOPE_KINDS = frozenset({RangeKind.ANNOTATION, RangeKind.MODULE, RangeKind.OPTIMIZER, RangeKind.DATA_LOADER})
+SCOPE_KINDS = frozenset(
+    {RangeKind.ANNOTATION, RangeKind.MODULE, RangeKind.OPTIMIZER, RangeKind.DATA_LOADER, RangeKind.ASSIGNED}
+)
 """These add their name to the path, and their fields, for all that is launched inside them."""
 OP_KINDS = frozenset({RangeKind.OP, RangeKind.COMPOSITE_OP, RangeKind.FUNCTION, RangeKind.BACKWARD_NODE})
 """One of these gives its name as the op, and its fields, to what is launched inside it."""
@@ -115,6 +119,7 @@ def call_kinds(names: Iterable[str]) -> Ints:
     return np.array([call_kind(name) for name in names], np.int8)
 
 
+@functools.lru_cache(4096)
 def annotation_kind(name: str) -> RangeKind:
     """For a range that a program opened by name. Frameworks open such ranges too, whoever records them."""
     if step_kind(name):

@@ -65,7 +65,7 @@ class LabelHooks:
         self.streams = SharedPatches(partial(_install_stream_hooks, captures))
         self.collectives = SharedPatches(partial(torch_collectives.install, captures))
         self.modules = SharedPatches(partial(torch_modules.install, scopes))
-        self.ranges = torch_ranges.RangeHooks(scopes).patches
+        self.ranges = torch_ranges.RangeHooks(scopes)
         self.around_compiled_calls: list[Callable[[], contextlib.AbstractContextManager[None]]]
         self.around_compiled_calls = [self.modules.paused, self.ranges.paused, self.ops.paused]
         self.compiled = torch_compiled.CompiledHooks(scopes, self.autograd, self.around_compiled_calls)

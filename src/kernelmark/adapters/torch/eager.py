@@ -54,7 +54,7 @@ class EagerLabels:
         held.callback(hooks.scopes.stack.listen(log_scope))
         private.RUN_BACKWARD.wrap(held.enter_context(Patches()), self._logging)
         held.callback(hooks.autograd.checkpoints.hold())
-        # These go last, so that the compiler never sees the hooks below.
+        # What hides the hooks from the compiler must come off after them.
         around_compiled, in_sight = held.enter_context(contextlib.ExitStack()), contextlib.ExitStack()
         held.enter_context(in_sight)
         if self._options.modules:

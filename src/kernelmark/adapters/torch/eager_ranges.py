@@ -14,13 +14,13 @@ import numpy as np
 from kernelmark.adapters.options import LabelOptions
 from kernelmark.adapters.torch.backward import Mirror, NoMirror
 from kernelmark.adapters.torch.forward_log import UNKNOWN, Forward
-from kernelmark.adapters.torch.ops import OpCall
+from kernelmark.adapters.torch.ops import FunctionFrame, OpCall
 from kernelmark.adapters.torch.record_function import NODE_ROW, OP_ROW, SCOPE_ROW, Log, Row
 from kernelmark.capture.stack import NO_FIELDS, Frame, common_frame
 from kernelmark.model import fields
 from kernelmark.model.arrays import Bools, Ints
 from kernelmark.model.collector import collector_paused
-from kernelmark.model.kinds import RangeKind, annotation_kind
+from kernelmark.model.kinds import SCOPE_KINDS, RangeKind, annotation_kind, step_kind
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, HostThread
 
@@ -105,7 +105,7 @@ def _fields_around(frame: Frame | None) -> set[str]:
     return set() if frame is None else {key for outer in frame.lineage() for key in outer.fields}
 
 
-class _Replay:
+class _Sweep:
     """Goes through the logs in order of time, and finds each thread's frame at each moment."""
 
     def __init__(self, logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall]) -> None:
@@ -191,7 +191,8 @@ class _Replay:
         if gap is not None:
             gap.frame.settle_under(gap.mirror.of(common_frame((last, forward[0]))))
         thread.gap = None
-        thread.nodes.append(self._in_backward(thread, mirror.of(forward[0]), forward, mirror))
+        frame, open_already = mirror.of(forward[0]), [] if thread.scope is None else thread.scope.lineage()
+        thread.nodes.append(_InBackward(frame, forward, mirror, dict.fromkeys(open_already, frame)))
 
     def _end_node(self, thread: _Thread) -> None:
         node = thread.nodes.pop()
@@ -206,45 +207,59 @@ class _Replay:
                 thread.gap = None
                 thread.frames.append((time_ns, thread.frame()))
 
-    @staticmethod
-    def _in_backward(thread: _Thread, frame: Frame, forward: Forward, mirror: Mirror) -> _InBackward:
-        open_already = [] if thread.scope is None else thread.scope.lineage()
-        return _InBackward(frame, forward, mirror, dict.fromkeys(open_already, frame))
+
+@dataclass(slots=True)
+class _Visit:
+    frame: Frame
+    in_backward: bool
+    start_ns: int
+    end_ns: int = 0
 
 
 def _scope_ranges(thread: _Thread, end_ns: int) -> Iterator[HostRange]:
     """In order of their starts, so that of two with the same times the outer one comes first."""
-    entries: list[list[Any]] = []
-    open_entries: dict[Frame | None, list[Any]] = {}
+    visits: list[_Visit] = []
+    open_visits: dict[Frame | None, _Visit] = {}
     for time_ns, frame in (*thread.frames, (end_ns, None)):
         entered = []
-        while frame is not None and frame not in open_entries:
+        while frame is not None and frame not in open_visits:
             entered.append(frame)
             frame = frame.parent
-        while open_entries and next(reversed(open_entries)) is not frame:
-            open_entries.popitem()[1][1] = time_ns
+        while open_visits and next(reversed(open_visits)) is not frame:
+            open_visits.popitem()[1].end_ns = time_ns
+        in_backward = frame is not None and open_visits[frame].in_backward
         for frame in reversed(entered):
-            entries.append(open_entries.setdefault(frame, [time_ns, end_ns, frame]))
-    for start_ns, left_ns, frame in entries:
-        if frame.names or frame.fields:
-            yield from (HostRange(start_ns, left_ns, thread.host, *part) for part in _parts(frame))
+            in_backward = in_backward or fields.PHASE in frame.fields
+            visits.append(open_visits.setdefault(frame, _Visit(frame, in_backward, time_ns)))
+    for visit in visits:
+        yield from (HostRange(visit.start_ns, visit.end_ns, thread.host, *part) for part in _parts(visit))
 
 
-def _parts(frame: Frame) -> Iterator[tuple[RangeKind, str, Fields]]:
+def _parts(visit: _Visit) -> Iterator[tuple[RangeKind, str, Fields]]:
     """A range has one name, and a frame may have several or none."""
-    if fields.PHASE in frame.fields and not frame.names:
-        yield RangeKind.BACKWARD, fields.BACKWARD, NO_FIELDS
-        if around := {key: value for key, value in frame.fields.items() if key != fields.PHASE}:
-            yield RangeKind.ANNOTATION, "", around
-    elif fields.OP in frame.fields:
-        yield from ((RangeKind.ANNOTATION, name, NO_FIELDS) for name in frame.names)
-        yield RangeKind.OP, str(frame.fields[fields.OP]), frame.fields
+    frame, own = visit.frame, visit.frame.fields
+    if fields.OP in own:
+        yield from ((RangeKind.ASSIGNED, name, NO_FIELDS) for name in frame.names)
+        yield RangeKind.OP, str(own[fields.OP]), own
+    elif not frame.names:
+        if fields.PHASE in own:
+            yield RangeKind.BACKWARD, fields.BACKWARD, NO_FIELDS
+        if others := {key: value for key, value in own.items() if key != fields.PHASE}:
+            yield RangeKind.ASSIGNED, "", others
     else:
-        for at, name in enumerate(names := frame.names or ("",), 1):
-            kind = RangeKind.MODULE if fields.CLASS in frame.fields and name else annotation_kind(name)
+        for at, name in enumerate(frame.names, 1):
+            given = own if at == len(frame.names) else NO_FIELDS
+            if fields.CLASS in own:
+                yield RangeKind.MODULE, name, given
+                continue
+            kind = annotation_kind(name)
+            if visit.in_backward or type(frame) is FunctionFrame:
+                yield RangeKind.ASSIGNED, name if kind in SCOPE_KINDS else "", given
+            elif kind is RangeKind.STEP and (step := step_kind(name)):
+                yield kind, name, given | {fields.STEP_KIND: step}
             # The recording has a range of its own for the DataLoader, with or without automatic labels.
-            if kind != RangeKind.DATA_LOADER:
-                yield kind, name, frame.fields if at == len(names) else NO_FIELDS
+            elif kind is not RangeKind.DATA_LOADER:
+                yield kind, name, given
 
 
 def _hold_any(starts_ns: Ints, ends_ns: Ints, times_ns: Ints) -> Bools:
@@ -255,9 +270,9 @@ def _hold_any(starts_ns: Ints, ends_ns: Ints, times_ns: Ints) -> Bools:
 def ranges(logs: Logs, options: LabelOptions, describe: Callable[[str], OpCall], calls_ns: Ints) -> list[HostRange]:
     rows = logs.native.rows
     matters = (rows["kind"] != OP_ROW) | (rows["first_number"] < rows["end_number"])
-    replay = _Replay(logs, options, describe)
-    replay.run(map(Row._make, rows[matters | _hold_any(rows["start_ns"], rows["end_ns"], calls_ns)].tolist()))
-    found = [each for thread in replay.threads.values() for each in _scope_ranges(thread, logs.end_ns)] + replay.ops
+    sweep = _Sweep(logs, options, describe)
+    sweep.run(map(Row._make, rows[matters | _hold_any(rows["start_ns"], rows["end_ns"], calls_ns)].tolist()))
+    found = [each for thread in sweep.threads.values() for each in _scope_ranges(thread, logs.end_ns)] + sweep.ops
     times = np.array([each[:2] for each in found], np.int64).reshape(-1, 2)
     is_needed = _hold_any(times[:, 0], times[:, 1], calls_ns)
     always = RangeKind.ANNOTATION, RangeKind.OPTIMIZER, RangeKind.STEP

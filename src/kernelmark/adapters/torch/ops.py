@@ -22,11 +22,16 @@ from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.capture.values import plain_text
 from kernelmark.model import fields
 from kernelmark.model.errors import warn_on_failure
+from kernelmark.model.kinds import SCOPE_KINDS, annotation_kind
 from kernelmark.model.labels import Fields
 from kernelmark.model.text import scope_name
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 _GENERATED_FILE = re.compile(r"<eval_with_key>.*|.*/c[a-z0-9]{51}\.py")
+
+
+class FunctionFrame(Frame):
+    __slots__ = ()
 
 
 class OpCall(NamedTuple):
@@ -37,9 +42,15 @@ class OpCall(NamedTuple):
     def scope_under(self, parent: Frame | None) -> Frame | None:
         """Work that is in no module, range or mark is named after its function."""
         frame = parent
-        while frame is not None and not frame.names and fields.PHASE not in frame.fields:
+        while frame is not None and not _gives_a_name(frame):
             frame = frame.parent
-        return Frame(parent, (self.function,)) if self.function and frame is None else parent
+        return FunctionFrame(parent, (self.function,)) if self.function and frame is None else parent
+
+
+def _gives_a_name(frame: Frame) -> bool:
+    if fields.CLASS in frame.fields or fields.PHASE in frame.fields:
+        return True
+    return any(annotation_kind(name) in SCOPE_KINDS for name in frame.names)
 
 
 class OpLabels:

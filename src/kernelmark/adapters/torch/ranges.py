@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -23,7 +25,17 @@ class RangeHooks:
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
         self._stack = scopes.stack
-        self.patches = SharedPatches(self._install)
+        self._traceable = SharedPatches(self._install_traceable)
+        self._nvtx = SharedPatches(self._install_nvtx)
+        self.paused = self._traceable.paused
+        """Leaves PyTorch's NVTX hooks on: a pause holds for all threads, and a missed pop would never be made up."""
+
+    def hold(self) -> Callable[[], None]:
+        """Returns what lets go."""
+        held = contextlib.ExitStack()
+        held.callback(self._traceable.hold())
+        held.callback(self._nvtx.hold())
+        return held.close
 
     def _open(self, name: object, owner: object) -> None:
         parent = self._scopes.current()
@@ -32,7 +44,7 @@ class RangeHooks:
             frame = Frame(parent, (scope_name(plain_text(str(text))),) if text else ())
             if options.eager:
                 # A profile may end on another thread, which cannot close this one's frames.
-                frame.cleanup = self.patches.hold()
+                frame.cleanup = self.hold()
             self._stack.enter(frame, owner)
 
     def _entering(self, enter: Function) -> Function:
@@ -64,13 +76,15 @@ class RangeHooks:
 
         return pop_scope
 
-    def _install(self, patches: Patches) -> None:
+    def _install_nvtx(self, patches: Patches) -> None:
+        if private.NVTX_POP.wrap(patches, lambda pop: private.untraced(self._popping(pop))):
+            private.NVTX_PUSH.wrap(patches, lambda push: private.untraced(self._pushing(push)))
+
+    def _install_traceable(self, patches: Patches) -> None:
         nvtx = sys.modules.get("nvtx")
         for context in filter(None, (torch.profiler.record_function, getattr(nvtx, "annotate", None))):
             patches.wrap(context, "__enter__", self._entering)
             patches.wrap(context, "__exit__", self._exiting)
-        if private.NVTX_POP.wrap(patches, self._popping):
-            private.NVTX_PUSH.wrap(patches, self._pushing)
         if hasattr(nvtx, "push_range"):
             patches.wrap(nvtx, "push_range", self._pushing)
             patches.wrap(nvtx, "pop_range", self._popping)
