@@ -6,6 +6,8 @@ It works on every driver that kernelmark supports, and its scopes are ordinary m
 from __future__ import annotations
 
 import contextlib
+import gzip
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,21 +15,24 @@ from kernelmark.adapters import host
 from kernelmark.capture.stack import Frame
 from kernelmark.capture.values import plain_fields, plain_text
 from kernelmark.cuda import driver
-from kernelmark.formats.output import StrPath
+from kernelmark.formats.output import StrPath, atomic_output
+from kernelmark.formats.suffixes import split_name
 from kernelmark.model import fields
-from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID
+from kernelmark.model.errors import KernelmarkError, warn_once
 from kernelmark.model.text import scope_name
 from kernelmark.runtime import capturing
 from kernelmark.runtime.marks import Mark, checked_lane
+from kernelmark.runtime.node_mappings import NodeMapping, py_stack_of, py_stack_recorder
 from kernelmark.runtime.session import session
 
 __all__ = [
     "clear_kernel_annotations",
     "disable_annotations",
+    "dump_kernel_py_stacks",
     "enable_annotations",
     "export_chrome_trace",
     "get_kernel_annotations",
+    "get_kernel_py_stacks",
     "get_stream_for_pg",
     "graph",
     "is_available",
@@ -39,7 +44,7 @@ __all__ = [
 ]
 
 _Annotation = dict[str, Any]
-_ANNOTATED_TYPES = RECORDED_TYPES | {"batch_mem_op", "event_record", "wait_event", "host"}
+_CONFIG_KEYS = ("backend", "collectives", "key_by", "py_stack_filter_paths", "record_py_stacks")
 _FIRST_LANE = 60
 
 
@@ -109,11 +114,35 @@ def is_available() -> bool:
         return False
 
 
-def graph(cuda_graph: Any, *args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
-    """`torch.cuda.graph`, with PyTorch's opt-in."""
+def graph(
+    cuda_graph: Any,
+    *args: Any,
+    enable_annotations: bool = False,
+    annotation_config: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """`torch.cuda.graph`, with PyTorch's opt-in and its `annotation_config`."""
     from kernelmark.adapters.torch import cuda
 
-    return (capturing.graph if enable_annotations else cuda.graph)(cuda_graph, *args, **kwargs)
+    config = dict(annotation_config or {})
+    if unknown := config.keys() - _CONFIG_KEYS:
+        raise KernelmarkError(f"annotation_config has no key {min(map(repr, unknown))}. Use {', '.join(_CONFIG_KEYS)}.")
+    if not enable_annotations:
+        return cuda.graph(cuda_graph, *args, **kwargs)
+    if config.get("key_by", "exec") != "exec":
+        warn_once(f"key_by={config['key_by']!r} is ignored: the mappings are keyed by the ids of executable graphs.")
+    return _annotated(cuda_graph, args, kwargs, config)
+
+
+@contextlib.contextmanager
+def _annotated(cuda_graph: Any, args: Any, kwargs: Any, config: Mapping[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        options = {"collectives": config.get("collectives")}
+        if config.get("record_py_stacks"):
+            options["ops"] = True
+            held.callback(session.stack.listen(py_stack_recorder(config.get("py_stack_filter_paths"))))
+        with capturing.graph(cuda_graph, *args, **options, **kwargs):
+            yield
 
 
 def make_graphed_callables(*args: Any, enable_annotations: bool = False, **kwargs: Any) -> Any:
@@ -160,26 +189,30 @@ def _annotation_of(frame: Frame | None) -> _Annotation:
     return _annotation_of(around) | own | ({fields.PHASE: fields.BACKWARD} if "annotation" in forward.inherited else {})
 
 
+def _annotations_of(frame: Frame) -> list[_Annotation] | None:
+    return [dict(annotation)] if (annotation := _annotation_of(frame)) else None
+
+
 def get_kernel_annotations() -> dict[int, list[_Annotation]]:
-    """`{exec id << 32 | node id: [annotation]}`.
+    """`{exec id << 32 | node id: [annotation]}`. It stays current as graphs are captured and instantiated.
 
     Before driver 13.1 the ids come from CUPTI, which makes every later graph launch in the process slower.
     """
-    mapping: dict[int, list[_Annotation]] = {}
-    for captured in session.captures.registry.captured():
-        if executable := captured.executable and captured.executable():
-            captured.add_executable(_exec_id(executable))
-        for position, frame in enumerate(captured.frames):
-            node_id, annotation = captured.graph.node_id(position), _annotation_of(frame)
-            if annotation and node_id != UNKNOWN_ID and captured.graph.nodes[position].type in _ANNOTATED_TYPES:
-                mapping |= {exec_id << 32 | node_id: [dict(annotation)] for exec_id in captured.graph.exec_ids}
+    session.captures.registry.keep_current(mapping := NodeMapping(_annotations_of))
     return mapping
 
 
-def _exec_id(executable: int) -> int | None:
-    from kernelmark.record import cupti
+def get_kernel_py_stacks() -> dict[int, str]:
+    """Keyed and kept current as the annotations are. A stack is lines of `file:line:function`, the innermost first."""
+    session.captures.registry.keep_current(mapping := NodeMapping(py_stack_of))
+    return mapping
 
-    return driver.load().exec_id(executable) if driver.load().has_ids else cupti.load().exec_id(executable)
+
+def dump_kernel_py_stacks(path: StrPath) -> None:
+    """Write `get_kernel_py_stacks()` as JSON, in gzip unless the name ends in .zst."""
+    text = json.dumps(get_kernel_py_stacks()).encode()
+    with atomic_output(path) as file:
+        file.write(text if split_name(path).compression else gzip.compress(text))
 
 
 def export_chrome_trace(

@@ -1,5 +1,6 @@
 """A program written for PyTorch's annotations."""
 
+import gzip
 import json
 import pickle
 
@@ -67,6 +68,42 @@ def test_the_mapping(torch, x):
     assert {key >> 32 for key in mapping} == set(result._labelled.trace.gpu.graph_id.tolist())
     compat.clear_kernel_annotations()
     assert compat.get_kernel_annotations() == {}
+
+
+def test_a_mapping_that_was_taken_early_stays_current(torch, x):
+    mapping, kept = compat.get_kernel_annotations(), torch.cuda.CUDAGraph(keep_graph=True)
+    graph, _ = annotated(torch, x)
+    assert len(mapping) == 4
+    with compat.graph(kept, enable_annotations=True), compat.mark_kernels("kept"):
+        x.sin()
+    kept.instantiate()
+    assert (len(mapping), mapping) == (5, compat.get_kernel_annotations())
+    assert type(pickle.loads(pickle.dumps(mapping))) is dict
+    compat.clear_kernel_annotations()
+    assert mapping == {}
+    del graph
+
+
+@pytest.mark.parametrize("hidden", [None, []])
+def test_python_stacks(torch, x, tmp_path, hidden):
+    def launch():
+        torch.nn.Tanh()(x)
+
+    graph, config = torch.cuda.CUDAGraph(), {"record_py_stacks": True, "py_stack_filter_paths": hidden}
+    with compat.graph(graph, enable_annotations=True, annotation_config=config):
+        launch()
+    ((key, stack),) = compat.get_kernel_py_stacks().items()
+    at = stack.splitlines().index(f"{__file__}:{launch.__code__.co_firstlineno + 1}:launch")
+    assert (at == 0) == (hidden is None)
+    assert stack.splitlines()[at + 1].endswith(":test_python_stacks")
+    for name in "stacks.json.gz", "stacks":
+        compat.dump_kernel_py_stacks(tmp_path / name)
+        assert json.loads(gzip.decompress((tmp_path / name).read_bytes())) == {str(key): stack}
+
+
+def test_a_mistyped_option_is_refused(torch):
+    with pytest.raises(km.KernelmarkError, match="no key 'stacks'"):
+        compat.graph(torch.cuda.CUDAGraph(), enable_annotations=True, annotation_config={"stacks": True})
 
 
 def test_cupti_is_touched_only_when_the_mapping_is_asked_for(fake, monkeypatch):

@@ -52,6 +52,15 @@ def test_eager_work_has_its_launch_call_and_the_marks_around_it(cuda, tmp_path):
     assert before < trace["baseTimeNanoseconds"] + int(kernel["ts"] * 1000) < time.time_ns()
 
 
+def test_eager_work_gets_the_fields_of_its_marks(cuda):
+    stream = cuda.stream()
+    with km.profile() as result, km.mark(batch=8), km.mark("a/b", layer=3):
+        cuda.launch(stream, 4)
+    assert [(event.label, event.fields) for event in events_of(result, eager=True)] == [
+        ("a/b", {"batch": 8, "layer": 3})
+    ]
+
+
 def test_a_window_of_replays(cuda):
     captures = [chain(cuda, size) for size in range(1, 6)]
     assert [size for size, _ in labels(profile(cuda, *captures, skip=1, replays=2))] == [1, 2, 1, 2, 3]

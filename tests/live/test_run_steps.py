@@ -66,15 +66,18 @@ def test_eager_steps_are_timed_before_any_is_recorded(window, model):
     recorded = []
     with window(steps=6) as seen:
         loop(lambda: (model.layers(model.x), recorded.append(session.has_recorded)), 40)
-    assert recorded[:8] == [False] * 8
+    assert recorded[:7] == [False] * 7
     assert (whole_steps(seen.result), seen.result.warnings) == (6, [])
     assert seen.result.trace.unwatched_step_ns >= STEP_SECONDS * 0.9e9
     assert {label.text for label in seen.result.attribution.table} == {"Sequential/0", "Sequential/1"}
 
 
 def test_a_step_that_calls_one_module_twice_is_timed_whole(torch, window, model):
+    shared = torch.nn.Tanh()
+
     def step():
-        model.layers(model.layers(model.x).sin()).cos().exp()
+        shared(model.layers(shared(model.x)))
+        torch.cuda.synchronize()
 
     with window(skip=20) as seen:
         loop(step, 30)
@@ -97,7 +100,7 @@ def test_the_pieces_of_a_model_make_one_step_at_any_batch_size(torch, window, mo
 def test_a_capture_starts_the_warm_up_again(torch, window, model):
     with window():
         for _ in range(4):
-            loop(lambda: model.layers(model.x), 8)
+            loop(lambda: model.layers(model.x), 7)
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 model.layers(model.x)
         assert not session.has_recorded
@@ -114,8 +117,8 @@ def test_seconds_end_the_window_though_no_step_comes(window, model):
 
 def test_a_program_that_ends_while_it_is_timed_is_told_its_step_time(window, model):
     with window() as seen:
-        loop(lambda: model.layers(model.x), 7)
-    assert "ended after 7 steps, of about" in seen.window.why_nothing
+        loop(lambda: model.layers(model.x), 6)
+    assert "ended after 6 steps, of about" in seen.window.why_nothing
     assert "--skip 0" in seen.window.why_nothing
 
 

@@ -99,6 +99,21 @@ def test_enable_sees_raw_captures_and_disable_undoes_it(torch, x):
     assert dict(vars(torch.cuda.CUDAGraph)) == original
 
 
+def test_a_capture_that_is_ended_in_two_halves(torch, x, monkeypatch):
+    if not hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end_pre", torch.cuda.CUDAGraph.capture_end, raising=False)
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end_post", lambda graph: None, raising=False)
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with km.enable(), torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        with km.mark("halves"):
+            x.sin()
+        graph.capture_end_pre()
+        graph.instantiate()
+        graph.capture_end_post()
+    assert named(replayed(graph)) == [("sin", "halves")]
+
+
 def test_labels_keep_no_graph_alive(torch, x):
     gc.disable()
     try:

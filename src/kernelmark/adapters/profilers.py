@@ -6,9 +6,10 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from kernelmark.adapters import host
+from kernelmark.capture.stack import NO_FIELDS
 
 if TYPE_CHECKING:
     from kernelmark.capture.registry import Captured
@@ -31,25 +32,28 @@ class Observer(Protocol):
 class Profilers:
     def __init__(self) -> None:
         self.observers: list[Observer] = []
-        self.range_recorders: list[Callable[[str, int, int], None]] = []
-        """Our own profilers, while they record: each takes a range's name, start and end."""
+        self.range_recorders: list[Callable[[str, dict[str, Any], int, int], None]] = []
+        """Our own profilers, while they record: each takes a range's name, fields, start and end."""
         self.launch_recorders: list[Callable[[SeenLaunch], None]] = []
         self.launches_under_torch: deque[SeenLaunch] = deque(maxlen=1_000_000)
         """For a torch.profiler that records no CPU activity, and so none of the markers around replays."""
 
-    def open_ranges(self, names: tuple[str, ...]) -> Callable[[], None] | None:
+    def open_ranges(self, names: tuple[str, ...], fields: dict[str, Any] = NO_FIELDS) -> Callable[[], None] | None:
         """Show nested ranges in the profilers that are running. Returns what closes them, or None if none runs."""
         to_torch = host.torch_is_profiling()
         if not to_torch and not self.range_recorders:
             return None
-        opened = [(name, time.time_ns(), host.torch_range(name).__enter__() if to_torch else None) for name in names]
+        opened = [
+            (name, time.time_ns(), host.torch_range(name).__enter__() if to_torch and name else None)
+            for name in names or ([""] if fields else [])
+        ]
 
         def close() -> None:
-            for name, start_ns, torch_range in reversed(opened):
+            for depth, (name, start_ns, torch_range) in enumerate(reversed(opened)):
                 if torch_range is not None:
                     torch_range.__exit__(None, None, None)
                 for record in self.range_recorders:
-                    record(name, start_ns, time.time_ns())
+                    record(name, NO_FIELDS if depth else fields, start_ns, time.time_ns())
 
         return close
 

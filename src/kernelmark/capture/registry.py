@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kernelmark.capture.describe import Description
 from kernelmark.capture.scopes import ScopeWriter
@@ -46,11 +48,28 @@ class Draft:
     notes: list[str]
 
 
+class RegistryView(Protocol):
+    def add(self, captured: Captured) -> None: ...
+
+    def clear(self) -> None: ...
+
+
 class Registry:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._scopes: list[Scope] = []
         self._captured: list[Captured] = []
+        self._views: weakref.WeakValueDictionary[int, RegistryView] = weakref.WeakValueDictionary()
+
+    def keep_current(self, view: RegistryView) -> None:
+        """For as long as `view` lives, it is given each graph that gets an executable."""
+        self._views[id(view)] = view
+        for captured in self.captured():
+            view.add(captured)
+
+    def announce_executable(self, captured: Captured) -> None:
+        for view in list(self._views.values()):
+            view.add(captured)
 
     @collector_paused()
     def add(self, draft: Draft) -> Captured:
@@ -90,3 +109,5 @@ class Registry:
         with self._lock:
             self._scopes.clear()
             self._captured.clear()
+        for view in list(self._views.values()):
+            view.clear()

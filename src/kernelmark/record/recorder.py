@@ -7,13 +7,10 @@ import os
 import threading
 import time
 
-import numpy as np
-
 from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.kinds import annotation_kind
 from kernelmark.model.text import counted
-from kernelmark.model.trace import Ranges, Trace
+from kernelmark.model.trace import Trace
 from kernelmark.record import cupti, other_profilers
 from kernelmark.record.buffers import BufferQueue
 from kernelmark.record.decode import Decoder, trace_header
@@ -39,7 +36,6 @@ class Recorder:
         self._most_events = most_events
         self._decoder = Decoder(self._process, self._origin_ns, self.cupti.call_names, ctypes.string_at, most_events)
         self._failure: Exception | None = None
-        self._ranges: list[tuple[int, int, str, threading.Thread]] = []
         self._buffers = BufferQueue(self.cupti)
         self._worker = threading.Thread(target=self._decode_all, name="kernelmark-decoder", daemon=True)
         self._worker.start()
@@ -50,11 +46,6 @@ class Recorder:
             self.stop()
             self._collect(0)
             raise
-
-    def add_range(self, name: str, start_ns: int, end_ns: int) -> None:
-        """A range on the calling thread, timed with `time.time_ns`."""
-        if len(self._ranges) < self._most_events:
-            self._ranges.append((start_ns - self._origin_ns, end_ns - start_ns, name, threading.current_thread()))
 
     def _decode_all(self) -> None:
         for buffer, offsets in self._buffers.filled():
@@ -106,7 +97,6 @@ class Recorder:
         if self._failure is not None:
             raise self._failure
         trace = self._decoder.finish()
-        trace.ranges = self._range_columns()
         devices = self._driver.device_names()
         trace.header = trace_header(self._origin_ns, self._driver.version, self.cupti.version, devices)
         if self._decoder.over_limit:
@@ -117,20 +107,3 @@ class Recorder:
         trace.warnings += notes
         trace.partial = bool(notes)
         return trace
-
-    def _range_columns(self) -> Ranges:
-        if not self._ranges:
-            return Ranges()
-        starts, durations, names, threads = zip(*self._ranges, strict=True)
-        tracks = {thread: self._decoder.threads[self.cupti.thread_id(thread)] for thread in set(threads)}
-        kinds = {name: annotation_kind(name) for name in set(names)}
-        absent = np.full(len(starts), -1, np.int8)
-        return Ranges(
-            np.array(starts, np.int64),
-            np.array(durations, np.int64),
-            name=np.array([self._decoder.names[name] for name in names], np.int32),
-            track=np.array([tracks[thread] for thread in threads], np.int32),
-            kind=np.array([kinds[name] for name in names], np.int8),
-            sequence=absent,
-            fields=absent,
-        )

@@ -10,17 +10,17 @@ from collections.abc import Iterator
 
 from kernelmark.adapters.imports import when_imported
 from kernelmark.model.kinds import RangeKind
+from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, HostThread
 from kernelmark.runtime.sampler import StackSampler
 from kernelmark.runtime.session import Session
-
-_MOST_RANGES = 1_000_000
 
 
 class HostActivity:
     """Starts on creation."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, most_ranges: int) -> None:
+        self._most_ranges = most_ranges
         self._ranges: list[HostRange] = []
         self._collection_start_ns = time.time_ns()
         self._held = contextlib.ExitStack()
@@ -37,17 +37,18 @@ class HostActivity:
         self._held.enter_context(time_batches(self._on_batch))
 
     def _on_batch(self, start_ns: int, end_ns: int) -> None:
-        self._add(start_ns, end_ns, RangeKind.DATA_LOADER, "DataLoader")
+        self.add(start_ns, end_ns, RangeKind.DATA_LOADER, "DataLoader", {})
 
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._collection_start_ns = time.time_ns()
         else:
             times = self._collection_start_ns, time.time_ns()
-            self._add(*times, RangeKind.GC, "garbage collection", generation=details["generation"])
+            self.add(*times, RangeKind.GC, "garbage collection", {"generation": details["generation"]})
 
-    def _add(self, start_ns: int, end_ns: int, kind: RangeKind, name: str, **fields: int) -> None:
-        if len(self._ranges) < _MOST_RANGES:
+    def add(self, start_ns: int, end_ns: int, kind: RangeKind, name: str, fields: Fields) -> None:
+        """A range on the calling thread."""
+        if len(self._ranges) < self._most_ranges:
             thread = HostThread(threading.get_ident(), threading.get_native_id())
             self._ranges.append(HostRange(start_ns, end_ns, thread, kind, name, fields))
 

@@ -40,7 +40,7 @@ class Mark:
             )
         frame = self._frame(stack.current(), self._names, self._fields, self._lane)
         if profilers.range_recorders or host.torch_is_profiling():
-            frame.cleanup = profilers.open_ranges(self._names)
+            frame.cleanup = profilers.open_ranges(self._names, self._fields)
         stack.enter(frame, self)
 
     def __exit__(self, *exception: object) -> None:

@@ -16,8 +16,10 @@ from kernelmark.adapters import host
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
-from kernelmark.model.kinds import STEP_PREFIX, RangeKind
+from kernelmark.model.fields import STEP_KIND
+from kernelmark.model.kinds import STEP_PREFIX, RangeKind, annotation_kind, step_kind
 from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, Trace
 from kernelmark.record.host_ranges import add_ranges
 from kernelmark.record.other_profilers import BusyError, refuse_if_busy
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from kernelmark.adapters.torch.eager import EagerLabels
 
 RECORDERS = ("cupti", "torch")
+_WAITS = RangeKind.PYTHON, RangeKind.DATA_LOADER
 
 
 class Recording(abc.ABC):
@@ -100,7 +103,7 @@ class CuptiRecording(Recording):
         with self._starting():
             self._recorder = Recorder(max_events)
             held.callback(self._recorder.stop)
-            self._activity = HostActivity(session)
+            self._activity = HostActivity(session, max_events)
             held.callback(self._activity.stop)
             profilers.range_recorders.append(self._add_range)
             held.callback(profilers.range_recorders.remove, self._add_range)
@@ -112,10 +115,10 @@ class CuptiRecording(Recording):
         if (options := self._session.options()) and (options.modules or options.ops):
             self._eager = self._until_stopped.enter_context(self._session.torch.label_eager(options))
 
-    def _add_range(self, name: str, start_ns: int, end_ns: int) -> None:
+    def _add_range(self, name: str, fields: Fields, start_ns: int, end_ns: int) -> None:
         # Eager labels have the marks already.
         if self._eager is None or name.startswith(STEP_PREFIX):
-            self._recorder.add_range(name, start_ns, end_ns)
+            self._activity.add(start_ns, end_ns, annotation_kind(name), name, fields)
 
     def _note(self, launch: SeenLaunch) -> None:
         if len(self._launches) < self._max_events:
@@ -123,11 +126,12 @@ class CuptiRecording(Recording):
 
     def _collect(self) -> Trace:
         trace = self._recorder.finish()
-        add_ranges(trace, self._host_ranges(trace), self._recorder.cupti.thread_id)
+        rows = self._host_ranges(trace)
         if self._eager is not None:
             with warn_on_failure("Labelling eager work"):
-                add_ranges(trace, self._eager.ranges(trace), self._recorder.cupti.thread_id)
+                rows += self._eager.ranges(trace)
                 trace.warnings += self._eager.warnings
+        add_ranges(trace, list(map(_with_step_kind, rows)), self._recorder.cupti.thread_id)
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
         return trace
@@ -139,10 +143,15 @@ class CuptiRecording(Recording):
         threads = {row.thread for row in rows}
         kept = {each for each in threads if self._recorder.cupti.thread_id(each) in launching}
         kept.add(host_thread(threading.main_thread()))
-        return [row for row in rows if row.thread in kept or row.kind == RangeKind.GC]
+        return [row for row in rows if row.thread in kept or row.kind not in _WAITS]
 
     def label(self, trace: Trace) -> Labelled:
         return join(self._session.captures.registry, trace, self._launches, same_clock=True)
+
+
+def _with_step_kind(row: HostRange) -> HostRange:
+    kind = row.kind == RangeKind.STEP and step_kind(row.name)
+    return row._replace(fields=row.fields | {STEP_KIND: kind}) if kind else row
 
 
 class TorchRecording(Recording):

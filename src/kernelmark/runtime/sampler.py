@@ -88,13 +88,13 @@ def _program_line(frame: FrameType | None) -> _Line | None:
     """The frame itself is not kept, since that would keep its tensors alive."""
     while frame is not None:
         code = frame.f_code
-        if _is_program(code.co_filename, frame.f_globals.get("__name__")):
+        if is_program(code.co_filename, frame.f_globals.get("__name__")):
             return code, frame.f_lineno or code.co_firstlineno
         frame = frame.f_back
     return None
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _is_program(file: str, module: str | None) -> bool:
+def is_program(file: str, module: str | None) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and f"-packages{os.sep}" not in file
     return not (is_standard or str(module).partition(".")[0] in _NOT_THE_PROGRAM or _GENERATED.search(file))

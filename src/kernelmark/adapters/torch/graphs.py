@@ -108,6 +108,7 @@ class GraphHooks:
         captured.kept_graph = self._handle_getter(graph, captured, "raw_cuda_graph")
         if executable := captured.executable():
             captured.add_executable(driver.load().exec_id(executable))
+            self._registry.announce_executable(captured)
         elif captured.kept_graph():
             self._not_instantiated.add(id(graph))
             weakref.finalize(graph, self._not_instantiated.discard, id(graph)).atexit = False
@@ -131,7 +132,7 @@ class GraphHooks:
 
         def replay_labelled(graph: CudaGraph) -> object:
             if self._not_instantiated and id(graph) in self._not_instantiated:
-                graph.instantiate()
+                self._before_first_replay(graph)
             if not observers and not getattr(profiler, "_is_profiler_enabled", False):
                 return replay(graph)
             with self._profilers.replaying(self._labelled.get(graph)):
@@ -139,11 +140,21 @@ class GraphHooks:
 
         return replay_labelled
 
+    def _before_first_replay(self, graph: CudaGraph) -> None:
+        """Instantiates here what the replay would instantiate out of our sight."""
+        captured = self._labelled.get(graph)
+        if captured is None or (captured.executable and captured.executable()):
+            self._instantiated(graph)
+        else:
+            graph.instantiate()
+
     def _forgetting(self, method: Function) -> Function:
         """The object may go on to hold another graph, which nobody watches."""
 
         def forget_labels(graph: CudaGraph, *args: object, **kwargs: object) -> object:
             result = method(graph, *args, **kwargs)
+            if (unfinished := self._capturing.pop(graph, None)) is not None:
+                unfinished.abandon()
             self._labelled.pop(graph, None)
             self._not_instantiated.discard(id(graph))
             return result
@@ -155,6 +166,9 @@ class GraphHooks:
         patches.callback(self.replay_hooks.hold())
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning)
         patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
+        # Newer releases let a program end a capture in two halves. The first is the one that ends it for the driver.
+        if hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
+            patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", self._ending)
 
     def _install_replay_hooks(self, patches: Patches) -> None:
         patches.wrap(torch.cuda.CUDAGraph, "replay", self._replaying)

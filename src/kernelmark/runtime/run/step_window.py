@@ -39,8 +39,8 @@ class _Length(NamedTuple):
 
 _PATIENCE_SECONDS, _STEPS_OF_A_SLOW_PROGRAM = 10.0, 3
 _MOST_STEPS = 500
-_WARM_UP, _FEWEST_TIMED, _MOST_TIMED = _Length(3), _Length(5), _Length(20)
-_TIMING_ERROR = 0.005
+_WARM_UP, _FEWEST_TIMED, _MOST_TIMED = _Length(2), _Length(5), _Length(10)
+_TIMING_ERROR = 0.01
 """Timing ends once the median step is known this well. The sooner it ends, the fewer programs end before it."""
 
 _GRAPHS_OF_A_SERVER = 5

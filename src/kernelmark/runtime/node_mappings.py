@@ -1,0 +1,73 @@
+"""The mappings in which PyTorch's annotation API hands out what it knows of each node."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from kernelmark.capture.registry import Captured
+from kernelmark.capture.stack import Frame, Listener
+from kernelmark.capture.values import plain_text
+from kernelmark.cuda import driver
+from kernelmark.model import fields
+from kernelmark.model.labels import RECORDED_TYPES, UNKNOWN_ID
+from kernelmark.runtime.sampler import is_program
+
+_Value = TypeVar("_Value")
+_ANNOTATED_TYPES = RECORDED_TYPES | {"batch_mem_op", "event_record", "wait_event", "host"}
+_PY_STACK = "py_stack"
+
+
+class NodeMapping(dict[int, _Value]):
+    """By `exec id << 32 | node id`. The registry keeps it current, and it pickles and copies as a plain dict."""
+
+    def __init__(self, value_of: Callable[[Frame], _Value | None]) -> None:
+        self._value_of = value_of
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def add(self, captured: Captured) -> None:
+        if executable := captured.executable and captured.executable():
+            captured.add_executable(_exec_id(executable))
+        graph = captured.graph
+        for position, frame in enumerate(captured.frames):
+            node_id = graph.node_id(position)
+            if frame is not None and node_id != UNKNOWN_ID and graph.nodes[position].type in _ANNOTATED_TYPES:
+                for exec_id in graph.exec_ids:
+                    if value := self._value_of(frame):
+                        self.setdefault(exec_id << 32 | node_id, value)
+
+
+def _exec_id(executable: int) -> int | None:
+    from kernelmark.record import cupti
+
+    return driver.load().exec_id(executable) if driver.load().has_ids else cupti.load().exec_id(executable)
+
+
+def py_stack_of(frame: Frame) -> str | None:
+    return frame.inherited.get(_PY_STACK)
+
+
+def py_stack_recorder(hidden_folders: Sequence[str] | None) -> Listener:
+    """Notes the Python stack on each op's frame. With no `hidden_folders`, it leaves out the frameworks' frames."""
+    folders = tuple(os.path.join(os.path.abspath(folder), "") for folder in hidden_folders or ())
+
+    def is_shown(file: str, module: str) -> bool:
+        if hidden_folders is None:
+            return is_program(file, module)
+        return not module.startswith("kernelmark.") and not file.startswith(folders)
+
+    def record(frame: Frame | None) -> None:
+        if frame is not None and fields.OP in frame.fields:
+            lines = (
+                f"{each.f_code.co_filename}:{line}:{each.f_code.co_name}"
+                for each, line in traceback.walk_stack(sys._getframe())
+                if is_shown(each.f_code.co_filename, str(each.f_globals.get("__name__")))
+            )
+            frame.hand_down(**{_PY_STACK: plain_text("\n".join(lines))})
+
+    return record
