@@ -165,11 +165,11 @@ def test_a_tiny_kernel_may_move_by_half_a_microsecond():
     assert failed(*(made.result() for made in sides)) == []
 
 
-def on_a_shared_host(slow_share, seed, *, extra=0, kernel=100 * US):
+def on_a_shared_host(slow_share, seed, *, extra=0, kernel=100 * US, steps=30):
     """The host runs at one of two speeds, and the GPU waits for it."""
     made, rng, now = Made(), random.Random(seed), 0
-    for number in range(30):
-        begin, slowness = now, (1.7 if number >= 30 * (1 - slow_share) else 1) * rng.gauss(1, 0.02)
+    for number in range(steps):
+        begin, slowness = now, (1.7 if number >= steps * (1 - slow_share) else 1) * rng.gauss(1, 0.02)
         for layer in range(4):
             now += round(500 * US * slowness) + extra // 4
             made.eager(f"layers.{layer}", now + 20 * US, kernel, call=(now, round(8 * US * slowness)))
@@ -198,3 +198,25 @@ def test_one_scope_of_many_can_be_too_noisy_to_tell():
     findings = diff(*(made.result() for made in sides)).findings
     assert findings[-1].startswith("a went from 100 µs to 130 µs")
     assert findings[-1].endswith("too few replays to tell.")
+
+
+def test_two_unrelated_programs_are_never_a_pass():
+    other = Made()
+    graph = other.graph("g", ["other"])
+    for number in range(9):
+        other.replay(graph, [(number * 100 * US + 30 * US, 10 * US)], call=(number * 100 * US, US))
+    assert failed(loop(), other.result()) == ["(not compared)"]
+
+
+@pytest.mark.parametrize(("slow_sizes", "expected"), [(1, []), (4, ["norm"])])
+def test_with_two_replays_a_size_a_label_must_grow_in_most_sizes(slow_sizes, expected):
+    sides = Made(), Made()
+    for made, slow in zip(sides, (0, slow_sizes), strict=True):
+        graphs = [made.graph(f"size {size}", ["norm", "mlp"]) for size in range(4)]
+        for size in [0, 1, 2, 3] * 2:
+            made.chain(graphs[size], [(4 if size < slow else 2) * US, 500 * US])
+    assert sorted(set(failed(*(made.result() for made in sides)))) == expected
+
+
+def test_a_slower_host_in_a_short_run_is_no_alarm():
+    assert failed(on_a_shared_host(0, 0, steps=6), on_a_shared_host(1, 1, steps=6)) == []

@@ -20,8 +20,9 @@ from kernelmark.model.kinds import CallKind, among
 _MOST_STEPS = 200
 _FEWEST_STEPS = 10
 _CLOSEST_PAIRS = 1 / 6
-_GUESSED_SHARE = 0.5
-"""Between speeds that no step of one run shares with the other, so much of the change in speed may be in the waits."""
+_STEEPEST = 1.7
+"""The slope of a program that does nothing but launch. Between speeds that the runs do not share, it may be that."""
+_LEAST_DOUBT = 0.5
 
 
 class HostedSteps(NamedTuple):
@@ -43,12 +44,10 @@ class AtEqualSpeed(NamedTuple):
 
 
 def at_equal_speed(kinds: list[tuple[HostedSteps, HostedSteps]]) -> list[AtEqualSpeed] | None:
-    """None if the runs do not show that a slower host makes the GPU wait longer."""
+    """None if the host's speed makes no difference."""
     kinds = [(_thinned(old), _thinned(new)) for old, new in kinds]
-    if min(sum(len(side.total) for side in run) for run in zip(*kinds, strict=True)) < _FEWEST_STEPS:
-        return None
-    if (slope := _slope(kinds)) <= 0:
-        return None
+    enough = min(sum(len(side.total) for side in run) for run in zip(*kinds, strict=True)) >= _FEWEST_STEPS
+    slope = max(_slope(kinds), 0) if enough else 0
     found = []
     for old, new in kinds:
         waits = float(np.median(old.idle)), float(np.median(new.idle))
@@ -59,10 +58,12 @@ def at_equal_speed(kinds: list[tuple[HostedSteps, HostedSteps]]) -> list[AtEqual
         # The host explains no more than the waits, so slower kernels are never put down to it.
         measured = np.median(new.total) - np.median(old.total)
         change = np.clip(change, measured - waits[1], measured + waits[0])
-        (low, high), (other_low, other_high) = (np.percentile(side.slowness, (10, 90)) for side in (old, new))
+        usual = (15, 85) if enough else (50, 50)
+        (low, high), (other_low, other_high) = (np.percentile(side.slowness, usual) for side in (old, new))
         gap = max(other_low - high, low - other_high, 0)
-        found.append(AtEqualSpeed(float(change), (before, after), _GUESSED_SHARE * gap * min(waits)))
-    return found
+        doubt = gap * min(waits) * max(_STEEPEST - slope, _LEAST_DOUBT)
+        found.append(AtEqualSpeed(float(change if slope else measured), (before, after), doubt))
+    return found if slope or any(each.doubt for each in found) else None
 
 
 def _thinned(steps: HostedSteps) -> HostedSteps:

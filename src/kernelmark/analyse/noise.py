@@ -12,7 +12,7 @@ from kernelmark.model.trace import Ints
 _DEVIATIONS = 5.0
 """Four standard errors, because thousands of labels are tested at once, and a median's is 1.25 times a mean's."""
 _STEP_DEVIATIONS = 3.75
-"""Three standard errors, since there are only a few kinds of step."""
+"""Three standard errors, for the one step that is the run's result. Each of several kinds gets four."""
 _MOST_STEPS = 50
 _LONE_STEP = 0.2
 """The deviation of a step, as a share of it, where no run has a second one to measure it by."""
@@ -57,9 +57,8 @@ def step_noise(kinds: Sequence[Sequence[Floats]], weights: Floats) -> Floats:
         deviation[rare] = np.maximum(deviation[rare], np.outer(level[rare], usual))
     deviation = np.maximum(deviation, level[:, None] * _LONE_STEP / (1 + (counts - 1).sum()))
     variance = deviation**2 * (1 / counts.clip(max=_MOST_STEPS)).sum(axis=1)[:, None]
-    noise: Floats = np.maximum(
-        _STEP_DEVIATIONS * np.sqrt(weights**2 @ variance), _RUN_TO_RUN * (weights @ level)[:, None]
-    )
+    deviations = np.append(_STEP_DEVIATIONS, np.full(len(weights) - 1, _DEVIATIONS))[:, None]
+    noise: Floats = np.maximum(deviations * np.sqrt(weights**2 @ variance), _RUN_TO_RUN * (weights @ level)[:, None])
     return noise
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.columns import Floats, median
+from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.repeats import all_work, eager_per_replay, has_eager_work, in_passes, passes_per_sample
 from kernelmark.model.arrays import distinct
@@ -65,6 +66,16 @@ def pair(before: Analysis, after: Analysis) -> Pairing:
     elif any(map(has_eager_work, sides)):
         pairing.pairs.append((eager_per_replay(before), eager_per_replay(after)))
     return pairing
+
+
+def common_share(one: Analysis, other: Analysis) -> float:
+    """The share of one run's GPU time whose kernel or outermost scope the other run has too."""
+    common = np.zeros(len(one.gpu), np.bool_)
+    for by in PATH, KERNEL:
+        own, known = one.grouping(by), {key[0] for key in other.grouping(by).keys if key}
+        common |= np.array([bool(key) and key[0] in known for key in own.keys])[own.key]
+    total = one.totals.sum_ns
+    return int(one.gpu.duration.sum(where=common & one.gpu.timed, dtype=np.int64)) / total if total else 1
 
 
 def _pair_steps(before: Analysis, after: Analysis, all_steps: tuple[Part, Part], pairing: Pairing) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,8 @@ from functools import cached_property
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.causes import causes
 from kernelmark.analyse.compare import Change, Comparison
-from kernelmark.analyse.pairing import Pairing
+from kernelmark.analyse.pairing import Pairing, common_share
+from kernelmark.analyse.parts import ALL_WORK
 from kernelmark.analyse.step_changes import StepComparison
 from kernelmark.analyse.tree import Path
 from kernelmark.model.units import percent
@@ -23,6 +24,8 @@ STEP = "(step)"
 IDLE = "(idle)"
 NOT_COMPARED = "(not compared)"
 
+_SAMPLES_TO_STAND_ALONE = 5
+_LEAST_COMMON_SHARE = 0.02
 _MOST_UNPAIRED_SHARE = 0.5
 """Runs draw their batch sizes by chance, so some may be in one run only. Most of the time must still be compared."""
 
@@ -43,6 +46,10 @@ def _regression(label: str, graph: str, change: Change, text: str) -> Regression
     return Regression(label, graph, change.before_ns, change.after_ns, change.noise_ns, text)
 
 
+def _has_few_samples(comparison: Comparison) -> bool:
+    return min(comparison.before.samples, comparison.after.samples) < _SAMPLES_TO_STAND_ALONE
+
+
 @dataclass
 class Gate:
     limit: float
@@ -56,8 +63,11 @@ class Gate:
     def regressions(self) -> list[Regression]:
         """Causes come before the totals that they explain."""
         found: list[Regression] = []
+        several_kinds = len(self.steps) > 1 and any(each.after.unit == "step" for each in self.comparisons)
         for each in self.comparisons:
-            # A graph's scopes are in its steps too.
+            # A graph's scopes are in its steps too, which are steadier than a few replays of one small piece.
+            if several_kinds and each.after.unit == "replay" and _has_few_samples(each):
+                continue
             known = {regression.label for regression in found} if each.after.unit == "step" else set()
             found += [regression for regression in self._in_scopes(each) if regression.label not in known]
         slower = [each for each in self.steps if each.judged.exceeds(self.limit)]
@@ -111,7 +121,7 @@ class Gate:
         for row in explaining.values():
             if row.verdict == "added":
                 added[row.path[:-1]].append(row.label)
-        grown = [row for row in comparison.rows if row.exceeds(self.limit)]
+        grown = [row for row in comparison.rows if row.exceeds(self.limit) and self._confirmed(comparison, row)]
         grown.sort(key=lambda row: (row.path not in explaining, -row.change_ns))
         if comparison.summed.exceeds(self.limit):
             grown.append(comparison.summed)
@@ -122,6 +132,20 @@ class Gate:
         replays = comparison.before.unit == unit == "replay"
         if replays and comparison.elapsed.exceeds(self.limit) and not comparison.summed.exceeds(self.limit):
             yield _regression(ELAPSED, name, comparison.elapsed, f"Elapsed time {told(comparison.elapsed)} {per}")
+
+    @cached_property
+    def _votes(self) -> Counter[tuple[str, Path]]:
+        """By unit and label, in how many more comparisons it grew past the limit than not."""
+        votes: Counter[tuple[str, Path]] = Counter()
+        for each in self.comparisons:
+            for row in each.rows:
+                votes[each.after.unit, row.path] += 1 if row.exceeds(self.limit) else -1
+        return votes
+
+    def _confirmed(self, comparison: Comparison, row: Change) -> bool:
+        """A short run of a server has many graphs with a replay or two each, and some label is slow in one of them."""
+        elsewhere_too = self._votes[comparison.after.unit, row.path] >= 0
+        return not _has_few_samples(comparison) or elsewhere_too or comparison.summed.exceeds(self.limit)
 
     def _in_step(self, comparison: StepComparison) -> Iterator[Regression]:
         """Idle time fails only with its step. Alone, it grows whenever kernels get faster behind a slow host."""
@@ -139,6 +163,9 @@ class Gate:
         for side, names, share in self._unpaired(excused=False):
             text = f"{percent(share, 1)} of the GPU time of {side} has no counterpart to compare with: {names}"
             yield Regression(NOT_COMPARED, names, 0, 0, 0, text)
+        if max(common_share(*self.sides), common_share(*self.sides[::-1])) < _LEAST_COMMON_SHARE:
+            text = "The runs have next to no label or kernel in common. If they do the same job, mark it alike in both"
+            yield Regression(NOT_COMPARED, ALL_WORK, 0, 0, 0, text)
         # A few replays show no repetition, but a program that marks its steps has lost them for a reason.
         marked = any(side.steps and side.labelled.steps.found_by != "repetition" for side in self.sides)
         if marked and (missing := self._without_steps()):
