@@ -1,6 +1,7 @@
 """Seeing ops: what they are described as, and that the program cannot tell."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import time
 import pytest
 
 import kernelmark as km
+from kernelmark.capture.stack import ScopeStack
 from kernelmark.runtime.session import session
 from tests.live.test_automatic_labels import backward_of, captured, x  # noqa: F401
 from tests.support.live import named, replayed
@@ -168,3 +170,20 @@ def test_an_unknown_layout_warns_once_and_leaves_the_modules(torch, x, monkeypat
         events = replayed(captured(torch, lambda: backward_of(layer(x), x), modules=True, ops=True))
     assert len(said) == 1
     assert {(event.label, "op" in event.fields) for event in events} == {("Tanh", False)}
+
+
+@pytest.mark.parametrize("interrupted_call", range(4))
+def test_ctrl_c_while_a_scope_closes_leaves_none_open(torch, x, monkeypatch, interrupted_call):
+    layer, calls, leave = torch.nn.Sequential(torch.nn.Tanh()), itertools.count(), ScopeStack.leave
+
+    def interrupted(stack, owner):
+        if next(calls) == interrupted_call:
+            raise KeyboardInterrupt
+        leave(stack, owner)
+
+    monkeypatch.setattr(ScopeStack, "leave", interrupted)
+    with km.graph(torch.cuda.CUDAGraph(), modules=True):
+        base = session.stack.current()
+        with pytest.raises(KeyboardInterrupt):
+            layer(backward_of(layer(x), x)[0])
+        assert session.stack.current() is base

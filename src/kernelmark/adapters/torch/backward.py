@@ -114,6 +114,9 @@ class _Pass:
         self._stack.lend(outside)
 
     def _before(self, origin: Frame | None, source: str | None, of_parameter: bool, gradients: object) -> None:
+        if not self._workers:
+            # The pass is over. An interrupt can come between making a hook and keeping its handle.
+            return
         worker = self._workers.get(get_ident()) or self._new_worker()
         mirror = worker.mirror
         if worker.gap is not None:
@@ -126,6 +129,8 @@ class _Pass:
             self._hooks.ops.listen(True)
 
     def _after(self, produced: Iterable[Any], gradients: object) -> None:
+        if not self._workers:
+            return
         if self._options.ops:
             self._hooks.ops.listen(False)
         # What runs next is this node's summing or the next node's tensor hooks: `_before` settles its scope.
@@ -153,7 +158,9 @@ class _Pass:
                 node.metadata.setdefault(_TAG, find(node))
                 pending += (following for following, _ in node.next_functions)
 
+    @warn_on_failure("Labelling a backward pass")
     def unhook(self, result: object) -> None:
+        """Safe to repeat."""
         if self._options.ops:
             self._hooks.ops.listen(self._caller_listened)
         for handle in self._handles:
@@ -163,6 +170,7 @@ class _Pass:
             self._stack.lend(self._around)
         for ident in self._workers:
             self._stack.lent.pop(ident, None)
+        self._workers.clear()
         if self._lent_by_outer_pass is not None:
             self._stack.lent[self._caller] = self._lent_by_outer_pass
         self._stack.leave(self)
@@ -217,8 +225,12 @@ class BackwardHooks:
                     one_pass.hook(getattr(output, "node", None) or output.grad_fn for output in outputs)
                 result = run(outputs, *args, **kwargs)
             finally:
-                with warn_on_failure("Labelling a backward pass"):
+                try:
                     one_pass.unhook(result)
+                except BaseException:
+                    # Ctrl-C can arrive just here, and later work would stay in backward.
+                    one_pass.unhook(result)
+                    raise
             return result
 
         return private.untraced(run_hooked)

@@ -23,8 +23,6 @@ from kernelmark.model.text import scope_name
 
 Module = Any
 _COMPILED_WRAPPER, _COMPILED_ATTRIBUTE = "OptimizedModule", "_orig_mod"
-_RUNNING_MODULE = object()
-"""Owns the frames of all modules, whose calls end in the reverse order of their starts."""
 
 
 class _Tree:
@@ -246,11 +244,17 @@ def install(scopes: Scopes, patches: Patches) -> None:
                     warn_of_failure("Naming a module", error)
             if frame is None or frame is parent:
                 return call(module, *args, **kwargs)
-            enter(frame, _RUNNING_MODULE)
+            entry = object()
             try:
+                enter(frame, entry)
                 return call(module, *args, **kwargs)
             finally:
-                leave(_RUNNING_MODULE)
+                try:
+                    leave(entry)
+                except BaseException:
+                    # Ctrl-C can arrive just here. If the program goes on, an open frame would label all its later work.
+                    leave(entry)
+                    raise
 
         return call_in_scope
 
