@@ -19,7 +19,7 @@ from kernelmark.analyse.idle import Idle, summarise_idle
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.steps import StepSummary, StepTimes, step_times, summarise_steps
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
-from kernelmark.analyse.waits import IdleTime, idle_time
+from kernelmark.analyse.waits import IdleTime
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, ReplayGroup
 from kernelmark.model.launches import launch_calls
@@ -199,7 +199,7 @@ class Analysis:
 
     @cached_property
     def idle_time(self) -> IdleTime:
-        return idle_time(self.labelled, self.launch_calls, self.faults.unrecorded)
+        return IdleTime(self.labelled, self.launch_calls, self.faults.unrecorded)
 
     @cached_property
     def idle(self) -> Idle:

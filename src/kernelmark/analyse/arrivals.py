@@ -106,7 +106,7 @@ def _approaches(
     ):
         approach.work[rows.keys[key] if key else (short_kernel(kernels.keys[kernel][0]),)] += time
     idle = analysis.idle_time
-    for activity in (each.activity for each in idle.devices if each.position == device):
+    for activity in (piece for each in idle.devices if each.position == device for piece in idle.activity(each)):
         for approach, (cause,), time in totals(activity.begin, activity.length, activity.cause):
             if idle.causes[cause] != UNKNOWN:
                 approach.host[idle.causes[cause].text,] += time

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, innermost
-from kernelmark.model.arrays import Ints, distinct_values, filled, gather
+from kernelmark.model.arrays import Bools, Ints, distinct_values, filled, gather
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.kinds import OP_KINDS, SCOPE_KINDS, CallKind, RangeKind, among
 from kernelmark.model.trace import Calls, Ranges, Trace
@@ -22,6 +22,7 @@ _SHORTEST_SAMPLED_NS = 1_000_000
 """Stack samples are too far apart to give the source line of anything shorter."""
 _COPY_TO_SYNC_NS = 50_000
 """A framework's blocking copy is a copy and then, within this time, a synchronising call."""
+_OPS = *OP_KINDS, RangeKind.BACKWARD
 _LAUNCHES = CallKind.KERNEL_LAUNCH, CallKind.MEMSET, CallKind.HOST_LAUNCH
 
 CauseKind = Literal[
@@ -64,25 +65,44 @@ class _Rows:
     """Some calls or ranges of one thread."""
 
     def __init__(self, table: Calls | Ranges, rows: Ints) -> None:
-        self.rows = rows
-        self.start = table.start[rows].astype(np.int64)
+        self.table, self.rows = table, rows
+        self.start = table.start[rows].astype(np.int64, copy=False)
         self.end = self.start + table.duration[rows]
 
+    @classmethod
+    def near(cls, table: Calls | Ranges, wanted: Bools, begin: int, end: int) -> _Rows:
+        """The wanted rows that reach into a stretch of time."""
+        rows = np.flatnonzero(
+            wanted & (table.start <= end) & (table.start >= begin - int(table.duration.max(initial=0)))
+        )
+        found = cls(table, rows)
+        return found.only((found.end >= begin) & (found.end >= found.start))
+
+    def only(self, wanted: Bools) -> _Rows:
+        return _Rows(self.table, self.rows[wanted])
+
+    def of_kinds(self, *kinds: int) -> _Rows:
+        return self.only(among(self.table.kind[self.rows], kinds))
+
+    def touching(self, times: Cover) -> _Rows:
+        return self.only(np.searchsorted(times.start, self.end) > np.searchsorted(times.end, self.start, "right"))
+
     def at(self, times: Ints) -> Ints:
-        """The innermost row that holds each time, or -1."""
-        return gather(self.rows, innermost(self.start, self.end, times))
+        """The position here of the innermost row that holds each time, or -1."""
+        return innermost(self.start, self.end, times)
 
     def outermost_at(self, times: Ints) -> Ints:
         order = np.lexsort((-self.end, self.start))
         first = np.searchsorted(np.maximum.accumulate(self.end[order]), times, "right")
         holds = np.append(self.start[order], np.iinfo(np.int64).max)[first] <= times
-        return gather(self.rows[order], np.where(holds, first, -1))
+        return gather(order, np.where(holds, first, -1))
 
 
 class Host:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._numbers = {UNKNOWN: 0}
+        self._syncs: dict[int, tuple[Ints, Ints]] = {}
         self._process = np.array([track.process for track in trace.tracks], np.int32)
 
     @property
@@ -93,53 +113,76 @@ class Host:
     def number(self, cause: IdleCause) -> int:
         return self._numbers.setdefault(cause, len(self._numbers))
 
-    def activity(self, thread: int, during: Cover) -> Activity:
-        """`thread` indexes the trace's tracks. The stretches add up to `during`."""
-        trace, threads = self._trace, self._stand_ins(thread)
-        ranges, calls = trace.ranges, trace.calls
-        collecting = (ranges.kind == RangeKind.GC) & (self._process[ranges.track] == self._process[thread])
-        collections = _touching(ranges, np.flatnonzero(collecting), during)
-        own_calls = [_touching(calls, np.flatnonzero(calls.track == each), during) for each in threads]
-        own_ranges = [_touching(ranges, np.flatnonzero(ranges.track == each), during) for each in threads]
+    def activity(self, thread: int, during: Cover, cuts: Ints) -> Activity:
+        """`thread` indexes the trace's tracks. The stretches add up to `during`, and none crosses one of `cuts`."""
+        ranges, threads = self._trace.ranges, self._stand_ins(thread)
+
+        def touching(table: Calls | Ranges, wanted: Bools) -> _Rows:
+            return _Rows.near(table, wanted, int(during.start[0]), int(during.end[-1])).touching(during)
+
+        collections = _Rows(ranges, self._collections)
+        collections = collections.only(self._process[ranges.track[collections.rows]] == self._process[thread])
+        own_calls = [touching(self._trace.calls, self._trace.calls.track == each) for each in threads]
+        own_ranges = [touching(ranges, ranges.track == each) for each in threads]
         layers = collections, *own_calls, *own_ranges
-        edges = np.concatenate([during.start, during.end, *(edge for it in layers for edge in (it.start, it.end))])
+        edges = np.concatenate([cuts, during.start, during.end, *(at for it in layers for at in (it.start, it.end))])
         edges.sort(kind="stable")
-        length = during.within(edges[:-1], edges[1:])
-        times, length = edges[:-1][length > 0], length[length > 0]
-        cause, name = filled(len(times), 0), filled(len(times))
+        inside = np.searchsorted(during.start, edges[:-1], "right") > np.searchsorted(during.end, edges[:-1], "right")
+        inside &= edges[1:] > edges[:-1]
+        times = edges[:-1][inside]
+        found = Activity(times, edges[1:][inside] - times, filled(len(times), 0), filled(len(times)))
+        del edges
         for each, its_calls, its_ranges in zip(threads, own_calls, own_ranges, strict=True):
-            self._explain(each, its_calls.at(times), its_ranges.rows, times, cause, name)
-        # Whichever thread collects, it holds the interpreter's lock.
-        cause[collections.at(times) >= 0] = self.number(_GC)
-        return Activity(times, length, cause, name)
+            self._explain(found, each, its_calls, its_ranges)
+        if len(collections.rows):
+            # Whichever thread collects, it holds the interpreter's lock.
+            found.cause[collections.at(times) >= 0] = self.number(_GC)
+        return found
 
     def synchronisations(self, thread: int, begin: Ints, end: Ints) -> tuple[Ints, Ints]:
         """For waits that began as the GPU ran out of work: the synchronising call that let it (as a cause, or -1), and
         how long that had held the host."""
+        calls, cause, held = self._trace.calls, filled(len(begin)), np.zeros(len(begin), np.int64)
+        if thread not in self._syncs:
+            self._syncs[thread] = self._find_syncs(thread)
+        rows, since = self._syncs[thread]
+        if not len(rows):
+            return cause, held
+        until = calls.start[rows].astype(np.int64) + calls.duration[rows]
+        first = np.minimum(np.searchsorted(np.maximum.accumulate(until), begin), len(rows) - 1)
+        found = (since[first] <= begin) & (begin <= until[first]) & (until[first] <= end)
+        first = first[found]
+        cause[found] = self._sync_causes(thread, _Rows(calls, rows[first]), since[first])
+        held[found] = begin[found] - since[first]
+        return cause, held
+
+    def _find_syncs(self, thread: int) -> tuple[Ints, Ints]:
+        """A thread's synchronising calls in order, and since when each held it."""
         calls = self._trace.calls
         own = np.flatnonzero((calls.track == thread) & (calls.duration >= 0))
         own = own[np.argsort(calls.start[own], kind="stable")]
         at = np.flatnonzero(calls.kind[own] == CallKind.SYNCHRONIZE)
-        cause, held = filled(len(begin)), np.zeros(len(begin), np.int64)
-        if not len(at):
-            return cause, held
         syncs, before = _Rows(calls, own[at]), _Rows(calls, own[np.maximum(at - 1, 0)])
         after_copy = (calls.kind[before.rows] == CallKind.MEMCPY) & (syncs.start - before.end < _COPY_TO_SYNC_NS)
-        since = np.where(after_copy, before.start, syncs.start)
-        first = np.minimum(np.searchsorted(np.maximum.accumulate(syncs.end), begin), len(at) - 1)
-        found = (since[first] <= begin) & (begin <= syncs.end[first]) & (syncs.end[first] <= end)
-        first = first[found]
-        cause[found] = self._sync_causes(thread, syncs.rows[first], since[first], syncs.end[first])
-        held[found] = begin[found] - since[first]
-        return cause, held
+        return syncs.rows, np.where(after_copy, before.start, syncs.start)
+
+    @cached_property
+    def _collections(self) -> Ints:
+        return np.flatnonzero(self._trace.ranges.kind == RangeKind.GC)
+
+    @cached_property
+    def _samples(self) -> Ints:
+        return np.flatnonzero(self._trace.ranges.kind == RangeKind.PYTHON)
 
     def _stand_ins(self, thread: int) -> list[int]:
         """The threads to ask, the most telling last. Autograd's thread is silent until the main thread calls on it."""
         trace = self._trace
-        kinds = trace.ranges.kind[trace.ranges.track == thread]
         main = self._main_threads.get(int(self._process[thread]), thread)
+        if main == thread:
+            return [thread]
+        kinds = trace.ranges.kind[trace.ranges.track == thread]
         serves = not len(kinds) or among(kinds, (RangeKind.BACKWARD, RangeKind.BACKWARD_NODE)).any()
-        return [main, thread] if serves and main != thread else [thread]
+        return [main, thread] if serves else [thread]
 
     @cached_property
     def _main_threads(self) -> dict[int, int]:
@@ -150,31 +193,22 @@ class Host:
             found |= {int(self._process[each]): each for each in threads[np.argsort(counts)].tolist()}
         return found
 
-    def _explain(self, thread: int, call: Ints, rows: Ints, times: Ints, cause: Ints, name: Ints) -> None:
-        """Overwrite `cause` and `name` where this thread shows anything, with the most telling evidence last."""
-        ranges, calls = self._trace.ranges, self._trace.calls
+    def _explain(self, found: Activity, thread: int, calls: _Rows, ranges: _Rows) -> None:
+        """Overwrite the causes and names where this thread shows anything, with the most telling evidence last."""
+        samples, loads = ranges.of_kinds(RangeKind.PYTHON), ranges.of_kinds(RangeKind.DATA_LOADER)
+        nested = ranges.of_kinds(*SCOPE_KINDS, *_OPS)
+        sample, call, holder = (rows.at(found.begin) for rows in (samples, calls, nested))
+        of_nested, in_op = self._range_causes(thread, nested), among(self._trace.ranges.kind[nested.rows], _OPS)
+        _overwrite(found.cause, holder, of_nested)
+        _overwrite(found.cause, sample, self._range_causes(thread, samples))
+        _overwrite(found.cause, holder, np.where(in_op, of_nested, -1))
+        _overwrite(found.cause, call, self._call_causes(thread, calls))
+        _overwrite(found.cause, loads.at(found.begin), self._range_causes(thread, loads))
+        for rows, position in (samples, sample), (calls, call), (nested, holder):
+            _overwrite(found.name, position, rows.table.name[rows.rows])
 
-        def open_at_times(*kinds: RangeKind) -> Ints:
-            return _Rows(ranges, rows[among(ranges.kind[rows], kinds)]).at(times)
-
-        def charge(holder: Ints, causes: Callable[[int, Ints], Ints]) -> None:
-            used, which = np.unique(holder[holder >= 0], return_inverse=True)
-            if len(used):
-                cause[holder >= 0] = causes(thread, used)[which]
-
-        sample = open_at_times(RangeKind.PYTHON)
-        charge(open_at_times(*SCOPE_KINDS), self._range_causes)
-        charge(sample, self._range_causes)
-        charge(open_at_times(*OP_KINDS, RangeKind.BACKWARD), self._range_causes)
-        charge(call, self._call_causes)
-        charge(open_at_times(RangeKind.DATA_LOADER), self._range_causes)
-        telling = open_at_times(*set(RangeKind) - {RangeKind.STEP, RangeKind.REPLAY_MARKER, RangeKind.PYTHON})
-        for holder, names in (sample, ranges.name), (call, calls.name), (telling, ranges.name):
-            name[holder >= 0] = names[holder[holder >= 0]]
-
-    def _range_causes(self, thread: int, rows: Ints) -> Ints:
-        ranges = self._trace.ranges
-        held = _Rows(ranges, rows)
+    def _range_causes(self, thread: int, held: _Rows) -> Ints:
+        ranges, rows = self._trace.ranges, held.rows
         source = self._source_of_fields[ranges.fields[rows]]
         source = np.where(source >= 0, source, self._sampled_source(thread, held.start, held.end))
         brief = (ranges.duration[rows] <= LONGEST_DISPATCH_NS).astype(np.int8)
@@ -191,8 +225,8 @@ class Host:
 
         return self._numbered(describe, ranges.kind[rows], ranges.name[rows], source, brief)
 
-    def _call_causes(self, thread: int, rows: Ints) -> Ints:
-        calls = self._trace.calls
+    def _call_causes(self, thread: int, held: _Rows) -> Ints:
+        calls, rows = self._trace.calls, held.rows
 
         def describe(kind: int, name: int) -> IdleCause:
             if kind == CallKind.GRAPH_LAUNCH:
@@ -200,33 +234,33 @@ class Host:
             return _LAUNCHING_KERNELS if kind in _LAUNCHES else IdleCause("call", self._trace.names[name])
 
         is_sync, causes = calls.kind[rows] == CallKind.SYNCHRONIZE, filled(len(rows))
-        syncs, others = _Rows(calls, rows[is_sync]), rows[~is_sync]
-        causes[is_sync] = self._sync_causes(thread, syncs.rows, syncs.start, syncs.end)
+        syncs, others = held.only(is_sync), rows[~is_sync]
+        causes[is_sync] = self._sync_causes(thread, syncs, syncs.start)
         causes[~is_sync] = self._numbered(describe, calls.kind[others], calls.name[others])
         return causes
 
-    def _sync_causes(self, thread: int, rows: Ints, start: Ints, end: Ints) -> Ints:
+    def _sync_causes(self, thread: int, syncs: _Rows, since: Ints) -> Ints:
         """Named for the op that the user called, such as `aten::item`, where the trace has ops."""
         trace = self._trace
-        if not len(rows):
-            return rows
-        op = self._ranges(thread, RangeKind.OP, RangeKind.COMPOSITE_OP).outermost_at(start)
-        name = np.where(op >= 0, gather(trace.ranges.name, op), trace.calls.name[rows])
-        source = self._sampled_source(thread, start, end)
+        if not len(syncs.rows):
+            return syncs.rows
+        own = _Rows.near(trace.ranges, trace.ranges.track == thread, int(since.min()), int(since.max()))
+        ops, name = own.of_kinds(RangeKind.OP, RangeKind.COMPOSITE_OP), trace.calls.name[syncs.rows].astype(np.int32)
+        _overwrite(name, ops.outermost_at(since), trace.ranges.name[ops.rows])
+        source = self._sampled_source(thread, since, syncs.end)
         return self._numbered(lambda name, at: IdleCause("sync", trace.names[name], self._sources[at]), name, source)
 
     def _numbered(self, describe: Callable[..., IdleCause], *columns: Ints) -> Ints:
         values, which = distinct_values(*columns)
         return np.array([self.number(describe(*each)) for each in values], np.int32)[which]
 
-    def _ranges(self, thread: int, *kinds: RangeKind) -> _Rows:
-        ranges = self._trace.ranges
-        return _Rows(ranges, np.flatnonzero((ranges.track == thread) & among(ranges.kind, kinds)))
-
     def _sampled_source(self, thread: int, start: Ints, end: Ints) -> Ints:
-        sample = self._ranges(thread, RangeKind.PYTHON).at((start + end) // 2)
-        source = self._source_of_fields[gather(self._trace.ranges.fields, sample)]
-        return np.where(end - start >= _SHORTEST_SAMPLED_NS, source, -1)
+        ranges, long, source = self._trace.ranges, end - start >= _SHORTEST_SAMPLED_NS, filled(len(start))
+        if long.any():
+            samples = _Rows(ranges, self._samples[ranges.track[self._samples] == thread])
+            fields = gather(ranges.fields[samples.rows], samples.at((start[long] + end[long]) // 2))
+            source[long] = self._source_of_fields[fields]
+        return source
 
     @cached_property
     def _sources(self) -> list[str | None]:
@@ -241,6 +275,8 @@ class Host:
         return np.array([*(number[line] if isinstance(line, str) else -1 for line in lines), -1], np.int32)
 
 
-def _touching(table: Calls | Ranges, rows: Ints, times: Cover) -> _Rows:
-    held = _Rows(table, rows)
-    return _Rows(table, rows[np.searchsorted(times.start, held.end) > np.searchsorted(times.end, held.start, "right")])
+def _overwrite(column: Ints, position: Ints, values: Ints) -> None:
+    """With `values[position]`, where neither is -1."""
+    if len(values):
+        new = np.append(values, -1)[position]
+        np.copyto(column, new, where=new >= 0, casting="unsafe")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmark.analyse.columns import sums
+from kernelmark.analyse.columns import positions, sums
 from kernelmark.analyse.grouping import Grouping
 from kernelmark.analyse.host import LONGEST_DISPATCH_NS, CauseKind, IdleCause
 from kernelmark.analyse.parts import Part
@@ -79,16 +79,16 @@ def summarise_idle(labelled: Labelled, paths: Grouping, found: IdleTime, part: P
     """`part` is the steps, or the whole trace."""
     windows, names = slice(-1) if part.unit == "step" else slice(-1, None), [OUTSIDE, *labelled.trace.names]
     span, causes = 0, Counter[IdleCause]()
-    by_name, by_sync = np.zeros(len(names), np.int64), np.zeros(len(found.causes) + 1, np.int64)
+    by_name, by_sync = np.zeros(len(names), np.int64), np.zeros(len(found.causes), np.int64)
     late, waited = [np.empty(0, np.int32)], [np.empty(0, np.int64)]
     for device in found.devices:
-        start, end, activity, waits = device.start[windows], device.end[windows], device.activity, device.waits
+        start, end, waits = device.start[windows], device.end[windows], device.waits
         span += int((end - start).sum())
         causes.update({cause: int(times[windows].sum()) for cause, times in device.by_cause.items()})
-        row, _, length = overlaps(activity.begin, activity.length, start, end)
-        by_name += sums(activity.name[row] + 1, length, len(names))
-        row, _, length = overlaps(waits.begin, np.minimum(waits.length, waits.held), start, end)
-        by_sync += sums(waits.sync[row] + 1, length, len(by_sync))
+        by_name += device.by_name[0 if part.unit == "step" else 1]
+        synced = waits.only(waits.sync >= 0)
+        row, _, length = overlaps(synced.begin, np.minimum(synced.length, synced.held), start, end)
+        by_sync += sums(synced.sync[row], length, len(by_sync))
         row, _, length = overlaps(waits.begin, waits.length, start, end)
         short = (waits.event[row] >= 0) & (waits.length[row] <= LONGEST_DISPATCH_NS)
         late.append(waits.event[row[short]])
@@ -96,7 +96,7 @@ def summarise_idle(labelled: Labelled, paths: Grouping, found: IdleTime, part: P
     total, inside, waiting = causes.total(), causes[INSIDE_REPLAYS] + causes[MAYBE_LOOPS], int(by_name.sum())
     host = [HostWait(names[at], int(by_name[at])) for at in np.argsort(-by_name, kind="stable") if by_name[at]]
     regions = _launch_bound(labelled, paths, part, np.concatenate(late), np.concatenate(waited))
-    syncs = Counter(dict(zip(found.causes, by_sync[1:].tolist(), strict=True)))
+    syncs = Counter(dict(zip(found.causes, by_sync.tolist(), strict=True)))
     return Idle(span, total, inside, total - inside - waiting, waiting, host, regions, ranked(causes), ranked(syncs))
 
 
@@ -108,8 +108,10 @@ def _launch_bound(labelled: Labelled, paths: Grouping, part: Part, late: Ints, w
     gpu = labelled.trace.gpu
     if (labelled.replay[late] >= 0).all():
         return []
-    eager = np.sort(part.events[((labelled.replay < 0) & gpu.timed)[part.events]])
-    counts = np.isin(late, eager)
+    counted = np.zeros(len(gpu), bool)
+    counted[part.events] = True
+    counted &= (labelled.replay < 0) & gpu.timed
+    eager, counts = positions(counted), counted[late]
     duration = gpu.duration[eager]
     placed = place(paths, eager, duration, TableSize(fold=True))
     tree = placed.tree

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import TypeVar
 
 import numpy as np
 
-from kernelmark.analyse.columns import Cover, gaps, sums
+from kernelmark.analyse.columns import Cover, compact, gaps, sums
 from kernelmark.analyse.devices import device_events
 from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.analyse.host import Activity, Host, IdleCause
-from kernelmark.model.arrays import Bools, Ints, filled, gather
+from kernelmark.model.arrays import Bools, Ints, blocks, filled
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Trace, no_ints
+
+_WAITS_AT_ONCE = 1 << 15
 
 INSIDE_REPLAYS = IdleCause("gaps", "gaps inside replays")
 QUEUED = IdleCause("queued", "launched, not yet begun")
@@ -31,13 +32,20 @@ class Waits:
     length: Ints
     event: Ints
     """The work that was late; -1 after the GPU's last event."""
+    thread: Ints
     sync: Ints
     """The synchronising call that held the host until the wait began, as a cause; or -1."""
     held: Ints
     """For how long it had."""
 
+    @classmethod
+    def joined(cls, pieces: list[Waits]) -> Waits:
+        return cls(
+            *(np.concatenate([getattr(piece, each.name) for piece in pieces] or [no_ints()]) for each in fields(cls))
+        )
 
-_Columns = TypeVar("_Columns", Waits, Activity)
+    def only(self, wanted: Bools | slice) -> Waits:
+        return Waits(*(getattr(self, each.name)[wanted] for each in fields(self)))
 
 
 @dataclass
@@ -53,9 +61,10 @@ class DeviceIdle:
     end: Ints
     by_cause: dict[IdleCause, Ints] = field(default_factory=dict)
     """A time for each window."""
-    waits: Waits = field(default_factory=lambda: _joined(Waits, []))
-    activity: Activity = field(default_factory=lambda: _joined(Activity, []))
-    """What the host did during the waits."""
+    by_name: Ints = field(default_factory=no_ints)
+    """The waits by `Activity.name + 1`: a row for all the steps, and one for the span."""
+    waits: Waits = field(default_factory=lambda: Waits.joined([]))
+    """In order."""
 
     def add(self, cause: IdleCause, begin: Ints, end: Ints) -> None:
         if len(begin):
@@ -63,31 +72,67 @@ class DeviceIdle:
             self.by_cause[cause] = self.by_cause.get(cause, 0) + times
 
 
-@dataclass
 class IdleTime:
-    devices: list[DeviceIdle]
-    causes: list[IdleCause]
-    """What `Activity.cause` and `Waits.sync` index."""
+    def __init__(self, labelled: Labelled, call: Ints, unrecorded: Cover) -> None:
+        """`call` is each GPU event's launch, and `unrecorded` has the times of the launches that left no GPU record."""
+        self._host, self.devices = Host(labelled.trace), list(_devices(labelled))
+        for device in self.devices:
+            device.waits = Waits.joined(
+                [self._with_syncs(*piece) for piece in _waits(labelled, device, call, unrecorded)]
+            )
+            device.by_name = np.zeros((2, len(labelled.trace.names) + 1), np.int64)
+            for activity in self.activity(device):
+                self._charge(device, activity)
 
+    @property
+    def causes(self) -> list[IdleCause]:
+        """What `Activity.cause` and `Waits.sync` index."""
+        return self._host.causes
 
-def idle_time(labelled: Labelled, call: Ints, unrecorded: Cover) -> IdleTime:
-    """`call` is each GPU event's launch, and `unrecorded` has the times of the launches that left no GPU record."""
-    host, found = Host(labelled.trace), list(_devices(labelled))
-    for device in found:
-        waits, activities = [], []
-        for begin, end, event, launch in _waits(labelled, device, call, unrecorded):
-            thread = labelled.trace.calls.track[launch]
-            for each in np.unique(thread).tolist():
-                own = thread == each
-                waits.append(
-                    Waits(
-                        begin[own], (end - begin)[own], event[own], *host.synchronisations(each, begin[own], end[own])
-                    )
-                )
-                activities.append(_activity(host, each, waits[-1]))
-        device.waits, device.activity = _joined(Waits, waits), _joined(Activity, activities)
-        _charge(device, host.causes)
-    return IdleTime(found, host.causes)
+    def activity(self, device: DeviceIdle, step: int | None = None) -> Iterator[Activity]:
+        """What the host did during all waits, or those that touch a step. In pieces, to bound the memory."""
+        waits, cuts = device.waits, np.concatenate([device.start, device.end])
+        if step is not None:
+            at = np.searchsorted(device.steps, step)
+            waits = waits.only((waits.begin < device.end[at]) & (waits.begin + waits.length > device.start[at]))
+        for block in blocks(len(waits.begin), _WAITS_AT_ONCE):
+            some = waits.only(block)
+            for thread in np.unique(some.thread).tolist():
+                yield self._activity(thread, some.only(some.thread == thread), cuts)
+
+    def _with_syncs(self, begin: Ints, end: Ints, event: Ints, thread: Ints) -> Waits:
+        sync, held = filled(len(begin)), np.zeros(len(begin), np.int64)
+        for each in np.unique(thread).tolist():
+            own = thread == each
+            sync[own], held[own] = self._host.synchronisations(each, begin[own], end[own])
+        return Waits(begin, end - begin, event.astype(np.int32), thread, sync, held)
+
+    def _activity(self, thread: int, waits: Waits, cuts: Ints) -> Activity:
+        """Where the trace does not show what the host did, a synchronising call before at least says where it was."""
+        # Waits that touch would be joined into one, unless they are cut apart.
+        found = self._host.activity(thread, Cover(waits.begin, waits.length), np.append(cuts, waits.begin))
+        if (waits.sync >= 0).any():
+            unknown = np.flatnonzero(found.cause == 0)
+            sync = waits.sync[np.searchsorted(waits.begin, found.begin[unknown], "right") - 1]
+            for each in np.unique(sync[sync >= 0]).tolist():
+                cause = IdleCause("unknown", f"host code after {self.causes[each].name}")
+                found.cause[unknown[sync == each]] = self._host.number(cause)
+        return found
+
+    def _charge(self, device: DeviceIdle, activity: Activity) -> None:
+        begin, steps, causes = activity.begin, len(device.steps), self.causes
+        used, cause = compact(activity.cause, len(causes))
+        step = np.searchsorted(device.end[:-1], begin, "right")
+        in_step = activity.length * (np.append(device.start[:-1], np.iinfo(np.int64).max)[step] <= begin)
+        in_span = activity.length * ((device.start[-1] <= begin) & (begin < device.end[-1]))
+        times = sums(cause.astype(np.int64) * (steps + 1) + step, in_step, len(used) * (steps + 1)).reshape(
+            -1, steps + 1
+        )
+        times[:, -1] = sums(cause, in_span, len(used))
+        for each, row in zip(used.tolist(), times, strict=True):
+            device.by_cause[causes[each]] = device.by_cause.get(causes[each], 0) + row
+        for totals, length in zip(device.by_name, (in_step, in_span), strict=True):
+            totals += sums(activity.name + 1, length, len(totals))
 
 
 def _devices(labelled: Labelled) -> Iterator[DeviceIdle]:
@@ -132,7 +177,7 @@ def _gaps(labelled: Labelled, device: DeviceIdle) -> Iterator[tuple[Ints, Ints, 
 def _waits(
     labelled: Labelled, device: DeviceIdle, call: Ints, unrecorded: Cover
 ) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
-    """In pieces: each wait's begin and end, its late event, and a call of the thread that was late.
+    """In pieces: each wait's begin and end, its late event, and the thread that was late.
 
     The idle time that is not the host's doing is charged on the way."""
     trace, doubtful = labelled.trace, may_lack_iterations(labelled)
@@ -149,7 +194,7 @@ def _waits(
         handed = np.where(last, end, np.maximum(_handed_over(trace, event, call[event]), begin))
         device.add(QUEUED, handed, end)
         late = handed > begin
-        yield begin[late], handed[late], np.where(last, -1, event)[late], call[event[late]]
+        yield begin[late], handed[late], np.where(last, -1, event)[late], trace.calls.track[call[event[late]]]
 
 
 def _handed_over(trace: Trace, events: Ints, call: Ints) -> Ints:
@@ -163,28 +208,6 @@ def _handed_over(trace: Trace, events: Ints, call: Ints) -> Ints:
     return handed
 
 
-def _activity(host: Host, thread: int, waits: Waits) -> Activity:
-    """Where the trace does not show what the host did, a synchronising call before it at least says where it was."""
-    found = host.activity(thread, Cover(waits.begin, waits.length))
-    sync = gather(waits.sync, np.searchsorted(waits.begin, found.begin, "right") - 1)
-    causes, after = host.causes, filled(len(host.causes) + 1, 0)
-    for each in np.unique(sync[(sync >= 0) & (found.cause == 0)]).tolist():
-        after[each] = host.number(IdleCause("unknown", f"host code after {causes[each].name}"))
-    found.cause = np.where(found.cause == 0, after[sync], found.cause)
-    return found
-
-
-def _charge(device: DeviceIdle, causes: list[IdleCause]) -> None:
-    activity, steps = device.activity, len(device.steps)
-    used, cause = np.unique(activity.cause, return_inverse=True)
-    times = np.zeros((len(used), steps + 1), np.int64)
-    row, step, length = overlaps(activity.begin, activity.length, device.start[:-1], device.end[:-1])
-    times[:, :-1] = sums(cause[row] * steps + step, length, len(used) * steps).reshape(len(used), steps)
-    row, _, length = overlaps(activity.begin, activity.length, device.start[-1:], device.end[-1:])
-    times[:, -1] = sums(cause[row], length, len(used))
-    device.by_cause.update(zip((causes[each] for each in used.tolist()), times, strict=True))
-
-
 def overlaps(begin: Ints, length: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
     """Cut intervals to windows that are disjoint and in order: each piece's interval, window and length."""
     first = np.searchsorted(end, begin, "right")
@@ -192,8 +215,3 @@ def overlaps(begin: Ints, length: Ints, start: Ints, end: Ints) -> tuple[Ints, I
     row = np.repeat(np.arange(len(begin)), count)
     window = first[row] + np.arange(len(row)) - (np.cumsum(count) - count)[row]
     return row, window, np.minimum((begin + length)[row], end[window]) - np.maximum(begin[row], start[window])
-
-
-def _joined(kind: type[_Columns], pieces: list[_Columns]) -> _Columns:
-    columns = ([getattr(piece, each.name) for piece in pieces] or [no_ints()] for each in fields(kind))
-    return kind(*map(np.concatenate, columns))

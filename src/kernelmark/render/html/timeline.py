@@ -9,7 +9,6 @@ import numpy as np
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.table import TimeTable
-from kernelmark.analyse.waits import overlaps
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
@@ -70,19 +69,18 @@ def _path_note(report: ReportData, table: TimeTable, run: TypicalRun) -> str:
 def _waits(analysis: Analysis, step: int, origin: int) -> list[TimelineEvent]:
     """Those of the step's first GPU, with stretches that follow each other for one cause joined."""
     found, steps = analysis.idle_time, analysis.labelled.steps
-    activity = next((device.activity for device in found.devices if step in device.steps), None)
-    if activity is None:
+    device = next((device for device in found.devices if step in device.steps), None)
+    pieces = list(found.activity(device, step)) if device else []
+    if not pieces:
         return []
-    row, _, length = overlaps(activity.begin, activity.length, steps.start[step : step + 1], steps.end[step : step + 1])
-    if not len(row):
-        return []
-    order = np.argsort(activity.begin[row])
-    row, length = row[order], length[order]
-    begin, cause = np.maximum(activity.begin[row], steps.start[step]), activity.cause[row]
+    begin, length, cause = np.hstack([np.stack([piece.begin, piece.length, piece.cause]) for piece in pieces])
+    order = np.argsort(begin)
+    order = order[(steps.start[step] <= begin[order]) & (begin[order] < steps.end[step])]
+    begin, length, cause = begin[order], length[order], cause[order]
     goes_on = np.append(False, (begin[1:] == (begin + length)[:-1]) & (cause[1:] == cause[:-1]))
     heads = np.flatnonzero(~goes_on)
     columns = (begin[heads] - origin).tolist(), np.add.reduceat(length, heads).tolist(), cause[heads].tolist()
+    causes = found.causes
     return [
-        TimelineEvent(at, ns, found.causes[why].text, "", _HOST_LANE, False)
-        for at, ns, why in zip(*columns, strict=True)
+        TimelineEvent(at, ns, causes[why].text, "", _HOST_LANE, False) for at, ns, why in zip(*columns, strict=True)
     ]
