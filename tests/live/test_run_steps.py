@@ -106,6 +106,25 @@ def test_a_capture_starts_the_warm_up_again(torch, window, model):
         assert not session.has_recorded
 
 
+def test_the_window_waits_for_the_programs_own_profile_and_then_claims_no_true_time(window, model):
+    with window(steps=4) as seen:
+        loop(lambda: model.layers(model.x), 4)
+        with km.profile() as own:
+            loop(lambda: model.layers(model.x), 15)
+        loop(lambda: model.layers(model.x), 15)
+    assert (len(own._labelled.steps), whole_steps(seen.result)) == (15, 4)
+    assert seen.result.trace.unwatched_step_ns is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_of_fork_logs_nothing(torch):
+    with km.enable(modules=True, ops=True), km.profile():
+        assert session.stack.listeners
+        if not (child := os.fork()):
+            os._exit(len(session.stack.listeners))
+        assert os.waitpid(child, 0)[1] == 0
+
+
 def test_seconds_end_the_window_though_no_step_comes(window, model):
     with window(skip=0, seconds=0.2) as seen:
         loop(lambda: model.layers(model.x), 3)

@@ -80,6 +80,10 @@ class Recording(abc.ABC):
         """This is quick, and later work is not recorded."""
         self._until_stopped.close()
 
+    def unhook_in_child(self) -> None:
+        """After a fork. A DataLoader's worker would otherwise log its ops for as long as it lives."""
+        self.stop()
+
     def finish(self) -> Trace:
         """After `stop`, on any thread. Another profiler may start once this has returned."""
         with self._until_finished:
@@ -169,6 +173,9 @@ class TorchRecording(Recording):
     def can_stop_here(self) -> bool:
         """torch.profiler belongs to its thread, and backward graphs are replayed on another."""
         return threading.current_thread() is self._thread
+
+    def unhook_in_child(self) -> None:
+        """Stopping torch.profiler would wait for the parent's GPU."""
 
     def _collect(self) -> Trace:
         return torch_traces.read_profiler(self._profiler)

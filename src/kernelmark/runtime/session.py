@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.options import LabelOptions
@@ -23,6 +24,10 @@ _SWITCH_SECONDS = 50e-6
 """How long a thread may keep the GIL from another that wants it. The default is 5 ms."""
 
 
+class _Recording(Protocol):
+    def unhook_in_child(self) -> None: ...
+
+
 class Session:
     """The parts that load the driver's bindings or a framework are made on first use, so a mark needs neither."""
 
@@ -35,7 +40,7 @@ class Session:
         self.enabled_by_compat: Enabled | None = None
         self.lanes: dict[object, int] = {}
         """The lane numbers that `compat` has given to streams and process groups."""
-        self.recording: object | None = None
+        self.recording: _Recording | None = None
         """The one that has CUPTI now."""
         self.has_recorded = False
         """Launches are slower from then on."""
@@ -44,6 +49,13 @@ class Session:
         self.quick_thread_switches = SharedPatches(_shorten_switch_interval)
         """Held while a thread of ours shares the GIL with the program."""
         self._parts: dict[type, object] = {}
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()
+        if self.recording is not None:
+            self.recording.unhook_in_child()
 
     def _part(self, kind: type[_Part], make: Callable[[], _Part]) -> _Part:
         # Making a part changes nothing outside it, so of two threads that race, one can simply drop its own.

@@ -128,8 +128,9 @@ class Window(abc.ABC):
     def close_in_background(self) -> None:
         def stop_and_hand_over() -> None:
             recording = self._stop()
-            self._finisher = threading.Thread(target=finish, args=[recording], name="kernelmark-finisher", daemon=True)
-            self._finisher.start()
+            finisher = threading.Thread(target=finish, args=[recording], name="kernelmark-finisher", daemon=True)
+            finisher.start()
+            self._finisher = finisher
 
         def finish(recording: Recording | None) -> None:
             # The program's threads need the GIL back after each launch, and a full collection would hold it for long.
@@ -140,8 +141,11 @@ class Window(abc.ABC):
         self._guarded(stop_and_hand_over)
 
     def wait(self, seconds: float | None = None) -> None:
-        if self._finisher is not None:
-            self._finisher.join(seconds)
+        if os.getpid() == self._process:
+            with self._lock:
+                finisher = self._finisher
+            if finisher is not None:
+                finisher.join(seconds)
 
     def _stop(self) -> Recording | None:
         self.closed = True

@@ -210,7 +210,7 @@ class Agent:
 
     def _make_room(self) -> None:
         """The program's own `km.profile()` comes first."""
-        if self._window is not None and (session.recording is not None or not self._window.closed):
+        if self._window is not None and session.recording is not None:
             self._window.close()
 
     def _save_before_dying(self) -> None:

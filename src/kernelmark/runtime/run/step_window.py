@@ -63,6 +63,7 @@ class StepWindow(Window):
         """`calls` is None without PyTorch, where only replays mark steps."""
         self._settings = settings
         self._calls = calls
+        self._profilers = None if calls is None else session.torch.profilers
         self._calls_in_step: set[Hashable] = set()
         self._graph_calls: dict[Captured | None, Hashable] = {None: ()}
         self._progress: tuple[int, int] | None = None
@@ -107,11 +108,16 @@ class StepWindow(Window):
 
     def _before_recording(self) -> None:
         skip, progress = self._settings.skip, (self._session.captures.registry.count, self._compilations())
-        if progress != self._progress:
+        is_taken = self._another_profiler_runs()
+        if progress != self._progress or is_taken:
             self._progress, self._boundaries, self._is_warm, self._timer = progress, [], False, None
+        if is_taken:
+            return
         self._boundaries.append(time.perf_counter())
         if not self._is_warm and self._has_warmed_up():
             self._is_warm, self._boundaries, self._timer = True, self._boundaries[-1:], self._new_timer()
+        if self._was_profiled():
+            self._timer = None
         if self._timer is not None:
             self._timer.note_boundary()
         if self._steps >= skip if skip is not None else self._is_warm and self._has_timed_enough():
@@ -137,9 +143,15 @@ class StepWindow(Window):
 
         return compilations()
 
+    def _another_profiler_runs(self) -> bool:
+        return self._session.recording is not None or bool(self._profilers and self._profilers.holds_cupti())
+
+    def _was_profiled(self) -> bool:
+        """Launches are then slower for good, and no step has its true time."""
+        return self._session.has_recorded or bool(self._profilers and self._profilers.has_run)
+
     def _new_timer(self) -> StepTimer | None:
-        """None where a profiler has already slowed the launches for good."""
-        if self._calls is None or self._session.has_recorded or self._session.torch.profilers.has_run:
+        if self._calls is None:
             return None
         from kernelmark.adapters.torch.steps import StepTimer
 
