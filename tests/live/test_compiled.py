@@ -277,3 +277,25 @@ def test_reduce_overhead(torch, x):
     expected = [f"step/{path}" for path in paths("up", "down")]
     assert runs(events_of(result)) == expected
     assert runs(events_of(result), "backward") == expected[::-1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_products_have_shapes_and_flops_unless_their_shapes_vary(torch, x, dynamic):
+    with km.enable(modules=True, ops=True), torch.no_grad():
+        model = torch.compile(stack_of(torch, "up", "down"), dynamic=dynamic)
+        model(x)
+        first = replayed(captured(torch, lambda: model(x)))[0].fields
+    expected = {"shapes": [[16, 64], [64, 32]], "flops": 2 * 16 * 64 * 32}
+    assert {key: first[key] for key in expected if key in first} == ({} if dynamic else expected)
+
+
+@pytest.mark.gpu
+def test_a_generated_kernel_moves_only_the_rows_that_it_picks():
+    import torch
+
+    table, rows = torch.ones(50_000, 256, device="cuda"), torch.arange(64, device="cuda")
+    with km.enable(ops=True):
+        function = torch.compile(lambda: torch.nn.functional.layer_norm(table[rows] + 1, (256,)))
+        function()
+        [event] = replayed(captured(torch, function))
+    assert (event.fields["shapes"], event.fields["moved_bytes"]) == ([[64, 256]], 2 * 64 * 256 * 4 + 64 * 8)

@@ -18,7 +18,7 @@ from kernelmark.adapters.torch import private, provenance
 from kernelmark.model.errors import warn_on_failure
 
 RECEIVER = "kernelmark.adapters.torch.compiled"
-_PROTOCOL = 2
+_PROTOCOL = 3
 """Part of the cache keys and of `ENTRY`. Change it with the lines below, or cached code calls the old way."""
 ENTRY = f"begin_call_{_PROTOCOL}"
 

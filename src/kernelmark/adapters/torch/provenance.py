@@ -1,16 +1,20 @@
-"""What the compiler knows of each kernel that it generates: the modules, ops and source line behind it."""
+"""What the compiler knows of each kernel that it generates: the modules, ops, sizes and source line behind it."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from kernelmark.adapters.torch import private
+from kernelmark.adapters.torch.op_costs import Operand, costs_of
 from kernelmark.model import fields
+from kernelmark.model.labels import Fields
 
 Node = Any
 """A node of an FX graph."""
@@ -80,7 +84,63 @@ def describe(scheduled: Any) -> dict[str, Any]:
         "function": _only(origin.function for origin in main),
         fields.OP: str(heavy[0].target) if len(heavy) == len(nodes) == 1 else _op(nodes),
         fields.SOURCE: _only(origin.source for origin in main),
+        **_sizes(scheduled, members, heavy, owning),
     }
+
+
+def _sizes(scheduled: Any, members: list[Any], heavy: list[Node], nodes: list[Node]) -> Fields:
+    """Shapes, FLOPs and bytes. Code for dynamic shapes runs with many, so it gets none."""
+    if len(heavy) == 1 and hasattr(op := heavy[0].target, "_schema"):
+        arguments, result = _operand(list(heavy[0].args)), _operand(heavy[0])
+        results = result if type(result) is list else [result]
+        found = costs_of(private.schema_of(op).name, private.schema_of(op).overload_name).fields(arguments, results)
+        return {key: value for key, value in found.items() if key != fields.OP}
+    if heavy or any(member.is_extern() for member in members):
+        return {}
+    values = [node.meta.get("val") for node in _largest(nodes)[:1]]
+    values = [value[0] if isinstance(value, list | tuple) else value for value in values]
+    moved = _moved_bytes(scheduled, members)
+    if moved is None or not all(map(_is_static, values)):
+        return {}
+    dtypes = [str(value.dtype).removeprefix("torch.") for value in values]
+    return {fields.SHAPES: [list(value.shape) for value in values], fields.DTYPES: dtypes, fields.MOVED_BYTES: moved}
+
+
+def _moved_bytes(scheduled: Any, members: list[Any]) -> int | None:
+    """Of a generated kernel. The scheduler's own figure counts all of a table from which a fused kernel picks rows."""
+    graph, moved = private.CODEGEN_STATE.get().graph, 0
+    buffers = scheduled.scheduler.name_to_buf
+    written = [
+        access
+        for access in scheduled.read_writes.writes
+        if any(user.node not in members and user.node is not scheduled for user in buffers[access.name].users)
+    ]
+    for accesses in scheduled.read_writes.reads, written:
+        touched: dict[str, Any] = defaultdict(int)
+        for access in (each for each in accesses if hasattr(each, "ranges")):
+            used = access.ranges if access.is_indirect() else access.index.free_symbols
+            touched[access.name] += math.prod(size for index, size in access.ranges.items() if index in used)
+        for name, elements in touched.items():
+            sizes = elements, graph.get_numel(name)
+            if any(getattr(size, "free_symbols", None) for size in sizes):
+                return None
+            moved += min(map(int, sizes)) * graph.get_dtype(name).itemsize
+    return moved
+
+
+def _is_static(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and all(type(size) is int for size in (*value.shape, *value.stride()))
+
+
+def _operand(value: Any) -> Any:
+    """An argument or a result of a node, as `OpCosts` takes it."""
+    if isinstance(value, torch.fx.Node):
+        value = value.meta.get("val")
+    if isinstance(value, list | tuple):
+        return list(map(_operand, value))
+    if _is_static(value):
+        return Operand.of(value.shape, value.stride(), value.dtype, on_cpu=False)
+    return Operand() if isinstance(value, torch.Tensor | torch.SymInt) else value
 
 
 def _nodes_behind(member: Any) -> list[Node]:
