@@ -244,7 +244,7 @@ def test_a_step_has_its_waits_on_the_timeline_and_an_op_lights_its_kernels(show)
     report = load(DATA / "steps/gpt.json.gz").report()
     page = show(report)
     assert page.text_content("#replay-title") == "A typical step"
-    assert page.evaluate("charts.timeline.replay.elapsed") == pytest.approx(report.steps.median_ns, rel=0.05)
+    assert page.evaluate("charts.timeline.replay.elapsed") == pytest.approx(report.steps.median_ns, rel=0.005)
     assert "host" in page.evaluate("charts.timeline.lanes.map(lane => lane.title)")
     page.click("#groupings button:text('op')")
     first = table(page)[0]

@@ -43,6 +43,8 @@ class Part:
     samples: int
     left_out: int = 0
     """Partial replays or steps, which are in no sample."""
+    lengths: Ints | None = None
+    """Per sample, where it lasts longer than its events, as a step does."""
 
     @classmethod
     def of(cls, gpu: GpuEvents, name: str, unit: Unit, events: Ints, repeat: Ints, left_out: int = 0) -> Part:
@@ -89,8 +91,9 @@ class Part:
 
     @cached_property
     def typical(self) -> Ints:
-        """The events of the sample whose elapsed time is the median."""
-        middle = np.argsort(self.timing.elapsed, kind="stable")[(self.samples - 1) // 2]
+        """The events of the sample whose length is the median."""
+        lengths = self.timing.elapsed if self.lengths is None else self.lengths
+        middle = np.argsort(lengths, kind="stable")[(self.samples - 1) // 2]
         events: Ints = self.events[self.sample == middle]
         return events
 
@@ -122,7 +125,9 @@ def step_part(labelled: Labelled) -> Part | None:
     if not whole.any():
         return None
     events = positions(np.append(whole, False)[labelled.step])
-    return Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step[events], int((~whole).sum()))
+    part = Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step[events], int((~whole).sum()))
+    part.lengths = (labelled.steps.end - labelled.steps.start)[labelled.step[part.events[firsts(part.sample)]]]
+    return part
 
 
 def step_kinds(labelled: Labelled, steps: Part) -> list[Part]:

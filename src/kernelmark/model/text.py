@@ -21,7 +21,7 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def listed(names: Sequence[str], most: int) -> str:
+def listed(names: Sequence[str], most: int = 8) -> str:
     """`a, b, ...`"""
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])
 

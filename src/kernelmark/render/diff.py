@@ -16,10 +16,10 @@ from kernelmark.analyse.step_changes import StepComparison, compare_steps
 from kernelmark.analyse.tree import fold
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kernel_names import short_kernel
-from kernelmark.model.text import counted
+from kernelmark.model.text import counted, listed
 from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Heading, Numbered, Sentence, more
-from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
+from kernelmark.render.document import DATA_VERSION, Document, Record, plain
 from kernelmark.render.gate import Gate, Regression
 from kernelmark.render.tables.changes import (
     change_blocks,
@@ -94,7 +94,7 @@ class Diff(Document):
             for unit, what in ("replay", ("graph", "graphs")), ("step", ("kind of step", "kinds of step")):
                 if names := [e.part.name for e in self._pairing.unpaired if (e.side, e.part.unit) == (number, unit)]:
                     lone = counted(len(names), *what)
-                    found.append(f"{trace} has {lone} with no counterpart to compare: {first_few(names)}.")
+                    found.append(f"{trace} has {lone} with no counterpart to compare: {listed(names)}.")
         if any(each.before.samples == each.after.samples == 1 for each in self.comparisons):
             found.append("With one replay a side, noise cannot be measured and is taken as over 10%. Profile more.")
         if shares := self._lopsided:

@@ -96,10 +96,6 @@ def file_name(trace: str) -> str:
     return os.path.basename(trace) if os.path.exists(trace) else trace
 
 
-def first_few(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
-
-
 def plain(value: Any) -> Any:
     """Dataclasses as dicts, with a `path` spelled as its `label`."""
     if isinstance(value, list):

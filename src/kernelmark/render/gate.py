@@ -14,8 +14,8 @@ from kernelmark.analyse.pairing import Pairing, common_share
 from kernelmark.analyse.parts import ALL_WORK
 from kernelmark.analyse.step_changes import StepComparison
 from kernelmark.analyse.tree import Path
+from kernelmark.model.text import listed
 from kernelmark.model.units import percent
-from kernelmark.render.document import first_few
 from kernelmark.render.tables.changes import step_title, told
 
 TOTAL = "(all kernels)"
@@ -181,4 +181,4 @@ class Gate:
             own = [each for each in self.pairing.unpaired if each.side == number]
             share, unlike = sum(each.share for each in own), sum(each.share for each in own if not each.has_sibling)
             if own and excused == (share <= _MOST_UNPAIRED_SHARE and 100 * unlike <= self.limit):
-                yield side.labelled.trace.name, first_few([each.part.name for each in own]), share
+                yield side.labelled.trace.name, listed([each.part.name for each in own]), share

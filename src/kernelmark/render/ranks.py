@@ -14,11 +14,11 @@ from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.spread import LastRank, Spread, SpreadRow, Straggler, Summary
 from kernelmark.analyse.table import SHORT_TABLE
 from kernelmark.model.kernel_names import short_kernel
-from kernelmark.model.text import counted
+from kernelmark.model.text import counted, listed
 from kernelmark.model.units import time
 from kernelmark.render.blocks import Block, Heading, Sentence
 from kernelmark.render.columns import data_keys
-from kernelmark.render.document import DATA_VERSION, Document, Record, first_few, plain
+from kernelmark.render.document import DATA_VERSION, Document, Record, plain
 from kernelmark.render.tables.outline import no_value
 from kernelmark.render.tables.ranks import last_rank_blocks, rank_blocks, spread_blocks, spread_columns
 from kernelmark.render.view import View
@@ -79,7 +79,7 @@ class RanksReport(Document):
         found = [f"A rank is left out: {each.reason}" for each in self.unreadable]
         if self.skipped:
             names = [os.path.basename(each.trace) for each in self.skipped]
-            found.append(f"Skipped {counted(len(names), 'file')} with no single rank's GPU work: {first_few(names)}.")
+            found.append(f"Skipped {counted(len(names), 'file')} with no single rank's GPU work: {listed(names)}.")
         if repeated := [rank for rank, files in Counter(each.rank for each in self.ranks).items() if files > 1]:
             found.append(f"Several files have rank {repeated[0]}. Each counts as a rank: name the files that you mean.")
         fields = sorted({name for each in summaries for name in each.fields})
