@@ -1,6 +1,7 @@
 """The window of `run` on PyTorch programs, and the causes of the host's waits."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
@@ -185,6 +186,19 @@ def test_waits_get_their_function_the_loader_and_the_collector(torch, model):
     assert max(ns for kind, _, _, ns in found if kind == RangeKind.DATA_LOADER) >= 50e6
     assert {"generation": 2} in [fields for kind, _, fields, _ in found if kind == RangeKind.GC]
     assert sys.getswitchinterval() == interval
+
+
+def test_a_call_that_keeps_the_gil_is_charged_to_its_own_line(cuda):
+    def keep_the_gil():
+        ctypes.PyDLL(None).usleep(200_000)
+
+    with km.profile() as result:
+        time.sleep(0.05)
+        keep_the_gil()
+        time.sleep(0.05)
+    trace = result._labelled.trace
+    (name,) = (at for at, name in enumerate(trace.names) if name.endswith("keep_the_gil"))
+    assert trace.ranges.duration[trace.ranges.name == name].sum() > 150e6
 
 
 PROGRAM = """

@@ -5,6 +5,7 @@ py-spy and Austin need permission to trace another process, and pyinstrument slo
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -17,11 +18,15 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from kernelmark.capture.values import plain_text
+from kernelmark.cuda import native
 from kernelmark.model import fields
 from kernelmark.model.kinds import RangeKind
 from kernelmark.model.trace import HostRange, HostThread
 
-PERIOD_SECONDS = 0.0005
+_PERIOD_NS = 500_000
+_LATE_NS = 3 * _PERIOD_NS
+_HANDOVER_NS = 200_000
+"""How long it takes to get the GIL from a thread that runs Python code, with the short switch interval."""
 _MOST_CHANGES = 1_000_000
 
 _NOT_THE_PROGRAM = frozenset({"kernelmark", "numpy", "torch", "triton"})
@@ -40,36 +45,43 @@ class StackSampler:
         """By thread, when it came to each line."""
         self._threads: dict[int, HostThread] = {}
         self._end_ns: int | None = None
+        self._room = _MOST_CHANGES
+        self._sleep = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_int32)(("km_sleep", native.load()))
         self._thread = threading.Thread(target=self._sample, name="kernelmark-sampler", daemon=True)
         self._thread.start()
 
     def _sample(self) -> None:
-        before_ns, room = time.time_ns(), _MOST_CHANGES
-        while room > 0:
+        before_ns = woke_ns = time.time_ns()
+        while self._room > 0:
             lines = {ident: _program_line(frame) for ident, frame in sys._current_frames().items()}
             now_ns = time.time_ns()
             if self._end_ns is not None:
                 return
-            for ident, line in lines.items():
-                changes = self._changes.get(ident)
-                if changes is None:
-                    changes = self._changes[ident] = [(before_ns, None)]
-                    self._threads |= {each.ident or 0: host_thread(each) for each in threading.enumerate()}
-                if line != changes[-1][1]:
-                    changes.append(((before_ns + now_ns) // 2, line))
-                    room -= 1
-            for ident in self._changes.keys() - lines.keys():
-                if self._changes[ident][-1][1] is not None:
-                    self._changes[ident].append((now_ns, None))
-            before_ns = now_ns
-            time.sleep(PERIOD_SECONDS)
+            # A thread that kept the GIL for long was in one call, and the sample finds it just after that call.
+            seen_ns = min(now_ns, woke_ns + _HANDOVER_NS)
+            for ident in lines.keys() | self._changes.keys():
+                self._note(ident, lines.get(ident), before_ns, seen_ns)
+            before_ns, woke_ns = now_ns, self._sleep(_PERIOD_NS)
         self._end_ns = before_ns
+
+    def _note(self, ident: int, line: _Line | None, before_ns: int, seen_ns: int) -> None:
+        if (changes := self._changes.get(ident)) is None:
+            changes = self._changes[ident] = [(before_ns, None)]
+            self._threads |= {each.ident or 0: host_thread(each) for each in threading.enumerate()}
+        if line == changes[-1][1]:
+            return
+        self._room -= 1
+        if seen_ns - before_ns <= _LATE_NS:
+            changes.append(((before_ns + seen_ns) // 2, line))
+        else:
+            # No core was free for the sampler, and whole functions may have run meanwhile.
+            changes += (before_ns + _PERIOD_NS // 2, None), (seen_ns - _PERIOD_NS // 2, line)
 
     def stop(self) -> None:
         self._end_ns = self._end_ns or time.time_ns()
 
     def ranges(self) -> Iterator[HostRange]:
-        """After `stop`. Each edge lies midway between two samples."""
+        """After `stop`. An edge lies midway between two samples."""
         self._thread.join()
         for ident in self._threads.keys() & self._changes.keys():
             for (start_ns, line), (end_ns, _) in itertools.pairwise([*self._changes[ident], (self._end_ns or 0, None)]):
