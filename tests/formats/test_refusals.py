@@ -26,6 +26,10 @@ NO_TRACES = [
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
     (b"PK\x03\x04rest", "zip archive"),
     (gzip.compress(gzip.compress(b"{}")), "compressed twice"),
+    (b'{"rocprofiler-sdk-tool":[{"metadata":{}}]}', "rocprofv3"),
+    (b"U3w[END]NVIDIA Nsight Systems Stream 2025.3", "QdstrmImporter"),
+    (b"NVR\0rest", "Nsight Compute"),
+    (b'{"schema": "1.1.1", "pid": 1, "nodes": []}', "execution trace"),
     (tar(), "tar archive"),
     (pickle.dumps({1: []}), "pickle"),
     (b"name,dur\nk,1\n", "is not JSON"),
@@ -61,6 +65,18 @@ def test_a_folder_and_a_missing_file_are_refused(tmp_path):
         read_trace(tmp_path)
     with pytest.raises(KernelmarkError, match="does not exist"):
         read_trace(tmp_path / "none.json")
+
+
+@pytest.mark.parametrize(
+    ("category", "cause"),
+    [
+        (b"cpu_op", "only the host was recorded. Give torch.profiler the activity"),
+        (b"cuda_runtime", "launched nothing"),
+        (b"v8", "nothing in it is a kernel"),
+    ],
+)
+def test_a_trace_with_no_gpu_events_says_why(cli, tmp_path, category, cause):
+    assert cause in cli("report", saved(tmp_path, document([event(cat=category)]))).err
 
 
 def nested(depth, extra=b"", key=b"x", cat=b"kernel"):

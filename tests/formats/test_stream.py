@@ -77,6 +77,13 @@ def test_a_cut_zstd_file_gives_its_whole_events(tmp_path):
     assert 1000 < len(trace.gpu) < 2000
 
 
+@pytest.mark.parametrize("command", ["diff", "report -j 2"])
+def test_one_pipe_of_labels_serves_several_traces(command):
+    script = f'"$0" -m kernelmark {command} <(cat "$1") <(cat "$1") -a <(cat "$2") --format json'
+    done = subprocess.run(["bash", "-c", script, sys.executable, *recording("twin_branches")], capture_output=True)
+    assert (done.returncode, b"layer0" in done.stdout, b"empty" in done.stderr) == (0, True, False), done.stderr
+
+
 def test_a_trace_and_its_labels_may_be_pipes(tmp_path):
     trace, labels = recording("branches_12")
     (temporary := tmp_path / "temporary").mkdir()

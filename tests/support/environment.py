@@ -11,6 +11,7 @@ DATA = ROOT / "tests" / "data"
 RECORDINGS = DATA / "recordings"
 DAMAGED = DATA / "damaged"
 FAULTS = DATA / "faults"
+OTHER_PROFILERS = DATA / "other-profilers"
 
 
 def missing(what):

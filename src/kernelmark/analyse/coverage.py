@@ -21,6 +21,7 @@ REASONS = {
     "unknown_graph": "is in replays that fit no labelled graph",
     "ambiguous": "fits several nodes that share no scope",
     "extra_record": "is in records that no node accounts for",
+    "unknown_origin": "is in nodes whose origin the file does not show",
     "outside_scopes": "was captured outside every scope",
 }
 
@@ -75,6 +76,7 @@ def coverage(labelled: Labelled) -> Coverage:
     reason_of[Match.NONE] = names.index("no_labels")
     reason_of[Match.UNKNOWN_GRAPH] = names.index("unknown_graph" if attribution.labels.graphs else "no_labels")
     reason_of[Match.AMBIGUOUS] = names.index("ambiguous")
+    reason_of[Match.UNKNOWN_ORIGIN] = names.index("unknown_origin")
     reason_of[Match.EXTRA_RECORD] = names.index("extra_record")
     has_path = np.array([bool(label.path) for label in attribution.table] + [False])
     events, time = np.zeros(len(names) + 1, np.int64), np.zeros(len(names) + 1, np.int64)

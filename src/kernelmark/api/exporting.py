@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.coverage import Coverage, coverage
 from kernelmark.api.loading import load
+from kernelmark.formats.inputs import identify
 from kernelmark.formats.output import check_output
 from kernelmark.formats.suffixes import StrPath, check_timeline_name, split_name
 from kernelmark.formats.timelines import Written, write_timeline
@@ -37,10 +38,11 @@ def export(labelled: Labelled, path: StrPath, options: TimelineOptions, progress
 def annotate(
     trace: str, labels: str | None, output: str | None, options: TimelineOptions, overwrite: bool, progress: Progress
 ) -> Annotated:
-    output = default_output(trace) if output is None else output
-    check_output(output, filter(None, [trace, labels]), overwrite=overwrite)
+    file = identify(trace)
+    output = default_output(file.name) if output is None else output
+    check_output(output, filter(None, [file, labels]), overwrite=overwrite)
     check_timeline_name(output, or_page=True)
-    labelled = load(trace, labels, progress=progress)
+    labelled = load(file, labels, progress=progress)
     written = export(labelled, output, options, progress)
     counts = len(labelled.trace.gpu), written.events, len(labelled.replays)
     return Annotated(output, *counts, coverage(labelled), labelled.warnings + written.warnings)

@@ -9,6 +9,7 @@ from kernelmark.formats.output import StrPath
 from kernelmark.match.captured import labels_from_capture
 from kernelmark.match.join import label_trace
 from kernelmark.match.launches import find_launches
+from kernelmark.match.origins import labels_in
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Labels
@@ -26,7 +27,7 @@ def load(
     # Labels come first, so that a bad file is refused before a long read.
     labels, remarks = (None, []) if labels_path is None else _read_any_labels(identify(labels_path), progress)
     trace = read_trace(trace_path, progress=progress)
-    if labels is None and trace.embedded is None:
+    if labels is None and trace.embedded is None and trace.origins is None:
         labels, remarks = _discover(trace_path, trace)
     elif may_be_eager and not len(find_launches(trace)):
         labels = None
@@ -44,8 +45,8 @@ def _read_any_labels(path: StrPath, progress: Progress) -> tuple[Labels, list[st
     except TraceGivenError:
         pass
     trace = read_trace(path, progress=lambda _, done, total: progress("Reading labels", done, total))
-    if trace.embedded is not None and trace.embedded.labels.graphs:
-        return trace.embedded.labels, []
+    if (carried := labels_in(trace)) is not None and carried.labels.graphs:
+        return carried.labels, []
     remarks = [f"{path} is cut short, so its last captures may be missing."] if trace.partial else []
     return labels_from_capture(trace), remarks
 

@@ -21,6 +21,7 @@ from kernelmark.formats.output import StrPath
 from kernelmark.formats.timelines import Written, write_merged
 from kernelmark.formats.workers import cores, process_pool
 from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.launches import unrecorded_launches
 from kernelmark.model.progress import Progress, silent
 from kernelmark.render.ranks import LeftOut, RanksReport
 from kernelmark.render.view import View, texts
@@ -136,26 +137,26 @@ def _name_apart(summaries: list[Summary]) -> None:
 
 def merge_ranks(found: Survey, report: RanksReport, path: StrPath, progress: Progress = silent) -> Written:
     """Put the report's ranks on one timeline. They are read again, one at a time."""
-    labels = {file.trace: file.labels for file in found.files}
+    files = {file.trace: file for file in found.files}
     named = [
         (rank.name if len(rank.traces) == 1 else f"{rank.name} ({os.path.basename(trace)})", trace)
         for rank in report.ranks
         for trace in rank.traces
     ]
-    ranks = ((name, load(trace, labels[trace], progress=progress)) for name, trace in named)
+    ranks = ((name, load(*files[trace].paths(), progress=progress)) for name, trace in named)
     return write_merged(ranks, path, progress=progress)
 
 
 def _read(file: RankFile, view: View) -> _Outcome:
     try:
-        labelled = load(file.trace, file.labels)
+        labelled = load(*file.paths())
     except KernelmarkError as error:
         return _Failure(str(error)) if file.trace in str(error) else _Failure(f"{file.trace}: {error}")
     trace = labelled.trace
     if labelled.shows_only_a_capture:
         return _Failure(f"{file.trace} is the trace of a capture.", harmless=True)
     if not len(trace.gpu):
-        return _Failure(" ".join(labelled.warnings) or f"{file.trace} has no GPU events.", not labelled.warnings)
+        return _Failure(" ".join(labelled.warnings), harmless=not trace.partial and not len(unrecorded_launches(trace)))
     analysis, rank = Analysis(labelled, view.collectives), rank_in_header(trace.header)
     summary = summarise(analysis, file.rank if rank is None else rank, view.by, view.wanted(analysis))
     timed = analysis.gpu.start[analysis.gpu.timed]

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.api.loading import load as load_labelled
+from kernelmark.formats.inputs import identify
 from kernelmark.formats.output import StrPath
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.progress import Progress
@@ -103,7 +104,7 @@ def diff(
     return Diff(one._analysis, other._analysis, by, fail_above=fail_above, full=full)
 
 
-def report_file(trace: str, labels: str | None, view: View, progress: Progress) -> Report:
+def report_file(trace: StrPath, labels: StrPath | None, view: View, progress: Progress) -> Report:
     return Report(Analysis(load_labelled(trace, labels, progress=progress), view.collectives), view)
 
 
@@ -112,6 +113,8 @@ def load_pair(
 ) -> tuple[Result, Result]:
     """The two sides of a `diff`. Labels that they share must fit one of them, so only one may be an eager run."""
     shared = labels[0] == labels[1]
-    before = load_labelled(traces[0], labels[0], progress=progress, may_be_eager=shared)
-    after = load_labelled(traces[1], labels[1], progress=progress, may_be_eager=shared and len(before.replays) > 0)
+    files = {name: identify(name) for name in set(labels) if name}
+    first, second = (files.get(name or "") for name in labels)
+    before = load_labelled(traces[0], first, progress=progress, may_be_eager=shared)
+    after = load_labelled(traces[1], second, progress=progress, may_be_eager=shared and len(before.replays) > 0)
     return Result(before), Result(after)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmark.formats import inputs
+from kernelmark.formats.suffixes import StrPath
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.render.ranks import LeftOut
@@ -27,6 +28,11 @@ class RankFile:
     trace: str
     labels: str | None
     rank: int
+    pipes: dict[str, inputs.Input] = field(default_factory=dict)
+    """By name, the copies of those of its files that can be read only once."""
+
+    def paths(self) -> tuple[StrPath, StrPath | None]:
+        return self.pipes.get(self.trace, self.trace), self.labels and self.pipes.get(self.labels, self.labels)
 
 
 @dataclass
@@ -43,9 +49,10 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
     candidates = list({os.path.realpath(path): path for given in paths for path in _files(given)}.values())
     stems = {_JSON_SUFFIX.sub("", path) for path in candidates}
     has_server_ranks = any(map(_TENSOR_RANK_IN_NAME.search, candidates))
+    pipes = {path: inputs.identify(path) for path in {*candidates, *labels} if inputs.is_pipe(path)}
     for path in candidates:
         try:
-            file = inputs.identify(path)
+            file = inputs.identify(pipes.get(path, path))
         except KernelmarkError as error:
             found.unreadable.append(LeftOut(path, str(error)))
             continue
@@ -54,6 +61,8 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
             reason = "has an annotated copy beside it"
         elif labels and stem.endswith(".annotated") and stem.removesuffix(".annotated") in stems:
             reason = "is an annotated copy of the trace beside it"
+        elif file.kind is inputs.NSIGHT_REPORT and f"{path.removesuffix('.nsys-rep')}.sqlite" in candidates:
+            reason = "has its export beside it"
         elif has_server_ranks and os.path.basename(path).startswith("merged-"):
             reason = "is a server's merged copy of the traces beside it"
         if reason:
@@ -62,7 +71,7 @@ def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
             numbers = (
                 _RANK_IN_HEAD.findall(file.head) or _TENSOR_RANK_IN_NAME.findall(path) or _RANK_IN_NAME.findall(path)
             )
-            found.files.append(RankFile(path, None, int(numbers[-1]) if numbers else len(found.files)))
+            found.files.append(RankFile(path, None, int(numbers[-1]) if numbers else len(found.files), pipes))
     _give_labels(found, paths, labels)
     return found
 
@@ -87,6 +96,9 @@ def _files(given: str) -> Iterator[str]:
     """A folder's files; or, if it holds no JSON, those of the folders in it, as where each rank has its own."""
     if not os.path.isdir(given):
         yield given
+        return
+    if profiles := inputs.xla_profiles(given):
+        yield from profiles
         return
     for pattern in "[!.]*", "[!.]*/[!.]*":
         files = [path for path in Path(given).glob(pattern) if not path.is_dir() and not path.is_fifo()]

@@ -16,6 +16,7 @@ from kernelmark.model.text import counted
 
 if TYPE_CHECKING:
     from kernelmark.api.survey import Survey
+    from kernelmark.formats.suffixes import StrPath
     from kernelmark.render.ranks import RanksReport
     from kernelmark.render.report import Report
     from kernelmark.render.view import View
@@ -79,7 +80,7 @@ def command(
         inputs = [path for file in found.files for path in (file.trace, file.labels) if path]
         outputs.check(output, form, inputs, force)
         if len(found.files) == 1 and not (found.unreadable or merge or scheduler):
-            report = _one(found.files[0].trace, found.files[0].labels, view)
+            report = _one(*found.files[0].paths(), view)
         else:
             if merge:
                 _check_merge(merge, output, inputs, force)
@@ -88,7 +89,7 @@ def command(
     outputs.deliver(report, output, form)
 
 
-def _one(trace: str, labels: str | None, view: View) -> Report:
+def _one(trace: StrPath, labels: StrPath | None, view: View) -> Report:
     from kernelmark.api.result import report_file
 
     with progress_bar() as progress:

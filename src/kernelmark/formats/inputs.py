@@ -11,18 +11,21 @@ import stat
 import tempfile
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
+from kernelmark.formats.health import explain_no_events
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import open_stream, unreadable
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
-
-if TYPE_CHECKING:
-    from kernelmark.model.trace import Trace
+from kernelmark.model.trace import Trace
 
 HEAD_BYTES = 1 << 16
-GIVE_A_TRACE = "Give the JSON trace that torch.profiler or kernelmark wrote."
+GIVE_A_TRACE = "Give a trace from kernelmark, torch.profiler, Nsight Systems or JAX."
+_ON_ROCM = "On ROCm, give a trace from torch.profiler or JAX."
+_JAX_ON_A_GPU = "Check that jax.devices() lists a GPU, and that JAX printed no error about CUPTI."
+_TRACE_CUDA = "Profile with `nsys profile --trace=cuda,nvtx --cuda-graph-trace=node`."
 _UNPACK = "Unpack it, and give the file inside."
 
 
@@ -32,7 +35,7 @@ class FileKind(NamedTuple):
     pattern: bytes
     """Matches the start of the content, of which it sees `HEAD_BYTES`."""
     advice: str = GIVE_A_TRACE
-    """For one who gave such a file as a trace, if it has no reader."""
+    """What to do about a file of this kind that has no reader, or that shows the host and no GPU."""
     reader: str | None = None
     """The module under `formats` whose `read_trace(path, progress=...)` reads it. It is imported when needed."""
 
@@ -48,23 +51,57 @@ CHROME_TRACE = FileKind(
     "a trace",
     rb'\s*\{.*"(?:traceEvents"\s*:\s*\[|(?:schemaVersion|deviceProperties)"\s*:|kernelmark"\s*:\s*\{)'
     rb'|\s*\[\s*\{.*"ph"\s*:',
-    reader="chrome.reader",
+    "Give torch.profiler the activity ProfilerActivity.CUDA, on a machine with a GPU.",
+    "chrome.reader",
 )
+XLA_PROFILE = FileKind(
+    "an XLA profile",
+    rb"\n[\x80-\xff]{0,4}[\x00-\x7f](?:\x08[\x80-\xff]{0,9}[\x00-\x7f])?\x12.(?:/host:|/device:|Task Environment)",
+    _JAX_ON_A_GPU,
+    "xplane.reader",
+)
+NSIGHT_REPORT = FileKind("an Nsight Systems report", rb"NVIDIA Tegra Profiler Report", _TRACE_CUDA, "nsys.report")
 OTHER_JSON = FileKind("JSON", rb"\s*[{\[]", reader="chrome.reader")
 """Only reading it to the end can tell whether it is a trace, a label file or neither."""
 UNKNOWN = FileKind("not JSON", b"")
 
 KINDS = (
     FileKind("empty", rb"\s*\Z", "The program that wrote it may have been stopped: write it again."),
-    FileKind("a Perfetto trace", rb"\n(?:[\x80-\xff]{1,4}[\x00-\x7f]|[\x00-\x7f].{0,62}[\x00-\x08\x0e-\x1f])"),
+    XLA_PROFILE,
+    FileKind(
+        "a Perfetto trace",
+        rb"\n(?:[\x80-\xff]{1,4}[\x00-\x7f]|[\x00-\x7f].{0,62}[\x00-\x08\x0e-\x1f])",
+        f"That format is for viewing only. {GIVE_A_TRACE}",
+    ),
     FileKind("a tar archive", rb"[^\0]{1,100}\0.{156,255}(?<=^.{257})ustar", _UNPACK),
     LABEL_FILE,
     MERGED_TIMELINE,
+    FileKind(
+        "JAX's trace", rb'\s*\{.*"(?:highres-ticks|/device:GPU:\d+|/host:CPU)"', _JAX_ON_A_GPU, "xplane.viewer_json"
+    ),
+    FileKind("the output of rocprofv3", rb'\s*\{\s*"rocprofiler-sdk-tool"|SQLite format 3.*rocpd_|"Kind","', _ON_ROCM),
+    FileKind(
+        "an execution trace of PyTorch, which has no times",
+        rb'\s*\{\s*"schema"\s*:.{0,1000}"nodes"\s*:',
+        "Give the file that the profiler's export_chrome_trace() wrote.",
+    ),
     CHROME_TRACE,
+    FileKind("a summary from Triton's Proton", rb'\s*\[\s*\{.*"frame"\s*:\s*\{', "Open it with proton-viewer."),
     OTHER_JSON,
     PICKLE,
-    FileKind("an SQLite database", rb"SQLite format 3", "Give the JSON file that the profiler or kernelmark wrote."),
-    FileKind("an Nsight Systems report", rb"NVIDIA Tegra Profiler"),
+    FileKind("an SQLite database", rb"SQLite format 3", _TRACE_CUDA, "nsys.reader"),
+    NSIGHT_REPORT,
+    FileKind(
+        "the raw stream of Nsight Systems",
+        rb".{0,16}NVIDIA Nsight Systems Stream",
+        "Make a .nsys-rep of it with `QdstrmImporter -i FILE`, which comes with Nsight Systems.",
+    ),
+    FileKind("an Nsight Compute report, which has no timeline", rb"NVR\0"),
+    FileKind(
+        "a table, as Nsight Systems can export",
+        rb'PAR1|ARROW1|\x89HDF|"?(?:Time|Start) \((?:%|ns)\)',
+        "Give the .nsys-rep, or export it with `nsys export --type sqlite`.",
+    ),
     FileKind("a Git LFS pointer", rb"\s*version https://git-lfs", "Fetch the file itself with `git lfs pull`."),
     FileKind("a git-annex pointer", rb"\s*/annex/objects/", "Fetch the file itself with `git annex get`."),
     FileKind("an HTML or XML page", rb"\s*<", "A download of a link often is: download the raw file instead."),
@@ -94,18 +131,24 @@ class Input:
 
     def refusal(self) -> KernelmarkError:
         title = self.kind.title
-        if self.kind is UNKNOWN:
+        if self.kind == UNKNOWN:
             title += f": it begins with {self.head.lstrip()[:20].decode(errors='replace')!a}"
         return KernelmarkError(f"{self} is {title}. {self.kind.advice}")
 
 
 def identify(path: StrPath) -> Input:
-    """A pipe is copied to a temporary file, which lasts as long as the result."""
+    """JAX's log folder stands for the profile in it. A pipe is copied to a file that lasts as long as the result."""
     if isinstance(path, Input):
         return path
+    if os.path.isdir(path) and (profiles := xla_profiles(path)):
+        if len(profiles) > 1:
+            raise KernelmarkError(
+                f"{path} holds the profiles of {len(profiles)} hosts. Give one, such as {profiles[0]}."
+            )
+        path = profiles[0]
     found = Input(os.fspath(path), os.path.abspath(path))
     try:
-        if stat.S_ISFIFO(os.stat(path).st_mode):
+        if is_pipe(path):
             with open(path, "rb") as pipe, tempfile.NamedTemporaryFile(prefix="kernelmark-", delete=False) as copy:
                 found.location = copy.name
                 weakref.finalize(found, _remove, copy.name, os.getpid())
@@ -120,6 +163,24 @@ def identify(path: StrPath) -> Input:
     return found
 
 
+def is_pipe(path: StrPath) -> bool:
+    try:
+        return stat.S_ISFIFO(os.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def xla_profiles(folder: StrPath) -> list[str]:
+    """One for each host, if this is JAX's log folder or a folder on the way down from that."""
+    for below in "", "[0-9]*/", "profile/*/", "plugins/profile/*/":
+        found = sorted(path for end in ("", ".gz", ".zst") for path in Path(folder).glob(f"{below}*.xplane.pb{end}"))
+        if len(runs := sorted({path.parent for path in found})) > 1:
+            raise KernelmarkError(f"{folder} holds {len(runs)} profiles. Give the folder of one, such as {runs[-1]}.")
+        if found:
+            return list(map(str, found))
+    return []
+
+
 def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:
         with contextlib.suppress(OSError):
@@ -131,4 +192,5 @@ def read_trace(path: StrPath, *, progress: Progress = silent) -> Trace:
     if file.kind.reader is None:
         raise file.refusal()
     trace: Trace = importlib.import_module(f"{__package__}.{file.kind.reader}").read_trace(file, progress=progress)
+    trace.warnings += explain_no_events(trace, file.kind.advice)
     return trace

@@ -56,7 +56,7 @@ def labels_from_capture(trace: Trace) -> Labels:
     innermost = host.around(np.array([call for capture in captures for call in capture.calls]))
     contexts, context = host.contexts(innermost)
     fields = [host.fields_of(each) for each in contexts]
-    scope = _add_scopes(host, innermost, labels)
+    scope = add_scopes(host, innermost, labels)
     details = zip(innermost.tolist(), context.tolist(), strict=True)
     for capture, name in zip(captures, _names(host, captures), strict=True):
         nodes = [_node(trace, call, kind) for call, kind in zip(capture.calls, capture.types, strict=True)]
@@ -129,7 +129,7 @@ def _connect(graph: Graph, capture: _Capture) -> None:
     graph.edges += [(position, join) for position in range(fork, join) if join < size]
 
 
-def _add_scopes(host: HostView, innermost: Ints, labels: Labels) -> dict[int, int | None]:
+def add_scopes(host: HostView, innermost: Ints, labels: Labels) -> dict[int, int | None]:
     """Make a scope of each range that adds to a path, and return the scope that holds inside each range."""
     ranges = host.trace.ranges
     scope: dict[int, int | None] = {-1: None}

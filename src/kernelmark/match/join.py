@@ -16,6 +16,7 @@ from kernelmark.match.groups import group_replays
 from kernelmark.match.launches import GraphLaunches, find_launches, find_record_sets
 from kernelmark.match.naming import name_groups
 from kernelmark.match.nesting import Nesting
+from kernelmark.match.origins import labels_in
 from kernelmark.match.steps.finding import with_steps
 from kernelmark.match.table import LabelTable, used_only
 from kernelmark.model.arrays import filled, gather
@@ -39,8 +40,9 @@ def label_trace(
     named, same_process = _named_graphs(launches, labels or Labels(), launched or {})
     record_sets = find_record_sets(launches, named)
     decisions, warnings = Decisions.none(len(launches)), list(trace.warnings)
-    if labels is None and trace.embedded is not None:
-        attribution = embedded.adopt(trace.embedded, launches)
+    carried = None if labels is not None else labels_in(trace)
+    if carried is not None:
+        attribution = embedded.adopt(carried, launches)
         decisions = embedded.earlier_decisions(launches, record_sets, attribution)
     else:
         attribution = launches.unlabelled(labels or Labels())

@@ -52,6 +52,8 @@ class Match(enum.IntEnum):
     """No graph in the labels fits this replay."""
     EXTRA_RECORD = 9
     """The replay fits a graph, but none of its nodes accounts for this event."""
+    UNKNOWN_ORIGIN = 10
+    """Another profiler's file names the node, and does not say where that came from."""
 
 
 @dataclass

@@ -111,6 +111,21 @@ class Ranges:
 
 
 @dataclass
+class NodeOrigins:
+    """What a file says of where its graphs' nodes came from. One value per GPU event, and -1 where it says nothing."""
+
+    graph: Ints
+    """Indexes `graph_names`. Events with the same graph and node id have the same origin."""
+    graph_names: list[str]
+    call: Ints
+    """Indexes `Trace.calls`: the call that made the node. The ranges around that are the node's scopes."""
+    fields: Ints
+    """Indexes `Trace.field_sets`: the node's own, where `SCOPES` gives further scopes."""
+    in_body: Bools
+    """The node lies in the body of a conditional node."""
+
+
+@dataclass
 class SourceFile:
     """The file that a trace was read from. A reader may extend this with what its format's writer needs."""
 
@@ -159,6 +174,8 @@ class Trace:
     """Labels that the file already carries, from kernelmark or from PyTorch."""
     verdict: Verdict | None = None
     """Goes with `embedded`, where kernelmark wrote the file and it still has all its GPU events."""
+    origins: NodeOrigins | None = None
+    """From other profilers, whose files need no label file."""
     source: SourceFile | None = None
     warnings: list[str] = field(default_factory=list)
     unwatched_step_ns: int | None = None

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from kernelmark.cuda.demangle import demangle
 from kernelmark.model.kinds import call_kinds
 from kernelmark.model.trace import UNTIMED, Calls, GpuEvents, Ints, Signature, Trace, Track
+from kernelmark.model.transfers import memcpy_signature, memset_signature
 from kernelmark.record import layouts
 
 Records = NDArray[np.void]
 _Key = TypeVar("_Key", bound=Hashable)
 _Columns = TypeVar("_Columns", GpuEvents, Calls)
 
-_COPY_KINDS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
-_MEMORY_KINDS = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static"), 1))
 _RECORD_TYPES = {
     kind: np.dtype(
         {
@@ -167,9 +166,8 @@ def _signature_maker(kind: int, read_name: Callable[[int], bytes]) -> Callable[[
             name = demangle(read_name(first)) if first else "unnamed kernel"
             return Signature("kernel", name, tuple(rest[:3]), tuple(rest[3:]))
         if kind == layouts.MEMSET:
-            return Signature("memset", f"Memset ({_MEMORY_KINDS.get(rest[0], 'Unknown')})", bytes=first)
-        source, target = (_MEMORY_KINDS.get(memory, "Unknown") for memory in rest[1:])
-        return Signature("memcpy", f"Memcpy {_COPY_KINDS.get(rest[0], 'Unknown')} ({source} -> {target})", bytes=first)
+            return memset_signature(rest[0], first)
+        return memcpy_signature(rest[0], rest[1], rest[2], first)
 
     return make
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import GPU_TYPES, Dims, Role, Scalar
 from kernelmark.formats.kineto import range_kind
+from kernelmark.formats.tables import Numbering
 from kernelmark.model.fields import DTYPES, SHAPES, STEP_KIND
 from kernelmark.model.kinds import CallKind, RangeKind, call_kind, step_kind
 from kernelmark.model.labels import Dim3, Fields
 from kernelmark.model.trace import UNTIMED, Ints, Signature, Track
 
-_Key = TypeVar("_Key", bound=Hashable)
 _INT32 = np.iinfo(np.int32)
 _FAR_NS = 60 * 10**9
 """A start of 0 means "not recorded" where every other start is later than this."""
@@ -53,13 +53,6 @@ class GrowingColumn:
         if self._varies:
             return np.frombuffer(self._data, self._type)
         return np.broadcast_to(self._type(self._same or 0), self._count)
-
-
-class Numbering(dict[_Key, int], Generic[_Key]):
-    """Numbers its keys in the order in which they are first looked up. None is -1."""
-
-    def __missing__(self, key: _Key) -> int:
-        return -1 if key is None else self.setdefault(key, len(self))
 
 
 class EventColumns:

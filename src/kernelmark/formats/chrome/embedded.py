@@ -13,13 +13,13 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome import pytorch_labels
-from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import Role, split_list, split_object
 from kernelmark.formats.chrome.source import SavedRange, Source
 from kernelmark.formats.kineto import spell_range
 from kernelmark.formats.labels.reader import parse_labels
+from kernelmark.formats.tables import Numbering
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Attribution, Label, Match, Replays, Verdict
 from kernelmark.model.labels import Fields, Labels

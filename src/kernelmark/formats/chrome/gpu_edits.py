@@ -9,10 +9,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.embedded import TRACE_VERSION, SavedEntry, SavedLabels, SavedVerdict, SideThread
 from kernelmark.formats.chrome.schema import ADDED_ARG, OWN_ARG
 from kernelmark.formats.chrome.source import SavedRange, chrome_source
+from kernelmark.formats.tables import Numbering
 from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields

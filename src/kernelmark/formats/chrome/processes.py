@@ -23,6 +23,8 @@ _CLEAR_LEAD = 0.1
 
 def assign_processes(trace: Trace, roles: bytes) -> None:
     """Set each track's `process`. `roles` has the `Role` of each event in the file."""
+    if any(track.process for track in trace.tracks):
+        return  # A labelled trace says it itself.
     pids = [track.pid for track in trace.tracks]
     owners = _by_prefix(pids) or _by_launches(trace, pids, np.frombuffer(roles, np.int8))
     numbers: dict[Hashable, int] = {}
@@ -54,13 +56,14 @@ def _by_launches(trace: Trace, pids: list[int | str], roles: Ints) -> list[Hasha
     for gpu in np.unique(of_event).tolist():
         events = np.flatnonzero(of_event == gpu)
         launched = np.array([_could_launch(trace, own, events) for own in calls])
+        beside = np.bincount(of_call[call_before[events]])
         second, best = np.argsort(counts := launched.sum(axis=1))[-2:]
         if launched.any(axis=0).sum() > (1 + _CLEAR_LEAD) * counts[best]:
             return []
         if counts[best] > (1 + _CLEAR_LEAD) * counts[second]:
             owner[gpu] = hosts[best]
-        elif counts[best] and in_turn:
-            owner[gpu] = int(of_call[call_before[events[len(events) // 2]]])
+        elif counts[best] and in_turn and beside.max() > (1 - _CLEAR_LEAD) * len(events):
+            owner[gpu] = int(beside.argmax())
         elif counts[best]:
             trace.warnings.append(
                 f"{trace.name} holds several processes with the same correlation ids, and does not say which of them "

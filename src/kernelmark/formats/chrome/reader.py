@@ -8,14 +8,15 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from kernelmark.formats.chrome import embedded, health, limits, pieces, pytorch_labels
+from kernelmark.formats.chrome import embedded, limits, pieces, pytorch_labels
 from kernelmark.formats.chrome.batch import Batch, parse
 from kernelmark.formats.chrome.columns import Columns
 from kernelmark.formats.chrome.frames import add_functions
 from kernelmark.formats.chrome.header import TopLevel
 from kernelmark.formats.chrome.processes import assign_processes
-from kernelmark.formats.chrome.repair import Repair, Repairs
+from kernelmark.formats.chrome.repair import Repair, Repairs, repairs_warning
 from kernelmark.formats.chrome.source import Extent, Frames, Slices, Source, stamp_of
+from kernelmark.formats.health import recording_warnings
 from kernelmark.formats.inputs import Input, identify
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import BLOCK_BYTES, Stream, open_stream
@@ -147,11 +148,11 @@ class _Reading:
             arrival_order=self.kineto_layout or None,
             source=source,
         )
-        trace.warnings += self._cut_warning(trace) + health.repairs_warning(self.name, self.repairs)
+        trace.warnings += self._cut_warning(trace) + repairs_warning(self.name, self.repairs)
         embedded.restore(trace, self.top_level.own, own, annotation, [text for text in columns.annotations if text])
         assign_processes(trace, b"".join(extent.roles for extent in self.extents))
         add_functions(trace, source.frames, source.tracks, function, list(columns.functions))
-        trace.warnings += health.untimed_warning(trace) + health.failed_profile_warning(trace)
+        trace.warnings += recording_warnings(trace)
         return trace
 
     def _cut_warning(self, trace: Trace) -> list[str]:

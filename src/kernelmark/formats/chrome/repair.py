@@ -17,6 +17,7 @@ import msgspec
 
 from kernelmark.formats.chrome import limits
 from kernelmark.formats.labels.check import nests_deeper
+from kernelmark.model.text import counted
 
 
 class Repair(enum.Enum):
@@ -34,6 +35,13 @@ class Repair(enum.Enum):
 
 
 Repairs = Counter[Repair]
+
+
+def repairs_warning(name: str, repairs: Repairs) -> list[str]:
+    if not (total := sum(repairs.values())):
+        return []
+    kinds = ", ".join(counted(repairs[repair], *repair.value) for repair in Repair if repairs[repair])
+    return [f"{name} is not valid JSON, and was read with {counted(total, 'repair')}: {kinds}."]
 
 
 class Incomplete(Exception):

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.formats.chrome.columns import Numbering
 from kernelmark.formats.chrome.embedded import SideThread
 from kernelmark.formats.chrome.emit import ThreadId
 from kernelmark.formats.chrome.schema import Role
 from kernelmark.formats.chrome.source import chrome_source
 from kernelmark.formats.kineto import ACTIVITY_KINDS
+from kernelmark.formats.tables import Numbering
 from kernelmark.model.arrays import changes, distinct
 from kernelmark.model.kinds import among
 from kernelmark.model.trace import Bools, Ints, RangeKind, Trace, Track

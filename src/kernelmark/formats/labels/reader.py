@@ -28,7 +28,7 @@ class TraceGivenError(KernelmarkError):
 
 def read_labels(path: StrPath) -> Labels:
     file = inputs.identify(path)
-    if file.kind is inputs.PICKLE:
+    if file.kind == inputs.PICKLE:
         return labels_from_annotations(pytorch_pickle.load(read_bytes(file), file.name), file.name)
     if file.kind in (inputs.LABEL_FILE, inputs.OTHER_JSON, inputs.UNKNOWN):
         return parse_labels(read_bytes(file), file.name)

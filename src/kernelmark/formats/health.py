@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelmark.formats.chrome.repair import Repair, Repairs
+from kernelmark.model.kinds import CallKind
 from kernelmark.model.launches import unrecorded_launches
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Trace
 
 
-def repairs_warning(name: str, repairs: Repairs) -> list[str]:
-    if not (total := sum(repairs.values())):
+def recording_warnings(trace: Trace) -> list[str]:
+    return _untimed(trace) + _failed_profile(trace)
+
+
+def explain_no_events(trace: Trace, how_to_record: str) -> list[str]:
+    """For a trace with no GPU events that is whole, shows no capture, and is no failed profile."""
+    captures = (trace.calls.kind == CallKind.BEGIN_CAPTURE).any()
+    if len(trace.gpu) or trace.partial or captures or len(unrecorded_launches(trace)):
         return []
-    kinds = ", ".join(counted(repairs[repair], *repair.value) for repair in Repair if repairs[repair])
-    return [f"{name} is not valid JSON, and was read with {counted(total, 'repair')}: {kinds}."]
+    if len(trace.calls):
+        cause = "the program launched nothing while it was recorded. Record a part of it that uses the GPU."
+    elif len(trace.ranges):
+        cause = f"only the host was recorded. {how_to_record}"
+    else:
+        cause = f"nothing in it is a kernel, a CUDA call or a range, as the known profilers write them. {how_to_record}"
+    return [f"{trace.name} has no GPU events: {cause}"]
 
 
-def untimed_warning(trace: Trace) -> list[str]:
+def _untimed(trace: Trace) -> list[str]:
     if not (count := int(np.count_nonzero(~trace.gpu.timed))):
         return []
     return [f"{trace.name} has {counted(count, 'GPU event')} without a valid time, counted but not timed."]
 
 
-def failed_profile_warning(trace: Trace) -> list[str]:
+def _failed_profile(trace: Trace) -> list[str]:
     if np.array([signature.type == "kernel" for signature in trace.signatures], np.bool_)[trace.gpu.signature].any():
         return []
     count = len(unrecorded_launches(trace))

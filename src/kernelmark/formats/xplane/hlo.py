@@ -1,0 +1,104 @@
+"""A compiled XLA module: the instructions that launch GPU work, in the order of its schedule, with their op names."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelmark.formats.xplane.messages import parse, text
+from kernelmark.model import xla
+from kernelmark.model.fields import SOURCE
+from kernelmark.model.labels import Fields
+
+_NO_WORK = {b"parameter", b"constant", b"bitcast", b"get-tuple-element", b"tuple", b"after-all", b"add-dependency"}
+_CONTROL_FLOW = {b"while", b"conditional", b"call", b"async-start"}
+_SEVERAL_KERNELS = {b"sort", b"scatter", b"select-and-scatter"}
+_LIBRARY_CALL = re.compile(rb"__cu(blas|dnn)\$")
+_INSTALLED = re.compile(rb"(site|dist)-packages/")
+
+
+@dataclass(eq=False)
+class Instruction:
+    name: str
+    opcode: str
+    fields: Fields
+    """From `xla.op_fields`, with `HLO_OP` and the source line."""
+    content: tuple[bytes, ...] | None = None
+    """For one that XLA compiles itself. Equal ones get the same kernel, which is named after one of them."""
+    kernel_names: list[str] = field(default_factory=list)
+    several: bool = False
+    """It is compiled to several kernels, whose names end in a number."""
+    calls_library: bool = False
+    """It launches at least one kernel of cuBLAS or cuDNN."""
+    inner: list[Instruction] = field(default_factory=list)
+    """All that a loop, a branch or a call can run."""
+
+
+class Module:
+    def __init__(self, serialized: bytes) -> None:
+        """From an HloModuleProto. Raises `messages.DecodeError`."""
+        self._proto = proto = parse("HloModule", serialized)
+        self.name, self.id = text(proto.name), int(proto.id)
+        self.instructions: dict[str, Instruction] = {}
+        self.sequences: list[list[Instruction]] = []
+        """Those of the entry computation, and of each loop, branch and call."""
+        self._computations = {each.id: each.instructions for each in proto.computations}
+        self._schedule = {each.key: each.value.instruction_ids for each in proto.schedule.sequences}
+        self._source = functools.cache(self._users_line)
+        self._read: dict[int, list[Instruction]] = {}
+        self._sequence(proto.entry_computation_id)
+
+    def _sequence(self, computation: int) -> list[Instruction]:
+        if computation not in self._read:
+            self._read[computation] = []
+            by_id = {each.id: each for each in self._computations.get(computation, ())}
+            ordered = [by_id[number] for number in self._schedule.get(computation, by_id) if number in by_id]
+            self._read[computation] = [self._instruction(each) for each in ordered if each.opcode not in _NO_WORK]
+            self.sequences.append(self._read[computation])
+        return self._read[computation]
+
+    def _instruction(self, proto: Any) -> Instruction:
+        called = proto.called_computation_ids
+        fused = [each for n in called for each in self._computations.get(n, ())] if proto.opcode == b"fusion" else []
+        name, parts = text(proto.name), fused or [proto]
+        # A fusion that holds a library call only slices its operands.
+        library = next((each for each in parts if _LIBRARY_CALL.match(each.custom_call_target)), None)
+        fields = self._fields(proto if library is None else library, fused) | {xla.HLO_OP: name}
+        made = Instruction(name, text(proto.opcode), fields, calls_library=library is not None)
+        opcodes = sorted(each.opcode for each in parts if each.opcode not in _NO_WORK)
+        if (fused or proto.opcode in _SEVERAL_KERNELS) and b"custom-call" not in opcodes:
+            several = [text(each.name) for each in parts if each.opcode in _SEVERAL_KERNELS]
+            made.content, made.several = (proto.shape, *opcodes), bool(several)
+            made.kernel_names = [re.sub(r"\W", "_", each) for each in (name, *several)]
+        if proto.opcode in _CONTROL_FLOW:
+            nested = (one for number in called for each in self._sequence(number) for one in (each, *each.inner))
+            made.inner = list(dict.fromkeys(nested))
+        self.instructions[name] = made
+        return made
+
+    def _fields(self, proto: Any, fused: list[Any]) -> Fields:
+        """An op name with no slash is that of an argument."""
+        metadata = proto.metadata
+        if b"/" not in metadata.op_name:
+            names = [text(each.metadata.op_name) for each in fused if b"/" in each.metadata.op_name]
+            return xla.shared_fields(list(map(xla.op_fields, names))) if names else {}
+        source = self._source(metadata.stack_frame_id)
+        if source is None and metadata.source_file:
+            source = f"{text(metadata.source_file)}:{metadata.source_line}"
+        return xla.op_fields(text(metadata.op_name)) | ({SOURCE: source} if source else {})
+
+    def _users_line(self, frame_id: int) -> str | None:
+        """Ids count from 1, and a frame comes after its caller."""
+        index = self._proto.stack_frame_index
+        try:
+            while frame_id > 0:
+                frame = index.stack_frames[frame_id - 1]
+                location = index.file_locations[frame.file_location_id - 1]
+                if not _INSTALLED.search(file := index.file_names[location.file_name_id - 1]):
+                    return f"{text(file)}:{location.line}"
+                frame_id = min(frame.parent_frame_id, frame_id - 1)
+        except IndexError:
+            pass
+        return None

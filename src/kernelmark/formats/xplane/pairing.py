@@ -1,0 +1,152 @@
+"""Which instruction each node of a command buffer runs.
+
+XLA makes a graph of a stretch of a module's schedule, and numbers the nodes in that order. Library calls, loops and
+branches become child graphs, whose nodes are numbered after all the others, so only their time places them. Every way
+of laying the nodes along the schedule that agrees with the kernels' names is kept, and a node gets what those share.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmark.formats.xplane.hlo import Instruction, Module
+from kernelmark.model.arrays import Bools, Ints
+
+
+class NodeRecord(NamedTuple):
+    """A node, as one replay shows it."""
+
+    id: int
+    kernel: str
+    start: int
+    end: int
+
+
+class Pairing(NamedTuple):
+    instructions: list[Instruction]
+    """The node runs one of these."""
+    in_body: bool
+
+
+class Schedule:
+    def __init__(self, module: Module, kernels: Collection[str]) -> None:
+        """`kernels` has the names of all the module's kernels that ran."""
+        instructions = module.instructions.values()
+        owners = {name: each for each in instructions for name in each.kernel_names}
+        named = {}
+        for kernel in kernels:
+            numbered = owners.get(re.sub(r"_\d+$", "", kernel))
+            if owner := owners.get(kernel, numbered if numbered and numbered.several else None):
+                named[kernel] = owner
+        reusing, have_their_own = defaultdict(list), set(named.values())
+        for each in instructions:
+            if each.several or each not in have_their_own:
+                reusing[each.content].append(each)
+        self._users = {kernel: {owner, *reusing[owner.content]} for kernel, owner in named.items()}
+        """By the name of a kernel that XLA compiled, the instructions that can launch it."""
+        self._others = set(instructions).difference(*self._users.values())
+        """Those that can launch any other."""
+        self._nested = {inner for each in instructions for inner in each.inner}
+        self._order = [each for sequence in module.sequences for each in (*sequence, None)]
+        self._position = {each.name: position for position, each in enumerate(self._order) if each}
+        self._repeats = self._where(lambda each: each in self._others or each.several)
+        self._silent = self._where(lambda each: each in self._others and not each.calls_library)
+        self._fits = functools.cache(self._positions)
+
+    def _where(self, test: Callable[[Instruction], bool]) -> Bools:
+        return np.array([each is not None and test(each) for each in self._order], np.bool_)
+
+    def pair(self, nodes: Sequence[NodeRecord], before: str | None, after: str | None) -> dict[int, Pairing] | None:
+        """By node id, for the nodes that can be placed. None if the graph fits nowhere.
+
+        `before` and `after` name the instructions that were launched next to the graph, by themselves."""
+        ordered, inner = self._in_order(nodes)
+        # A library's kernel may be among those that could not be placed.
+        passable = self._silent if len(ordered) == len(nodes) else self._repeats
+        first, last = self._next_to(before, 1), self._next_to(after, -1)
+        # An inner node that runs last looks like one of the graph's own.
+        for may_be_inner in inner, {node.id for node in nodes}:
+            fits = [self._fits(node.kernel, node.id in may_be_inner) for node in ordered]
+            if fits:
+                fits[0] = fits[0] & first
+                fits[-1] = fits[-1] & last
+            forward = _reachable(fits, passable, self._repeats)
+            if len(forward) == len(fits):
+                backward = _reachable([each[::-1] for each in reversed(fits)], passable[::-1], self._repeats[::-1])
+                return {
+                    node.id: self._pairing(node.kernel, np.intersect1d(ahead, len(self._order) - 1 - behind))
+                    for node, ahead, behind in zip(ordered, forward, reversed(backward), strict=True)
+                }
+        return None
+
+    def _next_to(self, neighbour: str | None, step: int) -> Bools:
+        """The positions of the first kernel on one side of an instruction; all, if control can go elsewhere there."""
+        found = np.zeros(len(self._order), np.bool_)
+        position = self._position.get(neighbour or "")
+        while position is not None and (each := self._order[position := position + step]):
+            if each.inner and each.opcode != "async-start":
+                break
+            found[position] = True
+            if not self._repeats[position]:
+                return found
+        return np.ones(len(self._order), np.bool_)
+
+    def by_name(self, kernel: str) -> Pairing:
+        """For a node that could not be placed."""
+        return Pairing(list(self._users.get(kernel, self._others)), in_body=False)
+
+    def _in_order(self, nodes: Sequence[NodeRecord]) -> tuple[list[NodeRecord], set[int]]:
+        """The nodes whose place in the schedule is known, in that order; and the ids of those placed by time."""
+        own, latest, inner = [], -1 << 63, set()
+        for node in sorted(nodes):
+            users = self._users.get(node.kernel)
+            if users is None or (node.start < latest and not users.isdisjoint(self._nested)):
+                inner.add(node.id)
+            else:
+                own.append(node)
+                latest = max(latest, node.start)
+        by_time = sorted(nodes, key=lambda node: (node.start, node.id))
+        if own != [node for node in by_time if node.id not in inner]:
+            return own, inner
+        # Of two that ran side by side, time does not tell which came first.
+        middles = sorted((node.start + node.end) // 2 for node in nodes)
+        alone = [bisect.bisect_left(middles, n.end) - bisect.bisect_right(middles, n.start) <= 1 for n in by_time]
+        reach = np.maximum.accumulate([-1 << 63, *(node.end for node in by_time)]).tolist()
+        return [
+            node
+            for node, is_alone, busy_until in zip(by_time, alone, reach, strict=False)
+            if node.id not in inner or (is_alone and busy_until <= (node.start + node.end) // 2)
+        ], inner
+
+    def _positions(self, kernel: str, may_be_inner: bool) -> Bools:
+        users = self._users.get(kernel, self._others)
+        return self._where(lambda each: each in users or (may_be_inner and not users.isdisjoint(each.inner)))
+
+    def _pairing(self, kernel: str, positions: Ints) -> Pairing:
+        users = self._users.get(kernel, self._others)
+        places = [each for position in positions.tolist() if (each := self._order[position])]
+        found = [one for each in places for one in (each, *each.inner) if one in users]
+        return Pairing(found, kernel in self._users and any(each.opcode in ("while", "conditional") for each in places))
+
+
+def _reachable(fits: list[Bools], passable: Bools, repeats: Bools) -> list[Ints]:
+    """For each node, the positions that it can have, given the nodes before it. Ends before one that has none."""
+    positions = np.arange(len(passable))
+    # A node follows one at or after the last instruction that cannot be passed over.
+    earliest = np.append(0, np.maximum.accumulate(np.where(passable, 0, positions))[:-1])
+    found, possible = [], np.ones(len(positions), np.bool_)
+    for fit in fits:
+        here = possible & fit
+        if not here.any():
+            break
+        found.append(np.flatnonzero(here))
+        before = np.append(0, np.cumsum(here))
+        possible = before[positions + repeats] > before[earliest]
+    return found

@@ -1,0 +1,17 @@
+"""The names of copies and memsets, as torch.profiler makes them from CUPTI's numbers."""
+
+from __future__ import annotations
+
+from kernelmark.model.trace import Signature
+
+_COPY_KINDS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
+_MEMORY_KINDS = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static"), 1))
+
+
+def memcpy_signature(kind: int, source: int, target: int, size: int) -> Signature:
+    route = " -> ".join(_MEMORY_KINDS.get(memory, "Unknown") for memory in (source, target))
+    return Signature("memcpy", f"Memcpy {_COPY_KINDS.get(kind, 'Unknown')} ({route})", bytes=size)
+
+
+def memset_signature(memory: int, size: int) -> Signature:
+    return Signature("memset", f"Memset ({_MEMORY_KINDS.get(memory, 'Unknown')})", bytes=size)
