@@ -1,7 +1,7 @@
 """Checks `diff --fail-above 5`: identical runs in separate processes pass, and a step that is 10% slower fails.
 
 Each process profiles three programs as they are, and with each of two slowdowns. The processes start together and then
-take turns on the GPU, so seven of them give 21 pairs for the price of one start.
+take turns on the GPU, so seven of them give 42 ordered pairs for the price of one start.
 """
 
 import argparse
@@ -113,7 +113,7 @@ def judge(folder, runs):
             for slowdown in ("none", *SLOWDOWNS)
             for run in range(runs)
         }
-        pairs = list(itertools.combinations(range(runs), 2))
+        pairs = list(itertools.permutations(range(runs), 2))
         for slowdown in ("none", *SLOWDOWNS):
             diffs = [km.diff(results["none", a], results[slowdown, b], fail_above=LIMIT_PERCENT) for a, b in pairs]
             failed = sum(bool(diff.regressions) for diff in diffs)

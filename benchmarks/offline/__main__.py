@@ -86,7 +86,13 @@ class Benchmark:
     def compare(self, variant, path):
         out, copy = path.with_name("out." + path.name), self.copy(path)
         annotate, report = self.ours(path)
-        print(f"  annotate takes {annotate.seconds / copy.seconds:.1f} times as long as the copy")
+        ratio = annotate.seconds / copy.seconds
+        if path.suffix == ".json":
+            self.judge(ratio <= 4, f"{variant}: annotate takes {ratio:.1f} times as long as the copy (at most 4)")
+        native = path.with_name("out.pftrace")
+        command = [*KERNELMARK, "annotate", path, "-a", self.labels, "-o", native]
+        ratio = self.time("kernelmark annotate to .pftrace", command, native).seconds / annotate.seconds
+        self.judge(ratio <= 2, f"{variant}: .pftrace takes {ratio:.1f} times as long as JSON (at most 2)")
         self.judge(
             annotate.peak_bytes < 300 * MB, f"{variant}: annotate in {annotate.peak_bytes / MB:.0f} MB (under 300)"
         )

@@ -1,7 +1,8 @@
+import json
+
 from benchmarks.offline import traces
 from benchmarks.offline.__main__ import main
 from kernelmark.api.loading import load
-from tests.support.timelines import iter_events
 
 
 def test_the_benchmarks_trace_is_what_it_says(tmp_path):
@@ -9,7 +10,7 @@ def test_the_benchmarks_trace_is_what_it_says(tmp_path):
     written = traces.write_trace(tmp_path / "trace.json", 1_500_000, ids=True)
     ours = load(tmp_path / "trace.json", tmp_path / "labels.json")
     theirs = load(tmp_path / "trace.json", tmp_path / "annotations.pkl")
-    assert written == (len(ours.trace.gpu), sum(1 for _ in iter_events(ours.trace)))
+    assert written == (len(ours.trace.gpu), len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]))
     assert ours.warnings == []
     assert ours.replays.whole.tolist() == [True] * 4
     assert (theirs.attribution.label[theirs.replay >= 0] >= 0).mean() > 0.97

@@ -184,3 +184,21 @@ def test_without_its_header_a_trace_keeps_paths_and_streams(labelled_file, chang
     whole, bare = load(labelled_file), load(path)
     assert [(f[2], f[4] and f[4].path) for f in facts(bare)] == [(f[2], f[4] and f[4].path) for f in facts(whole)]
     assert "only their paths are known" in bare.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"External id": 7, "stream": 7, "correlation": 12}',
+        '{"correlation":12}',
+        '{"correlation": 1.5e3, "External id": "7"}',
+        '{"correlation": 1, "correlation": 2}',
+        '{"inner": {"correlation": 3}, "External id": 4, "correlation": 5}',
+        '{"note": "\\"correlation\\": 3", "a\\"External id": 9, "correlation": 12345678901234567890}',
+    ],
+)
+def test_gpu_args_come_back_whole_whatever_looks_like_an_id(tmp_path, text):
+    kernel = '{"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": %d, "dur": 1, "args": %s}'
+    texts = text, text.replace("3", "8")
+    (path := tmp_path / "t.json").write_text("[" + ",".join(kernel % (5 + n, t) for n, t in enumerate(texts)) + "]")
+    assert [json.loads(event.args) for event in iter_events(read_trace(path))] == [json.loads(t) for t in texts]

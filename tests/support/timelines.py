@@ -2,7 +2,9 @@
 
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome.reread import source_events
@@ -72,4 +74,22 @@ def labelled_from(kernels, graph=None, *, origin_ns=10**9, header=None):
 
 
 def iter_events(trace):
-    return itertools.chain.from_iterable(source_events(trace, lambda done, total: None))
+    """All that a writer is given of a file: the other events, and then the GPU's. Args are JSON."""
+    source = source_events(trace, lambda done, total: None)
+    for event in itertools.chain.from_iterable(source):
+        yield SimpleNamespace(**msgspec.structs.asdict(event), gpu=-1)
+    gpu, given = trace.gpu, source.gpu_args
+    for index in range(len(gpu)):
+        home = trace.tracks[gpu.track[index]]
+        ids = {name: int(column[index]) for name, column in given.ids.items() if column[index] >= 0}
+        yield SimpleNamespace(
+            ph="X",
+            name=trace.signatures[gpu.signature[index]].name,
+            pid=home.pid,
+            tid=home.tid,
+            start=int(gpu.start[index]),
+            duration=int(gpu.duration[index]),
+            args=msgspec.json.encode(given.decode(given.template[index], home) | ids),
+            id=None,
+            gpu=index,
+        )

@@ -59,7 +59,8 @@ def test_overwriting_needs_force_and_never_reaches_an_input(cli, trace):
 
 
 def test_an_unknown_suffix_is_refused_before_the_trace_is_read(cli, tmp_path):
-    refused = cli("annotate", tmp_path / "absent.json", "-o", tmp_path / "out.txt")
+    (tmp_path / "broken.json").write_text("no trace")
+    refused = cli("annotate", tmp_path / "broken.json", "-o", tmp_path / "out.txt")
     assert refused.status == 2
     assert "out.txt has no suffix that names a timeline format" in refused.err
 

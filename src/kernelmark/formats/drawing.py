@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from kernelmark.formats.chrome.reread import SourceEvent, source_events
+from kernelmark.formats.chrome.reread import SourceEvent, SourceEvents, source_events
 from kernelmark.formats.kineto import ACTIVITY, spell_range
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.labels import Fields
@@ -26,7 +26,7 @@ _LAUNCH_FLOWS = frozenset({"ac2g", "async", "async_cpu_to_gpu"})
 
 
 class DrawnEvent(msgspec.Struct, gc=False):
-    """One event of a JSON trace, where it is to be drawn."""
+    """One event of a JSON trace, other than a GPU event, where it is to be drawn."""
 
     phase: str
     category: str
@@ -42,9 +42,7 @@ class DrawnEvent(msgspec.Struct, gc=False):
     row: int = -1
     """Indexes `Layout.rows`; -1 for what stays on the source's track."""
     arrow: int = -1
-    """As in `SliceBlock`."""
-    gpu: int = -1
-    """Indexes `Trace.gpu`."""
+    """On a launch, as in `SliceBlock`."""
 
 
 class Drawing:
@@ -80,10 +78,13 @@ class Drawing:
         ]
 
     def parts(self) -> Iterator[SliceBlock | list[DrawnEvent]]:
-        if (batches := source_events(self._labelled.trace, self._progress)) is None:
-            yield from self._from_columns()
-        else:
-            yield from self._from_file(batches)
+        layout, source = self.layout, source_events(self._labelled.trace, self._progress)
+        yield from self._host_from_columns() if source is None else self._from_file(source)
+        self.left_out += int(np.count_nonzero((layout.row >= 0) & ~self._labelled.trace.gpu.timed))
+        for done, events in enumerate(layout.batches, 1):
+            yield self._slices.gpu(events, self._gained_args, None if source is None else source.gpu_args)
+            if source is None:
+                self._progress(done, len(layout.batches))
         yield from span_blocks(self.layout)
 
     def launched_by(self, arrow: int) -> Ints:
@@ -103,29 +104,22 @@ class Drawing:
         moved = self.layout.rows[self.layout.row[index]].stream
         return gained if moved in (None, stream) else gained | {"stream": moved, ORIGINAL_STREAM: stream}
 
-    def _from_columns(self) -> Iterator[SliceBlock]:
-        layout = self.layout
-        self.left_out += int(np.count_nonzero((layout.row >= 0) & ~self._labelled.trace.gpu.timed))
+    def _host_from_columns(self) -> Iterator[SliceBlock]:
         yield self._slices.calls()
         ranges = self._slices.ranges(spell_range)
         activity = np.array([kind.category == ACTIVITY for kind in ranges.kinds], np.bool_)[ranges.kind]
         yield ranges._replace(
             thread=np.where(activity, ranges.thread + len(self._labelled.trace.tracks), ranges.thread)
         )
-        for done, events in enumerate(layout.batches, 1):
-            yield self._slices.gpu(events, self._gained_args)
-            self._progress(done, len(layout.batches))
 
-    def _from_file(self, batches: Iterator[list[SourceEvent]]) -> Iterator[list[DrawnEvent]]:
+    def _from_file(self, batches: SourceEvents) -> Iterator[list[DrawnEvent]]:
         ranges: list[tuple[DrawnEvent, int | None]] = []
         for batch in batches:
             events = []
             for source in batch:
                 if (event := self._event(source)) is None:
                     continue
-                if source.gpu >= 0:
-                    self._move(event, source.gpu)
-                elif event.phase == "X" and (event.pid, event.tid) in self.layout.streams:
+                if event.phase == "X" and (event.pid, event.tid) in self.layout.streams:
                     ranges.append((event, source.number("External id")))
                     continue
                 elif source.call >= 0:
@@ -142,13 +136,9 @@ class Drawing:
         if phase == "M":
             self._note_title(source)
             return None
-        if phase in ("s", "t", "f") and (source.cat in _LAUNCH_FLOWS or source.gpu >= 0):
+        if phase in ("s", "t", "f") and source.cat in _LAUNCH_FLOWS:
             return None  # These are drawn afresh from the correlations, which traces without them also have.
-        if source.gpu >= 0:
-            if self.layout.row[source.gpu] < 0:
-                return None
-            duration = int(self._labelled.trace.gpu.duration[source.gpu])
-        elif not self.layout.keeps(source.cat, start, duration or 0):
+        if not self.layout.keeps(source.cat, start, duration or 0):
             return None
         if start is None or duration is None or duration < 0:
             self.left_out += 1
@@ -165,12 +155,6 @@ class Drawing:
             self._process_titles[source.pid] = title
         elif isinstance(title, str) and source.name == "thread_name":
             self.thread_titles[source.pid, str(source.tid)] = title.strip()
-
-    def _move(self, event: DrawnEvent, index: int) -> None:
-        event.row = self.layout.row.item(index)
-        event.pid, event.tid = self.layout.rows[event.row][:2]
-        event.args |= self._gained_args(index, event.args)
-        event.arrow, event.gpu = self._slices.gpu_arrow.item(index), index
 
     def _place(self, ranges: list[tuple[DrawnEvent, int | None]]) -> list[DrawnEvent]:
         found = [GpuRange(e.pid, e.tid, e.start, e.duration, (e.name, external_id or -1)) for e, external_id in ranges]

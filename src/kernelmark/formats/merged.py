@@ -115,7 +115,7 @@ class MergedJson:
                 members["dur"] = msgspec.Raw(microseconds(event.duration))
             found += SEPARATOR, msgspec.json.encode(members)
             if event.arrow >= 0:
-                template = arrow_template(thread, on_gpu=event.row >= 0)
+                template = arrow_template(thread, on_gpu=False)
                 found.append(template % (*divmod(start, 1000), self._id(event.arrow)))
         yield b"".join(found)
 

@@ -1,9 +1,10 @@
-"""Worker processes, for the pieces of a large trace and for many ranks. Threads would only pass the GIL around."""
+"""Worker processes for parsing and for many ranks, where threads would only pass the GIL around; and one thread."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import os
@@ -102,6 +103,23 @@ def work_ahead(
                 yield oldest()
         while waiting:
             yield oldest()
+
+
+def overlapped(work: Callable[[_Tag], _Result], jobs: Iterable[_Tag]) -> Generator[tuple[_Tag, _Result], None, None]:
+    """Each job in order with its result, from a thread. For work that mostly lets go of the GIL, as numpy does."""
+    waiting: collections.deque[tuple[_Tag, Callable[[], _Result]]] = collections.deque()
+    with contextlib.ExitStack() as stack:
+        thread = None
+        for job in jobs:
+            try:
+                thread = thread or stack.enter_context(futures.ThreadPoolExecutor(1))
+                waiting.append((job, thread.submit(work, job).result))
+            except RuntimeError:  # No thread starts while the interpreter shuts down.
+                waiting.append((job, functools.partial(work, job)))
+            if len(waiting) > _JOBS_PER_WORKER:
+                oldest, result = waiting.popleft()
+                yield oldest, result()
+        yield from ((job, result()) for job, result in waiting)
 
 
 def _import(module: str) -> None:

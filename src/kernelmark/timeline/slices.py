@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from kernelmark.model.arrays import distinct
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.launches import correlation_keys
-from kernelmark.model.trace import Calls, Ints, RangeKind, Ranges, no_ints
+from kernelmark.model.trace import Calls, Ints, RangeKind, Ranges, Signature, Track, no_ints
 from kernelmark.timeline.layout import Layout
 from kernelmark.timeline.spans import SliceKind
 
 # Slices have torch.profiler's categories and args, whatever recorded them: users and their tools know those.
 _GPU_CATEGORIES = {"kernel": "kernel", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
+_MOST_KINDS = 1 << 15
 
 
 class SliceBlock(NamedTuple):
@@ -30,17 +31,24 @@ class SliceBlock(NamedTuple):
     kind: Ints
     arrow: Ints
     """On a launch and on its GPU events, their correlation, made distinct across processes. Else -1."""
-    number: Ints
-    """One more arg, unless it is -1."""
-    number_name: str = "correlation"
+    ids: dict[str, Ints]
+    """Further args, each of which a slice lacks where it is -1."""
     event: Ints = no_ints()
     """In a block of GPU events, indexes `Trace.gpu`."""
 
 
+class FileArgs(Protocol):
+    """A file's own args for its GPU events, which say more than the columns do."""
+
+    template: Ints
+    ids: dict[str, Ints]
+
+    def decode(self, template: int, home: Track) -> Fields: ...
+
+
 def span_blocks(layout: Layout) -> Iterator[SliceBlock]:
     for row, start, duration, kind in layout.spans():
-        nothing = np.full(len(row), -1)
-        yield SliceBlock(True, row, start, duration, layout.span_kinds, kind, nothing, nothing)
+        yield SliceBlock(True, row, start, duration, layout.span_kinds, kind, np.full(len(row), -1), {})
 
 
 class TraceSlices:
@@ -75,7 +83,15 @@ class TraceSlices:
         kinds = [SliceKind(_call_category(name), name, {}) for name in trace.names]
         calls, arrow = trace.calls, self.call_arrow[shown]
         times = calls.start[shown], calls.duration[shown]
-        return SliceBlock(False, calls.track[shown], *times, kinds, calls.name[shown], arrow, calls.correlation[shown])
+        return SliceBlock(
+            False,
+            calls.track[shown],
+            *times,
+            kinds,
+            calls.name[shown],
+            arrow,
+            {"correlation": calls.correlation[shown]},
+        )
 
     def ranges(self, spell: Callable[[int, str, Fields], tuple[str, str, Fields]]) -> SliceBlock:
         """`spell` turns a range's kind, name and fields into a category, a name and args."""
@@ -88,33 +104,38 @@ class TraceSlices:
         ]
         times = ranges.start[shown], ranges.duration[shown]
         arrow, sequence = np.full(len(shown), -1), _at(ranges.sequence, shown)
-        return SliceBlock(False, ranges.track[shown], *times, kinds, kind, arrow, sequence, "Sequence number")
+        return SliceBlock(False, ranges.track[shown], *times, kinds, kind, arrow, {"Sequence number": sequence})
 
-    def gpu(self, events: Ints, gained: Callable[[int, Fields], Fields]) -> SliceBlock:
-        """`gained` gives the args to add to an event's own."""
+    def gpu(self, events: Ints, gained: Callable[[int, Fields], Fields], given: FileArgs | None = None) -> SliceBlock:
+        """`gained` gives the args to add to an event's own, which come from the columns unless they are `given`."""
         gpu, found, row = self._trace.gpu, self._labelled.attribution, self._layout.row
-        own = gpu.signature, gpu.track, gpu.graph_id, gpu.node_id, gpu.fields
-        columns = [_at(column, events) for column in (*own, found.label, found.graph, found.node, found.match, row)]
+        own = (gpu.graph_id, gpu.node_id, gpu.fields) if given is None else (given.template,)
+        ids = {"correlation": gpu.correlation} if given is None else given.ids
+        labelling = found.label, found.graph, found.node, found.match, row
+        columns = [_at(column, events) for column in (gpu.signature, gpu.track, *own, *labelling)]
         first, kind = distinct(*columns)
+        if len(self._gpu_kinds) > _MOST_KINDS:
+            self._gpu_kinds, self._gpu_kind_numbers = [], {}
         kinds, known, numbers = self._gpu_kinds, self._gpu_kind_numbers, []
         keys = zip(*(column[first].tolist() for column in columns), strict=True)
         for event, key in zip(events[first].tolist(), keys, strict=True):
             if key not in known:
                 known[key] = len(kinds)
-                category, name, args = self._gpu_kind(*key[: len(own)])
-                kinds.append(SliceKind(category, name, args | gained(event, args)))
+                made, home = self._trace.signatures[key[0]], self._trace.tracks[key[1]]
+                args = self._own_args(made, home, *key[2:5]) if given is None else given.decode(key[2], home)
+                added = gained(event, args | dict.fromkeys(ids))
+                kinds.append(SliceKind(_GPU_CATEGORIES[made.type], made.name, args | added))
             numbers.append(known[key])
-        times, ids = (gpu.start[events], gpu.duration[events]), (self.gpu_arrow[events], gpu.correlation[events])
-        return SliceBlock(True, row[events], *times, kinds, np.array(numbers)[kind], *ids, event=events)
+        times, kind = (gpu.start[events], gpu.duration[events]), np.array(numbers)[kind]
+        ids = {name: column[events] for name, column in ids.items()}
+        return SliceBlock(True, row[events], *times, kinds, kind, self.gpu_arrow[events], ids, events)
 
-    def _gpu_kind(self, signature: int, track: int, graph: int, node: int, fields: int) -> SliceKind:
-        made, on = self._trace.signatures[signature], self._trace.tracks[track]
+    def _own_args(self, made: Signature, on: Track, graph: int, node: int, fields: int) -> Fields:
         args = {"device": on.device, "stream": on.stream, "grid": made.grid, "block": made.block, "bytes": made.bytes}
         if graph >= 0:
             args |= {"graph id": graph, "graph node id": graph << 32 | node if node >= 0 else None if graph else 0}
         own: Fields = {key: value for key, value in args.items() if value is not None}
-        own |= self._trace.field_sets[fields] if fields >= 0 else {}
-        return SliceKind(_GPU_CATEGORIES[made.type], made.name, own)
+        return own | self._trace.field_sets[fields] if fields >= 0 else own
 
 
 def _call_category(name: str) -> str:

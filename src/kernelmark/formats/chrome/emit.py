@@ -54,19 +54,21 @@ def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> 
 
     Slices that differ in their numbers alone share a template, and one `%` fills thousands of them."""
 
-    def template(kind: int, thread: int, timed: bool, numbered: bool, linked: bool) -> bytes:
+    def template(kind: int, thread: int, timed: bool, linked: bool, *has: bool) -> bytes:
         (category, name, args), (pid, tid) = block.kinds[kind], threads[thread]
         text = _opening({"ph": "X" if timed else UNDRAWN, "cat": category, "name": name, "pid": pid, "tid": tid})
         text += b',"ts":%s,"dur":%s,"args":' % (TIME, TIME)
-        if numbered:
-            text += _literal({key: args[key] for key in args if key != block.number_name} | {block.number_name: 0})
-            text = text.removesuffix(b"0}") + b"%d}}"
-        else:
-            text += _literal(args) + b"}" + _SKIP
+        present = [key for key, there in zip(block.ids, has, strict=True) if there]
+        fixed = {key: value for key, value in args.items() if key not in present}
+        text, comma = text + _literal(fixed)[:-1], b"," if fixed else b""
+        for key in block.ids:
+            text += b"%s%s:%%d" % (comma, _literal(key)) if key in present else _SKIP
+            comma = b"," if key in present else comma
+        text += b"}}"
         return text + (arrow_template(threads[thread], on_gpu=block.on_gpu) if linked else _SKIP * 3)
 
     timed = block.duration >= 0
-    flags = (flag.view(np.int8) for flag in (timed, block.number >= 0, block.arrow >= 0))
+    flags = (flag.view(np.int8) for flag in (timed, block.arrow >= 0, *(column >= 0 for column in block.ids.values())))
     columns = block.kind, block.thread, *flags
     first, shared = distinct(*columns)
     templates = [template(*key) for key in zip(*(column[first].tolist() for column in columns), strict=True)]
@@ -74,7 +76,7 @@ def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> 
         # A start and a duration of 0 is how the profiler spells an event that it could not time.
         start = np.divmod(np.where(timed[part], np.maximum(block.start[part].astype(np.int64) + offset, 0), 0), 1000)
         duration = np.divmod(np.maximum(block.duration[part], 0), 1000)
-        cells = *start, *duration, block.number[part], *start, block.arrow[part]
+        cells = *start, *duration, *(column[part] for column in block.ids.values()), *start, block.arrow[part]
         text = b"".join(map(templates.__getitem__, shared[part].tolist()))
         yield text % tuple(np.stack(cells, axis=1).ravel().tolist())
 

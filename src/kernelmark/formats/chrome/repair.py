@@ -120,7 +120,9 @@ def loads(text: bytes | msgspec.Raw) -> Any:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError:
         value = json.loads(bytes(text), parse_float=_float_or_text, parse_int=_int_or_text)
-    if len(text) > 2 * limits.MAX_DEPTH and nests_deeper([value], limits.MAX_DEPTH):
+    # Counting brackets is far quicker than walking the value, and nearly always settles it.
+    brackets = sum(map(bytes(text).count, b"[{")) if len(text) > 2 * limits.MAX_DEPTH else 0
+    if brackets > limits.MAX_DEPTH and nests_deeper([value], limits.MAX_DEPTH):
         raise limits.too_deep()
     return value
 

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.formats.chrome.columns import track_of
-from kernelmark.formats.chrome.embedded import LABEL_ARGS
+from kernelmark.formats.chrome.gpu_args import GpuArgs, Members
 from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, whole_number
-from kernelmark.formats.chrome.repair import loads, without_duplicates
+from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import (
-    ADDED_ARG,
     NULL,
     OWN_ARG,
     Head,
@@ -29,13 +27,9 @@ from kernelmark.formats.chrome.schema import (
     what_fits,
 )
 from kernelmark.formats.chrome.source import Extent, Source, chrome_source
-from kernelmark.formats.chrome.splice_points import Keys
 from kernelmark.model.labels import Fields
 from kernelmark.model.progress import StageProgress
-from kernelmark.model.trace import Ints, Trace, Track
-
-Members = dict[str, Any]
-"""An object's values, each as `msgspec.Raw` until it is replaced."""
+from kernelmark.model.trace import Ints, Trace
 
 
 class Piece(NamedTuple):
@@ -72,8 +66,6 @@ class SourceEvent(msgspec.Struct, gc=False):
     id: Any
     bp: Any
     s: Any
-    gpu: int
-    """For a GPU event, and for an arrow's end that sits on one, the index into `Trace.gpu`; else -1."""
     call: int
     """Indexes `Trace.calls`; -1 for other events."""
 
@@ -101,48 +93,51 @@ _decode_members = msgspec.json.Decoder(list[_Members]).decode
 _decode_times = msgspec.json.Decoder(list[_Times]).decode
 
 
-def source_events(trace: Trace, progress: StageProgress) -> Iterator[list[SourceEvent]] | None:
-    """Batches, in file order. None unless the trace was read from Chrome JSON."""
+class SourceEvents:
+    """Iterating gives batches of the file's events in their order, without the GPU's and their arrows' ends."""
+
+    def __init__(self, trace: Trace, source: Source, progress: StageProgress) -> None:
+        self._trace, self._source, self._progress = trace, source, progress
+        self.gpu_args = GpuArgs(source, len(trace.gpu))
+        """All that the columns lack of the GPU events. Complete after the last batch."""
+
+    def __iter__(self) -> Iterator[list[SourceEvent]]:
+        for piece in iter_pieces(self._trace, self._source, self._progress):
+            try:
+                events = _decode_members(text := piece.text())
+            except msgspec.ValidationError:
+                events = [what_fits(split_object(each), _Members) for each in split_list(text)]
+            on_gpu = np.flatnonzero(piece.roles == Role.GPU)
+            self.gpu_args.add(piece.gpu[on_gpu].tolist(), [events[row].args for row in on_gpu.tolist()])
+            rows = np.flatnonzero((piece.gpu < 0) & (piece.roles != Role.OWN))
+            yield self._others(piece, rows, [events[row] for row in rows.tolist()])
+
+    def _others(self, piece: Piece, rows: Ints, events: list[_Members]) -> list[SourceEvent]:
+        source, origin, is_call = self._source, self._trace.origin_ns, piece.roles[rows] == Role.CALL
+        calls = np.where(is_call, piece.earlier[Role.CALL] + np.cumsum(is_call) - 1, -1)
+        starts, durations = nanoseconds([e.ts for e in events]), np.full(len(events), NO_TIME)
+        lasting = [at for at, event in enumerate(events) if event.ph == "X"]
+        durations[lasting] = nanoseconds([events[at].dur for at in lasting])
+        found = []
+        columns = starts, durations, calls, piece.slice[rows]
+        for e, start, duration, call, moved in zip(events, *(c.tolist() for c in columns), strict=True):
+            pid, tid, args = e.pid, e.tid, bytes(e.args)
+            if not args.startswith(b"{"):
+                args = b"{}"
+            if source.moved and moved >= 0:
+                tid = source.tracks[source.slices.track[moved]].tid
+                args = msgspec.json.encode({key: value for key, value in split_object(args).items() if key != OWN_ARG})
+            if source.threads or not (isinstance(pid, int) and isinstance(tid, int)):
+                pid, tid = track_of(pid, source.threads.get((pid, tid), tid))[:2]
+            times = None if start == NO_TIME else start - origin, None if duration == NO_TIME else duration
+            found.append(SourceEvent(e.ph, e.cat, e.name, pid, tid, *times, args, e.id, e.bp, e.s, call))
+        return found
+
+
+def source_events(trace: Trace, progress: StageProgress) -> SourceEvents | None:
+    """None unless the trace was read from Chrome JSON."""
     source = chrome_source(trace)
-    return None if source is None else _batches(trace, source, progress)
-
-
-def _batches(trace: Trace, source: Source, progress: StageProgress) -> Iterator[list[SourceEvent]]:
-    def thread(pid: Scalar, tid: Scalar) -> tuple[int | str, int | str]:
-        return track_of(pid, source.threads.get((pid, tid), tid))[:2]
-
-    calls = itertools.count()
-    for piece in iter_pieces(trace, source, progress):
-        texts = _restored(trace, source, piece)
-        try:
-            events = _decode_members(b"[%s]" % b",".join(texts))
-        except msgspec.ValidationError:
-            events = [what_fits(split_object(text), _Members) for text in texts]
-        starts, durations = nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
-        origin, threads, (own, on_gpu, call) = (
-            trace.origin_ns,
-            source.threads,
-            map(int, (Role.OWN, Role.GPU, Role.CALL)),
-        )
-        columns = events, piece.roles.tolist(), piece.gpu.tolist(), starts.tolist(), durations.tolist()
-        yield [
-            SourceEvent(
-                "X" if role == on_gpu else e.ph,
-                e.cat,
-                e.name,
-                *(thread(e.pid, e.tid) if threads or not type(e.pid) is type(e.tid) is int else (e.pid, e.tid)),
-                None if start == NO_TIME else start - origin,
-                None if duration == NO_TIME else duration,
-                args if (args := bytes(e.args)).startswith(b"{") else b"{}",
-                e.id,
-                e.bp,
-                e.s,
-                gpu,
-                next(calls) if role == call else -1,
-            )
-            for e, role, gpu, start, duration in zip(*columns, strict=True)
-            if role != own
-        ]
+    return None if source is None else SourceEvents(trace, source, progress)
 
 
 def iter_pieces(trace: Trace, source: Source, progress: StageProgress) -> Iterator[Piece]:
@@ -177,37 +172,3 @@ def times_of(text: bytes) -> tuple[Ints, Ints]:
 def args_of(event: Members) -> Members:
     args = event.get("args", NULL)
     return split_object(args) if memoryview(args)[0] == ord("{") else {}
-
-
-def unlabel(args: Members, source: Source, home: Track) -> None:
-    """Take out of a GPU event's args what an earlier labelling put in, and give it the hardware's stream again."""
-    if OWN_ARG in args:
-        number = whole_number(loads(args.pop(OWN_ARG)))
-        entry = -1 if number is None else number - source.first_entry
-        added = source.added[entry] if 0 <= entry < len(source.added) else LABEL_ARGS
-        listed = loads(args.pop(ADDED_ARG)) if ADDED_ARG in args else None
-        for key in map(str, listed if isinstance(listed, list) else added):
-            args.pop(key, None)
-    if source.moved and args.pop("original_stream", None) is not None:
-        args["stream"] = home.stream
-
-
-def _restored(trace: Trace, source: Source, piece: Piece) -> list[msgspec.Raw]:
-    text = piece.text()
-    texts = split_list(text)
-    for row in np.flatnonzero(Keys(text).odd).tolist():
-        texts[row] = msgspec.Raw(without_duplicates(bytes(texts[row])))
-    if not source.moved:
-        return texts
-    for row in np.flatnonzero((piece.gpu >= 0) | (piece.slice >= 0)).tolist():
-        event: Members = split_object(texts[row])
-        args = args_of(event)
-        if piece.gpu[row] >= 0:
-            home = trace.tracks[trace.gpu.track[piece.gpu[row]]]
-            unlabel(args, source, home)
-        else:
-            home = source.tracks[source.slices.track[piece.slice[row]]]
-            args.pop(OWN_ARG, None)
-        event["tid"] = home.tid
-        texts[row] = msgspec.Raw(msgspec.json.encode(event | {"args": args} if "args" in event else event))
-    return texts

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Generator
 
 import msgspec
@@ -12,15 +11,16 @@ from numpy.typing import NDArray
 
 from kernelmark.formats.chrome.columns import track_of
 from kernelmark.formats.chrome.emit import SEPARATOR, TIME, UNDRAWN, microseconds
+from kernelmark.formats.chrome.gpu_args import Members, unlabel
 from kernelmark.formats.chrome.gpu_edits import GpuEdits
 from kernelmark.formats.chrome.numbers import NO_TIME, nanoseconds, one_time
 from kernelmark.formats.chrome.repair import without_duplicates
-from kernelmark.formats.chrome.reread import Members, Piece, args_of, iter_pieces, times_of, unlabel
+from kernelmark.formats.chrome.reread import Piece, args_of, iter_pieces, times_of
 from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
 from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.formats.chrome.source import Source
 from kernelmark.formats.chrome.splice_points import SplicePoints, hashes_of, splice_points
-from kernelmark.formats.workers import work_ahead
+from kernelmark.formats.workers import overlapped
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.timeline.layout import GpuRange, Layout, PlacedRange
@@ -57,12 +57,11 @@ class Splicer:
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, progress: StageProgress) -> Generator[bytes, None, None]:
-        work = functools.partial(splice_points, added=hashes_of(self._edits.keys()), with_ts=self._shift != 0)
+        added, with_ts = hashes_of(self._edits.keys()), self._shift != 0
         jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, self._source, progress))
-        size = sum(extent.used for extent in self._source.extents)
-        with contextlib.closing(work_ahead(work, jobs, lambda: size)) as done:
-            for text, piece, points in done:
-                yield self._spliced(text, piece, points or work(text))
+        with contextlib.closing(overlapped(lambda job: splice_points(job[0], added, with_ts), jobs)) as done:
+            for (text, piece), points in done:
+                yield self._spliced(text, piece, points)
         for number in self._placed:
             yield SEPARATOR + self._held[number]
 

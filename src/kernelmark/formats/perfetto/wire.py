@@ -19,12 +19,16 @@ _BEGIN, _END, _COUNTER = 1, 2, 4
 _STATE_CLEARED, _NEEDS_STATE = 1, 2
 _CATEGORIES, _NAMES, _ARG_NAMES, _ARG_TEXTS = 1, 2, 3, 29
 _DEEPEST_ARG = 16
+_SMALL_INT = 256
+_BYTE = [bytes([value]) for value in range(0x80)]
 _MOST_CACHED_ARGS = 1 << 16
 
 
 def varint(value: int) -> bytes:
     if 0 <= value < 0x4000:
         return bytes((value,) if value < 0x80 else (value & 0x7F | 0x80, value >> 7))
+    if 0 <= value < 0x200000:
+        return bytes((value & 0x7F | 0x80, value >> 7 & 0x7F | 0x80, value >> 14))
     value &= 2**64 - 1
     encoded = bytearray()
     while value > 0x7F:
@@ -61,6 +65,7 @@ def flows(flow_ids: Ints) -> list[bytes]:
 
 _FLOW_TAG = varint(47 << 3 | _FIXED64)
 _ARG_TAG = varint(4 << 3 | _BYTES)
+_INT_TAG = varint(4 << 3 | _VARINT)
 _SEQUENCE = number(10, 1)
 _USES_STATE = _SEQUENCE + number(13, _NEEDS_STATE)
 
@@ -179,6 +184,11 @@ class Bodies:
         if len(cache) > _MOST_CACHED_ARGS:
             cache.clear()
         for name, value in args.items():
+            if type(value) is int and _SMALL_INT <= value < 2**63:
+                # Most large numbers are ids, which would only crowd the cache.
+                arg = self._arg_name(name) + _INT_TAG + varint(value)
+                parts.append(_ARG_TAG + _BYTE[len(arg)] + arg)
+                continue
             # Other types go by their text, since 1, 1.0 and True are equal, and lists cannot be keys.
             key = name, value if type(value) is int or type(value) is str else msgspec.json.encode(value)
             if (part := cache.get(key)) is None:

@@ -98,9 +98,11 @@ class _Packets:
         heads += (
             encode.title(category, name) + encode.args(args) for category, name, args in block.kinds[len(heads) :]
         )
-        numbers, number = np.unique(block.number, return_inverse=True)
-        tails = [encode.args({block.number_name: value}) if value >= 0 else b"" for value in numbers.tolist()]
-        bodies = [heads[head] + tails[tail] for head, tail in zip(block.kind.tolist(), number.tolist(), strict=True)]
+        bodies = [heads[head] for head in block.kind.tolist()]
+        for name, column in block.ids.items():
+            ids, which = np.unique(column, return_inverse=True)
+            tails = [encode.args({name: value}) if value >= 0 else b"" for value in ids.tolist()]
+            bodies = [body + tails[tail] for body, tail in zip(bodies, which.tolist(), strict=True)]
         if len(linked := np.flatnonzero(block.arrow >= 0)):
             if block.on_gpu:
                 flows = wire.flows(self._first_flow + block.event[linked].astype(np.int64))
@@ -137,7 +139,7 @@ class _Packets:
     def _keep(self, event: DrawnEvent) -> None:
         body = self._bodies.title(event.category, event.name) + self._bodies.args(event.args)
         if event.arrow >= 0:
-            body += wire.flow(self._first_flow + event.gpu) if event.row >= 0 else self._launch_flows(event.arrow)
+            body += self._launch_flows(event.arrow)
         if event.row >= 0:
             thread = self._tracks.thread(event.row)
         elif event.phase in ("b", "n"):
