@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import kernelmark
-from benchmarks.offline import graphs, peers, traces
+from benchmarks.offline import graphs, nsight, peers, traces
 from benchmarks.offline.measure import measure
 
 MB = 10**6
@@ -46,6 +46,8 @@ class Benchmark:
             self.scaling(*first)
         if self.options.graphs:
             self.similar_graphs()
+        if self.options.nsight:
+            self.nsight_exports()
         self.start_up()
 
     def conclude(self):
@@ -139,6 +141,20 @@ class Benchmark:
             text = f"{title}: 10 times as many take {slower:.1f} times the time, {larger:.1f} the memory (at most 10)"
             self.judge(max(slower, larger) <= 10, text)
 
+    def nsight_exports(self):
+        path, nsys = self.folder / "report.sqlite", self.peers and nsight.nsys()
+        for case in nsight.CASES:
+            events = nsight.write_export(path, case, self.options.nsight)
+            print(f"\nAn Nsight Systems export of {case}: {path.stat().st_size / MB:,.0f} MB, {events:,} GPU events")
+            ours = self.time("kernelmark report", [*KERNELMARK, "report", path])
+            if f"{events:,} GPU events" not in ours.output or "attention" not in ours.output:
+                raise SystemExit(f"report missed events or ranges:\n{ours.output}")
+            self.judge(ours.peak_bytes < 500 * MB, f"{case}: report in {ours.peak_bytes / MB:.0f} MB (under 500)")
+            if nsys:
+                theirs = self.time("nsys stats -r nvtx_kern_sum", [nsys, "stats", "-r", "nvtx_kern_sum", path])
+                ratio = theirs.seconds / ours.seconds
+                self.judge(ratio >= 10, f"{case}: report {ratio:.1f} times as fast as nsys stats (at least 10)")
+
     def start_up(self):
         print("\nStart-up")
         self.time("python -c pass", [sys.executable, "-c", "pass"])
@@ -168,6 +184,7 @@ def main(args=None):
     parser.add_argument("--scale", type=int, default=10, help="also run at this many times the size; 1 skips that")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--graphs", type=int, default=300, help="match this many, and 10 times as many; 0 skips that")
+    parser.add_argument("--nsight", type=int, default=10**6, metavar="KERNELS", help="in an export; 0 skips that")
     parser.add_argument("--repeat", type=int, default=5, help="take the median of this many runs of a short command")
     parser.add_argument("--no-peers", action="store_true", help="neither install nor run the peers")
     parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")
