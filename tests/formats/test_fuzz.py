@@ -10,6 +10,7 @@ import pytest
 from kernelmark.api.result import load
 from kernelmark.formats.chrome.reader import read_trace
 from kernelmark.model.errors import KernelmarkError
+from tests.formats import fuzzing
 from tests.formats.traces import annotated, chain_labels, complete, document, event, launch, saved, totals
 from tests.support.timelines import iter_events
 
@@ -67,6 +68,12 @@ def test_damaged_bytes(tmp_path, sample):
             content[at : at + chance.choice([0, 0, 1, 1, 30])] = chance.choice([b"", *TOKENS])
         opened += survives(tmp_path, bytes(content), chance)
     assert opened > ROUNDS // 4
+
+
+@pytest.mark.parametrize("target", ["sqlite-bytes", "sqlite-values", "xplane", "xla-json"])
+def test_other_profilers_damaged_files(tmp_path, target):
+    chance = random.Random(2)
+    assert sum(fuzzing.opens(target, tmp_path, chance.randbytes(chance.randint(5, 40))) for _ in range(ROUNDS // 5))
 
 
 def test_values_of_the_wrong_kind(tmp_path, sample):

@@ -119,6 +119,7 @@ REFUSED = {
     "is nested more than": b"\x80\x04})" + b"\x85" * 2000 + b"Ns.",
     "damaged or cut": pickle.dumps(MAPPING)[:-9],
     "damaged": b"\x80\x04\x8d" + (1 << 60).to_bytes(8, "little"),
+    "cut pickle": b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little"),
     "builtins.range": {EXEC: [range(3)]},
 }
 

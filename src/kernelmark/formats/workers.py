@@ -10,18 +10,21 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
 from importlib.machinery import ModuleSpec
 from multiprocessing.context import SpawnContext, SpawnProcess
-from typing import TypeVar
+from typing import Any, TypeVar
 
 LARGE_BYTES = 48 << 20
 """Below this, the work is done before a worker is ready."""
-_MAX_WORKERS = 4
+_MAX_WORKERS = 3
 """More would wait for this process, which also unpacks the file and takes their results."""
-_JOBS_PER_WORKER = 3
+_JOBS_PER_WORKER = 4
+_MAX_WAITING = 16
+_SLOT_BYTES = 2 << 20
 
 _Tag = TypeVar("_Tag")
 _Result = TypeVar("_Result")
@@ -76,33 +79,49 @@ def work_ahead(
     remaining, workers = iter(jobs), _worker_count()
     for data, tag in remaining:
         yield data, tag, None
-        if workers > 1 and total_bytes() > LARGE_BYTES:
+        if workers and total_bytes() > LARGE_BYTES:
             break
     else:
         return
-    waiting: collections.deque[tuple[bytes, _Tag, futures.Future[_Result] | None]] = collections.deque()
-
-    def oldest() -> tuple[bytes, _Tag, _Result | None]:
-        data, tag, future = waiting.popleft()
-        return data, tag, None if future is None or future.exception() else future.result()
-
+    waiting: collections.deque[tuple[bytes, _Tag, futures.Future[_Result | None]]] = collections.deque()
     with contextlib.ExitStack() as stack:
-        ready = None
+        # Pieces go through slots in a file, which costs a fifth of what the pool's pipe does.
+        slots: list[futures.Future[Any]] = []
         # No pool can start where there are no semaphores, or while the interpreter shuts down.
         with contextlib.suppress(OSError, RuntimeError):
+            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelmark-", buffering=0))
             pool = process_pool(workers)
             stack.callback(pool.shutdown, cancel_futures=True)
-            ready = [pool.submit(_import, getattr(work, "func", work).__module__) for _ in range(workers)]
+            module = getattr(work, "func", work).__module__
+            slots = [pool.submit(_import, module) for _ in range(workers)] * _JOBS_PER_WORKER
         for data, tag in remaining:
-            future = None
-            if ready and ready[0].done():
-                with contextlib.suppress(futures.BrokenExecutor):
-                    future = pool.submit(work, data)
+            future: futures.Future[_Result | None] = futures.Future()
+            free = next((at for at, last in enumerate(slots) if last.done() and len(data) <= _SLOT_BYTES), None)
+            with contextlib.suppress(OSError, futures.BrokenExecutor):
+                if free is not None and file.seek(free * _SLOT_BYTES) >= 0 and file.write(data) == len(data):
+                    future = slots[free] = pool.submit(_work_on_slot, work, file.name, free, len(data))
+            if future not in slots:
+                future.set_result(_attempt(work, data))
             waiting.append((data, tag, future))
-            while waiting and (waiting[0][2] is None or len(waiting) > workers * _JOBS_PER_WORKER):
-                yield oldest()
-        while waiting:
-            yield oldest()
+            while waiting and (waiting[0][2].done() or len(waiting) > _MAX_WAITING):
+                data, tag, future = waiting.popleft()
+                yield data, tag, None if future.exception() else future.result()
+        for data, tag, future in waiting:
+            yield data, tag, None if future.exception() else future.result()
+
+
+def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
+    """A failure may mean nothing, as when a piece starts inside a string. Only the caller can know."""
+    try:
+        return work(data)
+    except Exception:
+        return None
+
+
+def _work_on_slot(work: Callable[[bytes], _Result], path: str, slot: int, size: int) -> _Result | None:
+    with open(path, "rb") as file:
+        file.seek(slot * _SLOT_BYTES)
+        return _attempt(work, file.read(size))
 
 
 def overlapped(work: Callable[[_Tag], _Result], jobs: Iterable[_Tag]) -> Generator[tuple[_Tag, _Result], None, None]:
@@ -131,7 +150,7 @@ def _worker_count() -> int:
         return 0  # A pool's worker, whose siblings have the other cores.
     if not os.path.basename(sys.executable or "").lower().startswith("python"):
         return 0  # Where Python is embedded or frozen, the executable is the application.
-    return min(cores(), _MAX_WORKERS)
+    return min(cores() - 1, _MAX_WORKERS)
 
 
 def _keep_buffers_mapped() -> None:

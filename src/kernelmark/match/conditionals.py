@@ -64,7 +64,7 @@ def find_conditionals(launches: GraphLaunches, graph_of_replay: Ints, found: Att
 def _of_graph(launches: GraphLaunches, index: int, events: Ints, found: Attribution) -> Iterator[Conditional]:
     gpu, graph = launches.trace.gpu, found.labels.graphs[index]
     replays, row = np.unique(launches.replay[events], return_inverse=True)
-    node = found.node[events]
+    node = np.where(found.graph[events] == index, found.node[events], -1)
     owner = np.array([-1 if each.body_of is None else each.body_of for each in graph.nodes] + [-1])
     conditionals = [at for at, each in enumerate(graph.nodes) if each.type == CONDITIONAL]
     unplaced = node < 0

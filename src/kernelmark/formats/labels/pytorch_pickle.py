@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import io
 import pickle
-from typing import Any
+from typing import Any, ClassVar
 
 from kernelmark.model.errors import KernelmarkError
 
@@ -19,6 +19,11 @@ _CLASSES = {
 
 class _PlainUnpickler(pickle._Unpickler):
     """Not the compiled one, whose memo is an array: one damaged index would make it fill gigabytes."""
+
+    # A bytearray is made at the length that the file claims, before any of it is read.
+    dispatch: ClassVar = {
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
 
     def __init__(self, data: bytes, source: str) -> None:
         super().__init__(io.BytesIO(data))

@@ -74,7 +74,7 @@ def _from_document(document: Any, source: str) -> Labels:
             "annotations either. Give the file that kernelmark.save_labels() wrote."
         )
     try:
-        version = msgspec.convert(document["kernelmark"], Annotated[float, msgspec.Meta(ge=1)], strict=False)
+        version = msgspec.convert(document["kernelmark"], Annotated[float, msgspec.Meta(ge=1, le=1e6)], strict=False)
     except msgspec.ValidationError:
         raise _damaged(source, f'"kernelmark" must be the format\'s version, {FORMAT_VERSION}') from None
     if version > FORMAT_VERSION:

@@ -35,18 +35,17 @@ class Database:
         for table, column in listed:
             self.tables.setdefault(table, set()).add(column)
 
-    def _query(self, query: str, *parameters: int) -> list[Any]:
+    def _query(self, query: str, *parameters: int) -> Iterator[Any]:
         with contextlib.closing(sqlite3.connect(self._address, uri=True)) as connection:
             connection.text_factory = lambda data: data.decode(errors="replace")
-            return connection.execute(query, parameters).fetchall()
+            yield from connection.execute(query, parameters)
 
     def _quoted(self, table: str, columns: str) -> list[str]:
         return [f'"{name}"' if name in self.tables[table] else "NULL" for name in columns.split()]
 
-    def rows(self, table: str, columns: str) -> list[Any]:
-        if table not in self.tables:
-            return []
-        return self._query(f"SELECT {', '.join(self._quoted(table, columns))} FROM {table}")
+    def rows(self, table: str, columns: str) -> Iterator[Any]:
+        if table in self.tables:
+            yield from self._query(f"SELECT {', '.join(self._quoted(table, columns))} FROM {table}")
 
     def numbers(self, table: str, columns: str) -> Iterator[list[Ints]]:
         """Some rows at a time, with -1 for NULL."""
@@ -65,7 +64,7 @@ class Database:
 
     def _chunk_starts(self, table: str) -> Iterator[int]:
         query, last = f"SELECT min(rowid) FROM {table} WHERE rowid > ?", -1
-        while last < 1 << 62 and isinstance(first := self._query(query, last)[0][0], int) and first > last:
+        while last < 1 << 62 and isinstance(first := next(self._query(query, last))[0], int) and first > last:
             yield first
             last = first + _CHUNK_ROWS - 1
 
@@ -75,7 +74,7 @@ def open_database(file: Input) -> Iterator[Database]:
     try:
         with plain_file(file, "report.sqlite") as path:
             yield Database(path)
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # The latter comes of SQLite's message itself.
         raise KernelmarkError(f"{file} is a damaged SQLite database: {error}. Copy or export it again.") from None
 
 

@@ -60,7 +60,8 @@ class _Export:
         gpu = GpuEvents(*_joined([*self._gpu_events(), *whole_graphs], 7))
         gpu.fields = np.broadcast_to(np.int32(-1), len(gpu))
         calls = Calls(*_joined(list(self._calls()), 5))
-        calls.signature, calls.kind = filled(len(calls)), call_kinds(self._tables.names)[calls.name]
+        calls.signature = np.broadcast_to(np.int32(-1), len(calls))
+        calls.kind = call_kinds(self._tables.names)[calls.name]
         end = max(int((each.start + each.duration).max(initial=0)) for each in (gpu, calls))
         trace = Trace(file.name, gpu, calls, self._ranges(end), header=self._header(), source=SourceFile(file))
         nodes = _joined(list(self._node_events()), 4)
@@ -164,7 +165,7 @@ class _Export:
 
 def _times(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     timed = (start > -_MAX_NS) & (start <= end) & (end < _MAX_NS)
-    return np.where(timed, start, 0), np.where(timed, end - start, UNTIMED)
+    return np.where(timed, start, 0), _narrow(np.where(timed, end - start, UNTIMED))
 
 
 def _look_up(number: Callable[..., int], *columns: Ints) -> Ints:
@@ -174,7 +175,7 @@ def _look_up(number: Callable[..., int], *columns: Ints) -> Ints:
 
 
 def _narrow(column: Ints) -> Ints:
-    return column.astype(np.int32) if (np.abs(column) < 1 << 31).all() else column
+    return column.astype(np.int32) if -1 << 31 <= column.min(initial=0) <= column.max(initial=0) < 1 << 31 else column
 
 
 def _joined(chunks: list[list[Ints]], columns: int) -> list[Ints]:

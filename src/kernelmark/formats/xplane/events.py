@@ -29,7 +29,6 @@ AddEvent = Callable[[str, int, int, Stats], None]
 """Takes the name, the start and duration in nanoseconds, and the stats."""
 
 _DEVICE = re.compile(r".*/device:GPU:(\d{1,6})\b")
-_STREAM = re.compile(r"Stream #(\d{1,18})\b")
 _SIZES = re.compile(r"\b(grid|block):(\d{1,18}),(\d{1,18}),(\d{1,18})\b")
 _TRANSFER = re.compile(r"\b(kind_src|kind_dst|kind|size|num_bytes):(\w{1,18})\b")
 _COPY = re.compile(r"Memcpy([HDP])2([HDP])")
@@ -69,17 +68,20 @@ class Profile:
         self._op = functools.cache(self._new_op)
         self._signature = functools.cache(lambda *key: self._tables.signatures[_signature(*key)])
 
-    def line(self, plane: str, number: int, title: str) -> AddEvent | None:
-        """None for a line of no use, such as those that viewers derive from the streams."""
-        if (device := _DEVICE.match(plane)) and (stream := _STREAM.match(title)):
-            where = int(device[1]), int(stream[1])
-            return functools.partial(self._on_gpu, self._tables.tracks[Track(*where, *where)])
+    def line(self, plane: str, number: int) -> AddEvent | None:
+        """None for a line of no use. A line's number is that of its stream or thread."""
+        if device := _DEVICE.match(plane):
+            where = int(device[1]), number & 0x7FFFFFFF
+            return functools.partial(self._on_gpu, Track(*where, *where))
         if "/host:" in plane:
             return functools.partial(self._on_host, self._tables.tracks[Track(_HOST_PID, number & 0x7FFFFFFF)])
         return None
 
-    def _on_gpu(self, track: int, name: str, start: int, duration: int, stats: Stats) -> None:
+    def _on_gpu(self, line: Track, name: str, start: int, duration: int, stats: Stats) -> None:
         details = [str(stats.get(f"{kind}_details", "")) for kind in ("kernel", "memcpy", "memset")]
+        if not any(details):
+            return  # Viewers add lines that sum up the streams.
+        track = self._tables.tracks[line]
         correlation, node = _number(stats, "correlation_id"), _number(stats, "cuda_graph_node_id")
         graph = max(_number(stats, "cuda_graph_id"), node >> 32, 0)
         program = -1

@@ -18,7 +18,7 @@ _MESSAGES: dict[str, dict[int, str]] = {
         5: "repeated XStatMetadataEntry stat_metadata",
         6: "repeated XStat stats",
     },
-    "XLine": {1: "int64 id", 2: "bytes name", 3: "int64 timestamp_ns", 4: "repeated XEvent events"},
+    "XLine": {1: "int64 id", 3: "int64 timestamp_ns", 4: "repeated XEvent events"},
     "XEvent": {1: "int64 metadata_id", 2: "int64 offset_ps", 3: "int64 duration_ps", 4: "repeated XStat stats"},
     "XStat": {
         1: "int64 metadata_id",

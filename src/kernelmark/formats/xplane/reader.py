@@ -49,7 +49,7 @@ def _read(file: Input, space: Any, progress: Progress) -> Trace:
     lines = [(plane, line) for plane in planes for line in plane.lines]
     for done, (plane, line) in enumerate(lines):
         progress(stage, done, len(lines))
-        if add := profile.line(plane.name, line.id, text(line.name)):
+        if add := profile.line(plane.name, line.id):
             zero = line.timestamp_ns
             for event in line.events:
                 name, shared = plane.kinds.get(event.metadata_id, ("", {}))

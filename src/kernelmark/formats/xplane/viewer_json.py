@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from kernelmark.formats.chrome.numbers import one_time, whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import NULL, Event, decode_odd_event, split_list, split_object
 from kernelmark.formats.chrome.source import chrome_source
-from kernelmark.formats.xplane.events import AddEvent, Profile
+from kernelmark.formats.xplane.events import Profile
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.trace import SourceFile, Trace
 
@@ -27,17 +28,12 @@ def read_trace(file: inputs.Input, *, progress: Progress = silent) -> Trace:
             return trace
     as_chrome = reader.read_trace(file, progress=progress)
     profile = Profile(file.name, lambda program: None)
-    titles: dict[tuple[object, object], str] = {}
-    lines: dict[tuple[object, object], AddEvent | None] = {}
     with limits.enforced(file):
-        for event, args in _events(as_chrome, "M"):
-            if event.name in ("process_name", "thread_name"):
-                titles[event.pid, event.tid if event.name == "thread_name" else None] = str(args.get("name"))
+        named = (each for each in _events(as_chrome, "M") if each[0].name == "process_name")
+        planes = {event.pid: str(args.get("name")) for event, args in named}
+        line = functools.cache(lambda pid, tid: profile.line(planes.get(pid, ""), whole_number(tid) or 0))
         for event, args in _events(as_chrome, "X"):
-            if (key := (event.pid, event.tid)) not in lines:
-                plane = titles.get((event.pid, None), "")
-                lines[key] = profile.line(plane, whole_number(event.tid) or 0, titles.get(key, ""))
-            if add := lines[key]:
+            if add := line(event.pid, event.tid):
                 add(event.name, one_time(event.ts), one_time(event.dur), args)
     trace = profile.trace()
     trace.source, trace.partial, trace.warnings[:0] = SourceFile(file), as_chrome.partial, as_chrome.warnings
