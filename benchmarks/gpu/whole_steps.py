@@ -47,7 +47,7 @@ def whole_program(program):
 
 
 def waits(program):
-    planted, result = under_run(program)
+    planted, result = under_run(program, flags=["--steps", "50"])
     for name, seconds in planted.items():
         found = sum(cause.wait_ns for cause in result.report().steps.causes if cause.name == name) / 1e6
         target(abs(found / seconds / 1e3 - 1) <= 0.1, f"{name}: {found:.2f} ms of {seconds * 1e3:.2f} (within 10%)")

@@ -90,5 +90,5 @@ random.seed(0)
 clock, longest = serve(0.5 if "--signal" in sys.argv else 2), []
 for _ in range(3 if "--signal" in sys.argv else 0):
     os.kill(os.getpid(), signal.SIGUSR1)
-    longest.append(max(serve(3).lengths()))
+    longest.append(max(serve(5).lengths()))
 clock.print(longest_seconds=longest)

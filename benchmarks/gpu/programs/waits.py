@@ -40,13 +40,20 @@ def sleep_20():
     time.sleep(0.02)
 
 
-waits = spin_1, sleep_5, spin_20, sleep_1, spin_5, sleep_20
-layers = torch.nn.ModuleList(torch.nn.Linear(1024, 1024 + 64 * number) for number in range(len(waits))).cuda()
-x = torch.randn(64, 1024, device="cuda")
-for _ in range(50):
-    for layer, wait in zip(layers, waits, strict=True):
-        layer(x).sum().item()
-        start = time.perf_counter()
-        wait()
-        took[wait.__name__].append(time.perf_counter() - start)
-print(json.dumps({name: statistics.median(times) for name, times in took.items()}))
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1024, 1024)
+
+    def forward(self, x):
+        self.layer(x).sum().item()
+        for wait in spin_1, sleep_5, spin_20, sleep_1, spin_5, sleep_20:
+            start = time.perf_counter()
+            wait()
+            took[wait.__name__].append(time.perf_counter() - start)
+
+
+model, x = Model().cuda(), torch.randn(64, 1024, device="cuda")
+for _ in range(70):
+    model(x)
+print(json.dumps({name: statistics.mean(times) for name, times in took.items()}))

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.options import LabelOptions
-from kernelmark.adapters.patches import Patches, SharedPatches
+from kernelmark.adapters.patches import SharedPatches
 from kernelmark.adapters.profilers import Profilers
 from kernelmark.capture.stack import ScopeStack
+from kernelmark.runtime.gil import shorten_switch_interval
 
 if TYPE_CHECKING:
     from kernelmark.adapters.torch.adapter import TorchAdapter
     from kernelmark.capture.watcher import Captures
 
 _Part = TypeVar("_Part")
-_SWITCH_SECONDS = 50e-6
-"""How long a thread may keep the GIL from another that wants it. The default is 5 ms."""
 
 
 class _Recording(Protocol):
@@ -46,7 +44,7 @@ class Session:
         """Launches are slower from then on."""
         self.before_profile: Callable[[], None] = lambda: None
         """Under `kernelmark run`, ends the command's own window."""
-        self.quick_thread_switches = SharedPatches(_shorten_switch_interval)
+        self.quick_thread_switches = SharedPatches(shorten_switch_interval)
         """Held while a thread of ours shares the GIL with the program."""
         self._parts: dict[type, object] = {}
         if hasattr(os, "register_at_fork"):
@@ -96,18 +94,6 @@ class Session:
             for part in self._parts.values():
                 if forget := getattr(part, "forget_labels", None):
                     forget()
-
-
-def _shorten_switch_interval(patches: Patches) -> None:
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
-    ours = sys.getswitchinterval()
-
-    @patches.callback
-    def restore() -> None:
-        if sys.getswitchinterval() == ours:
-            # The interpreter keeps whole microseconds, and rounds down.
-            sys.setswitchinterval(before + 1e-7)
 
 
 class Enabled:

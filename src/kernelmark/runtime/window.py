@@ -18,6 +18,7 @@ from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime import recordings
+from kernelmark.runtime.gil import resting
 from kernelmark.runtime.recordings import Recording
 from kernelmark.runtime.session import Session
 
@@ -63,6 +64,7 @@ class Window(abc.ABC):
         self._lock = threading.RLock()
         self._recording: Recording | None = None
         self._finisher: threading.Thread | None = None
+        self._awaited = threading.Event()
         self.closed = False
         self.failure: Exception | None = None
         self._held = contextlib.ExitStack()
@@ -133,8 +135,8 @@ class Window(abc.ABC):
             self._finisher = finisher
 
         def finish(recording: Recording | None) -> None:
-            # The program's threads need the GIL back after each launch, and a full collection would hold it for long.
-            with contextlib.ExitStack() as held, collector_paused():
+            # A full collection would hold the GIL for tens of milliseconds.
+            with contextlib.ExitStack() as held, collector_paused(), resting(until=self._awaited):
                 held.callback(self._session.quick_thread_switches.hold())
                 self._finish(recording)
 
@@ -145,6 +147,7 @@ class Window(abc.ABC):
             with self._lock:
                 finisher = self._finisher
             if finisher is not None:
+                self._awaited.set()
                 finisher.join(seconds)
 
     def _stop(self) -> Recording | None:

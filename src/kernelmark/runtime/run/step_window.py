@@ -220,8 +220,9 @@ class StepWindow(Window):
             return None
         # The events saw only the current stream. A step cannot take much less than its work on another one.
         gpu = labelled.trace.gpu
-        busiest_ns = np.bincount(gpu.track[gpu.timed], gpu.duration[gpu.timed]).max(initial=0) / found
-        return round(statistics.median(steps)) if statistics.mean(steps) > busiest_ns / 2 else None
+        order = np.flatnonzero(gpu.timed)[np.argsort(gpu.start[gpu.timed])]
+        busy_ns = np.minimum(gpu.duration[order[:-1]], np.diff(gpu.start[order])).sum() / found
+        return round(statistics.median(steps)) if statistics.mean(steps) > busy_ns / 2 else None
 
     def _why_nothing(self) -> str:
         if self._steps < 0:
