@@ -25,7 +25,7 @@ _KINDS = (layouts.KERNEL, layouts.MEMCPY, layouts.MEMSET, *layouts.CALL_KINDS)
 """No kind that torch.profiler leaves off. With serial kernels or peer copies enabled even for a moment, CUPTI 13.0 made
 the first launch of a graph in a later profile end in a launch failure."""
 _MOST_CALLBACK_IDS = 2000
-_WORTH_RECORDING = re.compile("Launch|Memcpy|Memset|Synchronize")
+_WORTH_RECORDING = re.compile("Launch|Memcpy|Memset|Synchronize|BeginCapture|EndCapture")
 
 
 class Cupti:
@@ -68,7 +68,7 @@ class Cupti:
 
     @functools.cached_property
     def call_names(self) -> dict[tuple[int, int], str]:
-        """The calls that launch work or wait for it, by record kind and callback id."""
+        """The calls that launch work, wait for it or capture it, by record kind and callback id."""
         names, text = {}, c_char_p()
         for kind, domain in _DOMAIN.items():
             for callback in range(1, _MOST_CALLBACK_IDS):
