@@ -43,7 +43,7 @@ def causes(report):
 
 
 def sampled(made, now):
-    made.range("tokenise", now, 5 * MS, RangeKind.PYTHON, fields={"source": "data.py:7"})
+    made.range("tokenise", now, 5 * MS, RangeKind.PYTHON, fields={"source": "/src/data.py:7"})
 
 
 def loading(made, now):
@@ -85,9 +85,22 @@ def test_a_planted_wait_is_named_and_measured(wait, cause):
     assert ("does not show what that host code is" in report.render()) == (cause == "other host code")
 
 
+def test_the_minor_lines_of_a_function_share_a_row():
+    def many_lines(made, now):
+        made.range("forward", now, MS, RangeKind.PYTHON, fields={"source": "net.py:1"})
+        for line in range(10):
+            made.range(
+                "forward", now + MS + line * 400 * US, 400 * US, RangeKind.PYTHON, fields={"source": f"net.py:2{line}"}
+            )
+
+    rows = [" ".join(line.split()) for line in training(many_lines).report().render().splitlines()]
+    assert any(row.startswith("forward (10 lines of net.py) 4.000") for row in rows)
+    assert any(row.startswith("forward (net.py:1) 1.000") for row in rows)
+
+
 def test_a_finding_gives_the_line_and_the_fix():
     first = training(loading).report().to_dict()["findings"][0]
-    assert first["source"] == "data.py:7"
+    assert first["source"] == "/src/data.py:7"
     assert "num_workers" in first["text"]
 
 
@@ -129,7 +142,7 @@ def test_a_graph_saves_only_the_waits_that_the_unwatched_program_has(unwatched_n
     assert (finding.kind, finding.stake_ns) == ("launch_bound", 4 * saving_ns)
     assert finding.text.endswith("to 1.00 ms at best.")
     assert report.to_dict()["steps"]["unwatched_ns"] == unwatched_ns
-    assert ("about 4.00 ms (44%) longer" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
+    assert ("about 4.00 ms (44%) of the idle" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
 
 
 def test_waits_that_watching_caused_give_no_finding():

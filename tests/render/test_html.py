@@ -9,6 +9,7 @@ from kernelmark.api.result import Result, diff, load
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Graph, Node
 from tests.support.environment import DATA, RECORDINGS, missing, need_module
+from tests.support.made import Made
 from tests.support.timelines import Kernel, labelled_from
 
 FLAGS = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
@@ -245,7 +246,7 @@ def test_a_step_has_its_waits_on_the_timeline_and_an_op_lights_its_kernels(show)
     page = show(report)
     assert page.text_content("#replay-title") == "A typical step"
     assert page.evaluate("charts.timeline.replay.elapsed") == pytest.approx(report.steps.median_ns, rel=0.005)
-    assert "host" in page.evaluate("charts.timeline.lanes.map(lane => lane.title)")
+    assert "idle" in page.evaluate("charts.timeline.lanes.map(lane => lane.title)")
     page.click("#groupings button:text('op')")
     first = table(page)[0]
     page.click("#table .pick")
@@ -255,3 +256,51 @@ def test_a_step_has_its_waits_on_the_timeline_and_an_op_lights_its_kernels(show)
 
 def test_the_page_names_its_filter(show):
     assert "the filter 'mlp'" in show(forked().report(filter="mlp")).text_content("main > .note")
+
+
+def details(page):
+    return page.evaluate("[...byId('work').tBodies[0].rows].map(row => [...row.cells].map(cell => cell.textContent))")
+
+
+def layers():
+    made = Made()
+    graph = made.graph("g", [f"net/layers.{n}/{part}" for n in range(3) for part in ("mlp", "norm")])
+    mlp = {"op": "aten.mm", "shapes": [[8, 64], [64, 64]], "source": "net.py:7", "flops": 4e9, "moved_bytes": 4e7}
+    norm = {"op": "aten.layer_norm", "flops": 1e6, "moved_bytes": 2e6}
+    for _ in range(3):
+        kernels = dict(enumerate(["gemm", "norm"] * 3))
+        made.chain(graph, [40_000, 2000] * 3, fields=dict(enumerate([mlp, norm] * 3)), kernels=kernels)
+    return made
+
+
+def test_a_finding_leads_to_its_kernels_shapes_and_line_and_the_pick_outlasts_the_grouping(show):
+    page = show(layers().report(fold=True))
+    assert page.is_hidden("#details")
+    page.click("#findings button:visible")
+    assert page.text_content("#picked") == "net/layers.0/mlp"
+    expected = [["gemm", "40.0 µs", "1", "aten.mm", "[[8, 64], [64, 64]]", "net.py:7"]]
+    assert details(page) == expected
+    page.click("#groupings button:text('kernel')")
+    assert details(page) == expected
+    assert page.locator("tr.faded .name").all_text_contents() == ["norm"]
+    assert page.evaluate("charts.timeline.lit") == [True] + [False] * 5
+    page.click("#groupings button:text-is('scope')")
+    assert page.text_content("tr.picked .name") == "mlp"
+    page.click("#drop")
+    assert page.is_hidden("#details")
+
+
+def test_the_details_follow_the_filter_and_the_cut(show):
+    page = show(layers().report(filter="norm", top=2))
+    page.click("#table .pick:text('more')")
+    assert [row[:3] for row in details(page)] == [["norm", "4.00 µs", "2"]]
+
+
+def test_the_roofline_has_a_point_for_each_innermost_row(show):
+    page = show(layers().report(fold=True))
+    points = page.evaluate("charts.roofline.points")
+    assert [(point["intensity"], point["rate"]) for point in points] == [(100, 100), (0.5, 0.5)]
+    page.click("#roofline", position={"x": points[1]["x"], "y": points[1]["y"]})
+    assert page.text_content("#picked") == "net/layers.*/norm"
+    assert details(page) == [["norm", "6.00 µs", "3", "aten.layer_norm"]]
+    assert show(forked().report()).is_hidden("#roofline-card")

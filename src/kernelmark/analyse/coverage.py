@@ -106,10 +106,12 @@ class RootCoverage:
 
     @property
     def sentence(self) -> str:
-        """Empty where nothing is labelled, or all is below the root."""
+        """Empty where nothing is labelled."""
         whole = self.below_ns + self.root_ns + self.unlabelled_ns
-        if whole in (self.below_ns, self.unlabelled_ns):
+        if whole == self.unlabelled_ns:
             return ""
+        if whole == self.below_ns:
+            return "All GPU time is in a scope below the root."
         rest = (self.root_ns, f"in {self.root} itself"), (self.unlabelled_ns, "in no scope")
         told = " and ".join(f"{percent(ns, whole)} {where}" for ns, where in rest if ns)
         return f"Of all GPU time, {percent(self.below_ns, whole)} is in a scope below the root, {told}."

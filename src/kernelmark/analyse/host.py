@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +39,8 @@ class IdleCause(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.name} ({self.source})" if self.source else self.name
+        """For people, who need no more of the source than the file's name and the line."""
+        return f"{self.name} ({os.path.basename(self.source)})" if self.source else self.name
 
 
 UNKNOWN = IdleCause("unknown", "other host code")

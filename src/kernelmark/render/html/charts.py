@@ -22,6 +22,7 @@ class ChartColumn(msgspec.Struct):
     values: Sequence[float | None]
     """Times are nanoseconds, shares and growths are fractions, and words index the strings."""
     hint: str
+    key: str | None
 
 
 class ChartTree(msgspec.Struct):
@@ -37,6 +38,27 @@ class ChartTree(msgspec.Struct):
     columns: list[ChartColumn]
     tint: Sequence[float] | None = None
     """From -1 (better) to 1 (worse). Without it, colours go by name."""
+    row_of_work: Sequence[int] = ()
+    """For each entry of the view's work, the innermost row that holds it."""
+
+
+class ChartWork(msgspec.Struct):
+    """Events that differ in nothing that the page shows share an entry. Times and runs are means per sample."""
+
+    name: list[int]
+    whole_name: list[int]
+    op: list[int]
+    shapes: list[int]
+    source: list[int]
+    time: list[int]
+    runs: list[float]
+
+
+class ChartRoof(msgspec.Struct):
+    """The GPU's peaks, in TB/s and by type in TFLOP/s."""
+
+    memory: float
+    compute: dict[str, float]
 
 
 class ChartTimeline(msgspec.Struct):
@@ -52,10 +74,8 @@ class ChartTimeline(msgspec.Struct):
     label: list[int]
     lane: list[int]
     critical: list[int]
-    kernels: int
-    """How many of the entries are the GPU's."""
-    rows: dict[str, list[int]]
-    """For a grouping by a field, the name of each GPU event's row."""
+    work: list[int]
+    """For each of the GPU's events, its entry in the view's work; -1 if it is filtered out."""
 
 
 class ChartView(msgspec.Struct):
@@ -67,6 +87,7 @@ class ChartView(msgspec.Struct):
     replay: ChartTimeline | None = None
     details: str = ""
     """HTML, already escaped."""
+    work: ChartWork | None = None
 
 
 class Charts:
@@ -74,6 +95,7 @@ class Charts:
         self.views: list[ChartView] = []
         self.first = 0
         """The view on which the page opens."""
+        self.roof: ChartRoof | None = None
         self._heading, self._legend = heading, legend
         self._strings = {"": 0}
 
@@ -102,7 +124,7 @@ class Charts:
     def _column(self, column: Column[R], rows: Sequence[R]) -> ChartColumn:
         number = self.string if column.format.quantity == "words" else column.format.for_charts
         values = [None if value is None else number(value) for value in map(column.value, rows)]
-        return ChartColumn(column.title_in("page"), column.format.quantity, values, column.hint)
+        return ChartColumn(column.title_in("page"), column.format.quantity, values, column.hint, column.key)
 
     def as_json(self) -> str:
         strings = [printable(value) for value in self._strings]
@@ -112,5 +134,6 @@ class Charts:
             "strings": strings,
             "views": self.views,
             "first": self.first,
+            "roof": self.roof,
         }
         return msgspec.json.encode(data).decode()

@@ -72,6 +72,25 @@ class Tree {
     return [...this.searched.keys()].filter((row) => words.every((word) => this.searched[row].includes(word)));
   }
 
+  // The entries of the view's work that a row holds, its children's included.
+  entries(row) {
+    const inside = [];
+    this.parent.forEach((parent, each) => inside.push(each === row || (parent !== ROOT && inside[parent])));
+    return [...this.row_of_work.keys()].filter((entry) => inside[this.row_of_work[entry]]);
+  }
+
+  // Notes the rows that hold any of some entries, so that the others can fade. Null for no pick.
+  mark(entries) {
+    this.marked = entries?.length ? new Set(entries.flatMap((entry) => this.lineage(this.row_of_work[entry]))) : null;
+  }
+
+  faded(row) { return Boolean(this.marked) && !this.marked.has(row); }
+
+  find(label) {
+    const whole = (row) => this.lineage(row).map((each) => this.wholeText(each)).join("/");
+    return [...this.parent.keys()].find((row) => label.endsWith(this.wholeText(row)) && whole(row) === label);
+  }
+
   lineage(row) {
     const rows = [];
     for (; row !== ROOT; row = this.parent[row]) rows.push(row);

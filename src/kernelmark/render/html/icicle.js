@@ -95,7 +95,7 @@ class Icicle {
     const pen = blankCanvas(this.canvas, rows * Icicle.ROW);
     for (const { row, x, width, depth, more, size } of this.boxes) {
       const y = depth * Icicle.ROW;
-      pen.fillStyle = more ? theme.faint : tree.colour(row);
+      pen.fillStyle = more || tree.faded(row) ? theme.faint : tree.colour(row);
       pen.beginPath();
       pen.roundRect(x, y, Math.max(width - 1.5, 1), Icicle.ROW - 2, 3);
       pen.fill();

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from kernelmark.model.text import printable
 from kernelmark.render.blocks import Block, Grid, Heading, Numbered, Sentence
 from kernelmark.render.html.charts import Charts
 
-_SCRIPTS = "common.js", "icicle.js", "timeline.js", "table.js", "main.js"
+_SCRIPTS = "common.js", "icicle.js", "timeline.js", "roofline.js", "table.js", "details.js", "main.js"
 _AMOUNT = re.compile(r"(?<![\w./&#])[-+]?\d[\d,]*(?:\.\d+)?(?: [nµm]?s\b|%)")
 
 
@@ -38,6 +39,8 @@ class Page:
     charts: Charts
     note: str = ""
     verdict: Figure | None = None
+    labels: Sequence[str | None] = ()
+    """The row that each finding is about."""
     opening: str = ""
     """HTML to show before the findings."""
     cards: list[str] = field(default_factory=list)
@@ -71,7 +74,8 @@ class Page:
         if self.opening:
             parts.append(f'<div class="card" id="opening">{self.opening}</div>')
         if self.findings:
-            items = "".join(f"<li>{_AMOUNT.sub(_bold, text(finding))}</li>" for finding in self.findings)
+            pairs = itertools.zip_longest(self.findings, self.labels)
+            items = "".join(f"<li>{_AMOUNT.sub(_bold, text(finding))}{_link(label)}</li>" for finding, label in pairs)
             parts.append(f'<section class="card" id="findings"><h2>Findings</h2><ol>{items}</ol></section>')
         figures = (
             f'<div class="{each.tone}"><dt>{text(each.caption)}</dt><dd>{text(each.value)}</dd></div>'
@@ -122,6 +126,11 @@ def _grid(grid: Grid[Any]) -> str:
 
 def _cards(contents: Iterable[str]) -> str:
     return "\n".join(f'<section class="card">{content}</section>' for content in contents if content)
+
+
+def _link(label: str | None) -> str:
+    """The script shows it if a chart has that row."""
+    return f'<button data-label="{text(label)}" aria-label="Show its row" hidden></button>' if label else ""
 
 
 def _bold(found: re.Match[str]) -> str:

@@ -17,6 +17,7 @@ from kernelmark.render.document import file_name
 from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartTree, ChartView
 from kernelmark.render.html.page import Figure, Page, markup
 from kernelmark.render.html.timeline import timeline_chart
+from kernelmark.render.html.work import Work
 from kernelmark.render.report_data import ReportData
 from kernelmark.render.tables.communication import communication_blocks
 from kernelmark.render.tables.graphs import conditional_blocks
@@ -52,6 +53,7 @@ def report_page(report: ReportData) -> str:
     if report._view.filter is not None:
         note = f"Only the events that match the filter {report._view.filter!r} are in the charts. {note}"
     page = Page("report", file_name(report.name), findings, figures, report.warnings, charts, note, details=details)
+    page.labels = [finding.label for finding in report.findings]
     if steps := report._opening_steps:
         heading, origin, *grids = step_blocks(steps, device_titles(report.devices), full=False)
         page.opening = markup([heading, origin]) + _step_bar(steps) + markup(grids)
@@ -86,9 +88,7 @@ def _graph_figures(report: ReportData) -> list[Figure]:
 def _groupings(report: ReportData) -> list[ReportData]:
     """The report that was asked for, then the same by whatever else is worth a button."""
     view = report._view
-    views = [view, replace(view, by=PATH)]
-    if view.fold is None:
-        views.append(replace(view, by=PATH, fold=True))
+    views = [view, replace(view, by=PATH), replace(view, by=PATH, fold=not view.fold)]
     views += [replace(view, by=by, fold=None) for by in (fields.CLASS, fields.OP, KERNEL) if by != view.by]
     return [report, *(ReportData(report._analysis, other) for other in list(dict.fromkeys(views))[1:])]
 
@@ -96,18 +96,22 @@ def _groupings(report: ReportData) -> list[ReportData]:
 def _view(charts: Charts, groupings: list[ReportData], index: int) -> ChartView:
     report = groupings[0]
     table = report.tables[index]
-    trees = []
+    part, _ = report._typical_events(table)
+    work, trees = Work(report._analysis, part, (each.by for each in groupings), report._wanted), []
+    titles = set()
     for grouped in groupings:
         own = grouped.tables[index]
         folded = any(row.folded for row in own.rows)
-        if own.rows and (folded or grouped is report or not grouped._view.fold):
-            trees.append(_tree(charts, grouped, own, folded))
-    if len(table.rows) > _CROWDED:
+        title = own.by, folded
+        if own.rows and title not in titles:
+            titles.add(title)
+            trees.append(_tree(charts, grouped, own, work, folded))
+    if len(table.rows) > _CROWDED and report._view.fold is None:
         trees.sort(key=lambda tree: tree.by != table.by or not tree.title.endswith(_FOLDED))
     if table.by == PATH and 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
         trees.sort(key=lambda tree: tree.by != KERNEL)  # Scopes that cover little of the time do not say where it went.
-    drawn = timeline_chart(charts, report, table, [tree.by for tree in trees])
-    return ChartView(printable(table.name), _caption(report, table), trees, drawn)
+    drawn = timeline_chart(charts, report, table, work)
+    return ChartView(printable(table.name), _caption(report, table), trees, drawn, work=work.chart(charts))
 
 
 def _caption(report: ReportData, table: TimeTable) -> str:
@@ -127,7 +131,7 @@ def _caption(report: ReportData, table: TimeTable) -> str:
     return f"{summed} + {mean(table.gaps.sum_ns)} gaps = {mean(table.elapsed.sum_ns)} elapsed."
 
 
-def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) -> ChartTree:
+def _tree(charts: Charts, report: ReportData, table: TimeTable, work: Work, folded: bool) -> ChartTree:
     rows = [*table.rows, table.unlabelled] if table.unlabelled.events else table.rows
     paths = report.critical_paths if table.by == PATH and table.unit == "replay" else []
     # In a chain, the path is the table over again.
@@ -135,6 +139,7 @@ def _tree(charts: Charts, report: ReportData, table: TimeTable, folded: bool) ->
     sizes = [round(row.sum_ns / table.samples) for row in rows]
     columns = scope_columns(table, rows, critical, mixed=report._is_mixed(table))
     tree = charts.tree(table.by, rows, [row.path for row in rows], sizes, columns)
+    tree.row_of_work = work.rows_in(table.by, report._view.for_data, [row.path for row in rows])
     if folded:
         tree.title += _FOLDED
     return tree

@@ -101,7 +101,9 @@ class Table {
     const swatch = element("i", { className: "swatch" });
     swatch.style.background = tree.colour(row);
     const above = this.flat && tree.parent[row] !== ROOT ? `${tree.label(tree.parent[row])}/` : "";
-    const text = element("span", { className: "pick", onclick: () => this.pick(row) }, element("span", { className: "above" }, above), cut(tree.text(row), 500));
+    const text = element("span", { className: "pick", role: "button", tabIndex: 0, onclick: () => this.pick(row) }, element("span", { className: "above" }, above), cut(tree.text(row), 500));
+    text.dataset.key = `pick${row}`;
+    text.onkeydown = (event) => event.key === "Enter" && this.pick(row);
     const name = element("td", { className: "name", title: cut(above + tree.wholeText(row), 1000) }, this.twisty(row), swatch, text);
     name.style.setProperty("--depth", Math.min(depth, 12));
     const cells = tree.columns.map((column) => {
@@ -110,7 +112,7 @@ class Table {
       if (["change", "growth"].includes(column.kind) && tree.tint[row]) made.classList.add(tree.tint[row] > 0 ? "worse" : "better");
       return made;
     });
-    return element("tr", { className: row === this.picked ? "picked" : "" }, name, ...cells);
+    return element("tr", { className: row === this.picked ? "picked" : tree.faded(row) && this.picked === ROOT ? "faded" : "" }, name, ...cells);
   }
 
   twisty(row) {

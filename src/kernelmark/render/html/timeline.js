@@ -67,20 +67,12 @@ class Timeline {
     this.canvas.parentElement.scrollTop = this.rows.find((row) => row.events?.includes(events[0])).y - 80;
   }
 
-  // Fades the kernels outside the picked row, and goes to the others if they are close together.
-  single(tree, row) {
+  // Fades the kernels that are none of some entries of the view's work, and goes to the others if they are close together.
+  single(entries) {
     if (!this.replay) return;
     const { replay } = this;
-    this.lit = null;
-    if (row !== ROOT && tree.by === "kernel") this.lit = replay.whole_name.map((name) => name === tree.whole_name[row]);
-    if (row !== ROOT && replay.rows[tree.by]) this.lit = replay.rows[tree.by].map((name) => name === tree.name[row]);
-    if (row !== ROOT && tree.by === "path") {
-      const steps = tree.lineage(row).map((each) => tree.text(each));
-      const fits = (step, name = "") => name === step || (step.endsWith("*") && name.replace(/\d+$/, "*") === step);
-      const inside = (path) => (path.length ? steps.every((step, depth) => fits(step, path[depth])) : steps[0] === "(unlabelled)");
-      const labels = new Set([...this.paths].filter(([, path]) => inside(path)).map(([label]) => label));
-      this.lit = replay.label.slice(0, replay.kernels).map((label) => labels.has(label));
-    }
+    const picked = new Set(entries);
+    this.lit = entries ? replay.work.map((entry) => picked.has(entry)) : null;
     [this.from, this.to] = [0, Math.max(replay.elapsed, 1)];
     const [first, last] = [this.lit?.indexOf(true) ?? -1, this.lit?.lastIndexOf(true)];
     const length = replay.start[last] + replay.duration[last] - replay.start[first];
@@ -271,7 +263,7 @@ class Timeline {
     if (found === undefined) return tip.hide();
     const onPath = this.marked ? (critical[found] ? "on it" : "off it") : "";
     const facts = [["start", time(start[found])], ["duration", time(duration[found])], ["critical path", onPath]];
-    const detail = found < this.replay.kernels ? strings[whole_name[found]] : "The GPU waits for the host.";
+    const detail = found < this.replay.work.length ? strings[whole_name[found]] : "";
     tip.show(event, strings[label[found]] || strings[name[found]], detail, facts);
   }
 }

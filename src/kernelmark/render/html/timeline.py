@@ -2,57 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from kernelmark.analyse.analysis import Analysis
-from kernelmark.analyse.grouping import KERNEL, PATH
+from kernelmark.analyse.host import IdleCause
 from kernelmark.analyse.table import TimeTable
+from kernelmark.model.fields import SOURCE
 from kernelmark.model.kernel_names import short_kernel
+from kernelmark.model.kinds import RangeKind, among
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
 from kernelmark.render.html.charts import Charts, ChartTimeline
+from kernelmark.render.html.work import Work
 from kernelmark.render.report_data import ReportData, TimelineEvent, TypicalRun
-from kernelmark.render.tables.outline import no_value
 
 _HOST_LANE = "host"
+_WAITS_LANE = "idle"
 
 
-def timeline_chart(
-    charts: Charts, report: ReportData, table: TimeTable, groupings: Iterable[str]
-) -> ChartTimeline | None:
-    """`groupings` are those in which a row can be picked."""
+def timeline_chart(charts: Charts, report: ReportData, table: TimeTable, work: Work) -> ChartTimeline | None:
     analysis, run = report._analysis, report.timeline(table)
     if run is None:
         return None
     part, order = report._typical_events(table)
-    positions, elapsed, shift, waits = part.typical[order], run.elapsed_ns, 0, []
+    positions, elapsed, shift, host = part.typical[order], run.elapsed_ns, 0, []
     note = _path_note(report, table, run)
     if table.unit == "step":
         step, first = int(analysis.labelled.step[positions[0]]), int(analysis.gpu.start[positions[0]])
         begin = min(first, int(analysis.labelled.steps.start[step]))
-        shift, waits = first - begin, _waits(analysis, step, begin)
+        shift, host = first - begin, [*_functions(analysis, step, begin), *_waits(analysis, step, begin)]
         elapsed = max(shift + elapsed, int(analysis.labelled.steps.end[step]) - begin)
-        note = "The host's row shows what it was doing while the GPU waited for it." if waits else ""
-    events, rows = [*run.events, *waits], {}
-    for by in dict.fromkeys(by for by in groupings if by not in (PATH, KERNEL)):
-        grouping = analysis.grouping(by)
-        names = ("/".join(grouping.keys[key]) or no_value(by) for key in grouping.key[positions].tolist())
-        rows[by] = [charts.string(name) for name in names]
+        note = f'The row "{_WAITS_LANE}" shows what the host did while the GPU waited for it.' if host else ""
+    events = [*run.events, *host]
     return ChartTimeline(
         "The trace" if table.unit == "trace" else f"A typical {table.unit}",
         note,
         elapsed,
-        [event.start_ns + shift for event in run.events] + [wait.start_ns for wait in waits],
+        [event.start_ns + shift for event in run.events] + [each.start_ns for each in host],
         [event.duration_ns for event in events],
-        [charts.string(short_kernel(event.name)) for event in run.events] + [charts.string(w.name) for w in waits],
+        [charts.string(short_kernel(event.name)) for event in run.events] + [charts.string(each.name) for each in host],
         [charts.string(event.name) for event in events],
         [charts.string(event.label) for event in events],
         [charts.string(event.lane) for event in events],
         [int(event.critical) for event in events],
-        len(run.events),
-        rows,
+        work.entries_of(positions),
     )
 
 
@@ -64,6 +57,23 @@ def _path_note(report: ReportData, table: TimeTable, run: TypicalRun) -> str:
     if path.events_on_path == path.events:
         return f"The kernels form one chain, so all are on the critical path: {times}"
     return f"{path.events_on_path:,} of {counted(path.events, 'kernel')} are on the critical path: {times}"
+
+
+def _functions(analysis: Analysis, step: int, origin: int) -> list[TimelineEvent]:
+    """What samples found on the stack during the step. The host may be launching a later step by then."""
+    trace, steps = analysis.labelled.trace, analysis.labelled.steps
+    ranges = trace.ranges
+    own = np.array([track.process == steps.process[step] for track in trace.tracks])[ranges.track]
+    rows = np.flatnonzero(own & among(ranges.kind, (RangeKind.PYTHON, RangeKind.GC)))
+    rows = rows[np.argsort(ranges.start[rows], kind="stable")]
+    start = ranges.start[rows].astype(np.int64)
+    begin, end = np.maximum(start, origin), np.minimum(start + ranges.duration[rows], steps.end[step])
+    found = []
+    for row, at, until in zip(*(column[begin < end].tolist() for column in (rows, begin, end)), strict=True):
+        source = trace.field_sets[ranges.fields[row]].get(SOURCE) if ranges.fields[row] >= 0 else None
+        name = IdleCause("python", trace.names[ranges.name[row]], source if isinstance(source, str) else None).text
+        found.append(TimelineEvent(at - origin, until - at, name, "", _HOST_LANE, False))
+    return found
 
 
 def _waits(analysis: Analysis, step: int, origin: int) -> list[TimelineEvent]:
@@ -82,5 +92,5 @@ def _waits(analysis: Analysis, step: int, origin: int) -> list[TimelineEvent]:
     columns = (begin[heads] - origin).tolist(), np.add.reduceat(length, heads).tolist(), cause[heads].tolist()
     causes = found.causes
     return [
-        TimelineEvent(at, ns, causes[why].text, "", _HOST_LANE, False) for at, ns, why in zip(*columns, strict=True)
+        TimelineEvent(at, ns, causes[why].text, "", _WAITS_LANE, False) for at, ns, why in zip(*columns, strict=True)
     ]

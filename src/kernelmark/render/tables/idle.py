@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from kernelmark.advise.rule import NOTABLE
@@ -13,7 +14,7 @@ from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
 from kernelmark.render.columns import COUNT, ROUGH_SHARE, TIME, Column
 
-_NOTABLE_LINE = 0.05
+_NOTABLE_LINE = 0.1
 _REGION_COLUMNS: list[Column[LaunchBound]] = [
     Column("kernels", lambda region: region.events, COUNT),
     Column("running", lambda region: region.sum_ns, TIME),
@@ -33,12 +34,14 @@ def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 
 
     A function's lines share one, except those that matter by themselves."""
     whole, times = sum(cause.wait_ns for cause in causes), Counter[str]()
-    merged = Counter(cause.name for cause in causes if cause.wait_ns < _NOTABLE_LINE * whole)
+    minor = defaultdict(list)
     for cause in causes:
-        if top and cause.source and merged[cause.name] > 1 and cause.wait_ns < _NOTABLE_LINE * whole:
-            times[f"{cause.name} ({cause.source.rpartition(':')[0] or cause.source})"] += cause.wait_ns
+        if top and cause.source and cause.wait_ns < _NOTABLE_LINE * whole:
+            minor[cause.name, os.path.basename(cause.source).partition(":")[0]].append(cause)
         else:
             times[cause.text] += cause.wait_ns
+    for (name, file), own in minor.items():
+        times[f"{name} ({len(own):,} lines of {file})" if len(own) > 1 else own[0].text] += sum(c.wait_ns for c in own)
     lines = [GridLine(name, ns, 1) for name, ns in times.most_common(top) if ns >= least_ns]
     if len(times) == len(lines) + 1:
         return [GridLine(name, ns, 1) for name, ns in times.most_common()]

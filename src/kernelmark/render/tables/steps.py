@@ -78,8 +78,8 @@ def _origin(steps: StepSummary) -> str:
         text += f" The median step took {time(steps.median_ns)}, and {time(steps.unwatched_ns)} unwatched."
     if steps.watching_ns > _LEAST_DISTORTION * steps.unwatched_ns:
         text += (
-            f" Watching slows the host, so the idle time below is about {time(steps.watching_ns)} "
-            f"({percent(steps.watching_ns, steps.idle_ns)}) longer than in the program alone."
+            f" Watching slows the host, and adds about {time(steps.watching_ns)} "
+            f"({percent(steps.watching_ns, steps.idle_ns)}) of the idle time below."
         )
     return text
 
