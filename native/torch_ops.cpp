@@ -228,7 +228,9 @@ uint64_t write_tensor(std::string& out, const IValue& tensor) {
   const bool on_gpu = (keys & layout.dense_cuda) == layout.dense_cuda;
   // Asking any other tensor for its sizes may throw, print or run Python code.
   if ((!on_cpu && !on_gpu) || (keys & layout.wrappers) != 0) {
-    out += keys == 0 ? "null" : "{}";
+    // An undefined tensor, such as a missing bias, has autograd's keys but no backend's. Those lie below Dense.
+    const uint64_t backends = (layout.dense_cpu & layout.dense_cuda) - 1;
+    out += (keys & backends) == 0 ? "null" : "{}";
     return keys;
   }
   int32_t dtype = 0;

@@ -81,7 +81,7 @@ def test_a_planted_wait_is_named_and_measured(wait, cause):
     assert (steps.count, steps.found_by, steps.median_ns) == (5, "ranges", 8 * MS + 20 * US)
     assert (steps.graph_ns, steps.eager_ns, steps.idle_ns) == (2 * MS, MS, 5 * MS + 20 * US)
     assert causes(report) == {cause: 5 * MS, "launching graphs": 10 * US, "gaps inside replays": 10 * US}
-    assert (report.findings[0].kind, report.findings[0].stake_ns) == ("host_wait", 5 * (5 * MS + 10 * US))
+    assert (report.findings[0].kind, report.findings[0].stake_ns) == ("host_wait", pytest.approx(25 * MS, rel=0.01))
     assert ("does not show what that host code is" in report.render()) == (cause == "other host code")
 
 
@@ -140,7 +140,7 @@ def test_a_graph_saves_only_the_waits_that_the_unwatched_program_has(unwatched_n
     report = launch_bound(unwatched_ns)
     finding = report.findings[0]
     assert (finding.kind, finding.stake_ns) == ("launch_bound", 4 * saving_ns)
-    assert finding.text.endswith("to 1.00 ms at best.")
+    assert finding.text.endswith("to about 1.00 ms.")
     assert report.to_dict()["steps"]["unwatched_ns"] == unwatched_ns
     assert ("about 4.00 ms (44%) of the idle" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
 

@@ -289,10 +289,9 @@ def test_compiled_products_have_shapes_and_flops_unless_their_shapes_vary(torch,
     assert {key: first[key] for key in expected if key in first} == ({} if dynamic else expected)
 
 
-@pytest.mark.gpu
-def test_a_generated_kernel_moves_only_the_rows_that_it_picks():
-    import torch
-
+def test_a_generated_kernel_moves_only_the_rows_that_it_picks(torch):
+    if torch.test_device == "cpu":
+        pytest.skip("needs Triton")
     table, rows = torch.ones(50_000, 256, device="cuda"), torch.arange(64, device="cuda")
     with km.enable(ops=True):
         function = torch.compile(lambda: torch.nn.functional.layer_norm(table[rows] + 1, (256,)))

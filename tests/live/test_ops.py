@@ -187,3 +187,10 @@ def test_ctrl_c_while_a_scope_closes_leaves_none_open(torch, x, monkeypatch, int
         with pytest.raises(KeyboardInterrupt):
             layer(backward_of(layer(x), x)[0])
         assert session.stack.current() is base
+
+
+def test_a_convolution_without_a_bias_has_its_shapes_and_flops(torch):
+    image, weight = (torch.ones(shape, device=torch.test_device) for shape in ((2, 8, 16, 16), (4, 8, 3, 3)))
+    events = replayed(captured(torch, lambda: torch.nn.functional.conv2d(image, weight, padding=1), ops=True))
+    assert events[0].fields["shapes"] == [[2, 8, 16, 16], [4, 8, 3, 3]]
+    assert sum(event.fields["flops"] for event in events) == 2 * (2 * 4 * 16 * 16) * (8 * 3 * 3)

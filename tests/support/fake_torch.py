@@ -16,6 +16,7 @@ from tests.support.raw_cuda import Cuda
 _LAUNCHING = (
     *("sin", "cos", "tanh", "exp", "relu", "threshold_backward", "tanh_backward", "sum.dim_IntList"),
     *("mm", "mm.out", "addmm", "addmm.out", "mul.Tensor", "add.Tensor", "add_.Tensor", "scatter_add_", "scatter_add"),
+    "convolution",
 )
 
 

@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
-from kernelmark.advise.rule import Finding, Subject
+from kernelmark.advise.finding import Finding
 from kernelmark.advise.rules import (
     between_launches,
     communication,
+    copies,
+    elementwise_chain,
+    fp32_matmul,
     gaps,
     host_wait,
     hot_spot,
     launch_bound,
+    misaligned_gemm,
     outlier,
+    pageable_copy,
+    sibling_gemms,
+    small_gemms,
     straggler,
     synchronisation,
+    tiny_kernels,
+    unfused_attention,
+    unfused_optimizer,
     unsteady,
 )
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.parts import Part
 
-RULES = (
+# The rules on ops come from the most specific to the most general, since each op gets one piece of advice.
+_ON_OPS = (
+    unfused_optimizer,
+    unfused_attention,
+    misaligned_gemm,
+    fp32_matmul,
+    sibling_gemms,
+    small_gemms,
+    pageable_copy,
+    tiny_kernels,
+    elementwise_chain,
+    copies,
+)
+_ON_TIME = (
     outlier,
     hot_spot,
     gaps,
@@ -30,15 +54,18 @@ RULES = (
     communication,
     straggler,
 )
+RULES = *_ON_OPS, *_ON_TIME
 
 _MOST = 5
+# A layer that is slower than its twins is likely a fault. Some scope has to be the hot spot, and like
+# unsteady times, that names no change.
+_PLACES = {"outlier": -1, "hot_spot": 1, "off_path": 1, "unsteady": 2}
 
 
-def findings(analysis: Analysis, parts: list[Part]) -> list[Finding]:
+def findings(analysis: Analysis, parts: list[Part], *, one_graph: bool) -> list[Finding]:
     """`parts` are the ones on show."""
     if not analysis.totals.sum_ns:
         return []
-    subject = Subject(analysis, max(parts, key=lambda part: int(part.timing.summed.sum())))
+    subject = Subject(analysis, max(parts, key=lambda part: int(part.timing.summed.sum())), one_graph)
     found: list[Finding] = [finding for rule in RULES if (finding := rule.check(subject))]
-    # A layer that is slower than its twins is likely a fault, whereas some scope has to be the hot spot.
-    return sorted(found, key=lambda finding: (finding.kind != "outlier", -finding.stake_ns))[:_MOST]
+    return sorted(found, key=lambda finding: (_PLACES.get(finding.kind, 0), -finding.stake_ns))[:_MOST]

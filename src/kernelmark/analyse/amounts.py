@@ -16,8 +16,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelmark.analyse.columns import Floats, innermost
+from kernelmark.analyse.op_sizes import from_shapes
 from kernelmark.analyse.tree import Path
 from kernelmark.model import fields
+from kernelmark.model.arrays import distinct
 from kernelmark.model.kinds import OP_KINDS, among
 from kernelmark.model.labelled import Attribution, Label, Labelled
 from kernelmark.model.labels import RECORDED_TYPES, Fields, Graph, Labels
@@ -62,7 +64,8 @@ def _declared(known: Fields, name: str) -> float | None:
 def _amount(labelled: Labelled, name: str, backward: Bools) -> Amount | None:
     table, label = labelled.attribution.table, labelled.attribution.label
     declared = [_declared(each.fields, name) for each in table]
-    if not any(declared):
+    derived = [None if name in each.fields else from_shapes(each.fields, name) for each in table]
+    if not any(declared) and not any(derived):
         return None
     scopes = _ScopeShares(labelled.attribution.labels, name)
     # The first kernel of an op carries its amount, and the others carry 0.
@@ -77,6 +80,11 @@ def _amount(labelled: Labelled, name: str, backward: Bools) -> Amount | None:
         else:
             op = _without_amounts(each) if ops else None
             rows.append((value, pools.setdefault(op, len(pools)) if op in ops else -1))
+    if any(derived):
+        # A producer that gives only shapes gives them to each kernel of the op.
+        kernels = np.bincount(label[distinct(label, labelled.trace.gpu.signature)[0]] + 1, minlength=len(table) + 1)[1:]
+        for at in (at for at, work in enumerate(derived) if work and kernels[at]):
+            rows[at] = (derived[at] or 0) / kernels[at], pools.setdefault(at, len(pools)) if kernels[at] > 1 else -1
     share, pool = map(np.array, zip(*rows, (0.0, -1), strict=True))
     amount = Amount(share[label], pool.astype(np.int32)[label])
     in_label = np.array([*declared, None], np.float64)[label]

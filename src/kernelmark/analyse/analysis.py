@@ -16,7 +16,9 @@ from kernelmark.analyse.devices import Device, devices
 from kernelmark.analyse.faults import find_faults, loop_warnings, stepless_warnings, without_faults
 from kernelmark.analyse.grouping import KERNEL, PATH, Grouping, group
 from kernelmark.analyse.idle import Idle, summarise_idle
+from kernelmark.analyse.limits import Limits, limits
 from kernelmark.analyse.parts import Part
+from kernelmark.analyse.peaks import Peaks, published_peaks
 from kernelmark.analyse.steps import StepSummary, StepTimes, step_times, summarise_steps
 from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
 from kernelmark.analyse.waits import IdleTime
@@ -49,7 +51,8 @@ class GraphCounts:
 
 
 class Analysis:
-    def __init__(self, labelled: Labelled, collective_kernels: Sequence[str] = ()) -> None:
+    def __init__(self, labelled: Labelled, collective_kernels: Sequence[str] = (), peaks: Peaks | None = None) -> None:
+        self._users_peaks = peaks or {}
         self.faults = find_faults(labelled.trace)
         self.labelled = without_faults(labelled, self.faults)
         self.gpu = self.labelled.trace.gpu
@@ -148,11 +151,22 @@ class Analysis:
     def amounts(self) -> Amounts:
         return amounts(self.labelled)
 
+    @cached_property
+    def peaks(self) -> list[Peaks]:
+        """Of each device."""
+        return [{**published_peaks(device.name), **self._users_peaks} for device in self.devices]
+
+    @cached_property
+    def limits(self) -> Limits | None:
+        return (
+            limits(self.labelled, self.amounts, self.peaks) if self.amounts.flops or self.amounts.moved_bytes else None
+        )
+
     def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
         if wanted is not None:
-            return tabulate(part, self.grouping(by), self.amounts, shape, wanted)
+            return tabulate(part, self.grouping(by), self.amounts, self.limits, shape, wanted)
         if (part, by, shape) not in self._tables:
-            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self.amounts, shape)
+            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self.amounts, self.limits, shape)
         return self._tables[part, by, shape]
 
     def schedule(self, part: Part) -> critical.Schedule | None:

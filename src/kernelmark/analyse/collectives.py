@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelmark.analyse.columns import firsts, innermost
 from kernelmark.analyse.devices import device_column
+from kernelmark.analyse.op_sizes import ELEMENT_BYTES, dtype_name
 from kernelmark.analyse.tree import Path, wildcard
 from kernelmark.model import fields
 from kernelmark.model.arrays import distinct, gather
@@ -57,18 +58,6 @@ _OTHER_LIBRARIES = [
         ("collective", r"mscclpp::executionKernel"),
     ]
 ]
-
-_ELEMENT_BYTES = {
-    name: size
-    for size, names in {
-        1: "bool byte char int8 uint8",
-        2: "bfloat16 half float16 short int16 uint16",
-        4: "float float32 int int32 uint32 complexhalf complex32",
-        8: "double float64 long int64 uint64 complexfloat complex64",
-        16: "complexdouble complex128",
-    }.items()
-    for name in names.split()
-}
 
 
 class CollectiveKind(NamedTuple):
@@ -176,7 +165,6 @@ def _count(value: Any) -> int | None:
 
 
 def _bytes(known: Fields) -> int | None:
-    dtype = str(known.get("dtype")).lower().removeprefix("torch.")
-    size = 1 if dtype.startswith("float8") else _ELEMENT_BYTES.get(dtype)
+    size = ELEMENT_BYTES.get(dtype_name(known.get("dtype")) or "")
     counts = [count for name in ("In msg nelems", "Out msg nelems") if (count := _count(known.get(name))) is not None]
     return size * max(counts) if size and counts else None

@@ -29,7 +29,8 @@ _LAUNCHES = CallKind.KERNEL_LAUNCH, CallKind.MEMSET, CallKind.HOST_LAUNCH
 CauseKind = Literal[
     "gc", "data_loader", "sync", "launch", "call", "op", "python", "range", "unknown", "gaps", "queued", "missing"
 ]
-"""The last three are not the host's doing. See docs/results.md."""
+"""See docs/results.md."""
+NOT_THE_HOSTS = "gaps", "queued", "missing"
 
 
 class IdleCause(NamedTuple):

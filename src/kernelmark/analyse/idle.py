@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelmark.analyse.columns import positions, sums
 from kernelmark.analyse.grouping import Grouping
-from kernelmark.analyse.host import LONGEST_DISPATCH_NS, CauseKind, IdleCause
+from kernelmark.analyse.host import LONGEST_DISPATCH_NS, NOT_THE_HOSTS, CauseKind, IdleCause
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.table import TableSize, place
 from kernelmark.analyse.waits import INSIDE_REPLAYS, MAYBE_LOOPS, IdleTime, overlaps
@@ -42,7 +42,7 @@ class CauseTime:
 
     @property
     def by_host(self) -> bool:
-        return self.kind not in ("gaps", "queued", "missing")
+        return self.kind not in NOT_THE_HOSTS
 
 
 @dataclass

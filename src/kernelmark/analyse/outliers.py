@@ -32,6 +32,9 @@ def slowest_sibling(table: TimeTable) -> Outlier | None:
     families: dict[tuple[str, ...], list[TimeRow]] = defaultdict(list)
     for family, row in zip(fold([row.path for row in table.rows])[0], table.rows, strict=True):
         families[family].append(row)
+    children: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for row in table.rows:
+        children[row.path[:-1]].add(row.path[-1])
     found = []
     for rows in families.values():
         if len(rows) < _FEWEST_SIBLINGS:
@@ -42,6 +45,8 @@ def slowest_sibling(table: TimeTable) -> Outlier | None:
         # Siblings that all differ are not copies of one layer, and the slowest of them is no surprise.
         alike = 4 * statistics.median(abs(row.median_ns - usual) for row in others) <= min(usual, excess) / 2
         large = worst.median_ns > _RATIO * usual > 0 and excess > _LEAST_SHARE * table.summed.median_ns
+        # Nor is it if the slowest has parts that the others lack, as a ResNet stage's first block does.
+        alike &= 2 * sum(children[row.path] >= children[worst.path] for row in others) > len(others)
         if alike and large and excess > 4 * worst.spread_ns:
             found.append(Outlier("/".join(worst.path), len(others), worst.median_ns, usual))
     if not found:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kernelmark.analyse.amounts import Amount, Amounts
 from kernelmark.analyse.columns import compact, firsts, median, narrow, quartiles, sums
 from kernelmark.analyse.grouping import PATH, Grouping
+from kernelmark.analyse.limits import Bound, Limits, row_limits
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
 from kernelmark.model import fields
@@ -57,6 +58,12 @@ class TimeRow(Stat):
     backward_ns: int
     flops_per_s: float | None
     bytes_per_s: float | None
+    bound: Bound | None
+    """What limits most of its time. None unless the size of half of its work and the GPU's peaks are known."""
+    of_peak: float | None
+    """How near that part comes to its peak, up to 1."""
+    headroom_ns: int | None
+    """How much less its work of known size would take at the peaks."""
     folded: int
     """How many siblings the `*` in this row's name stands for; otherwise 0."""
     rest: bool
@@ -133,16 +140,20 @@ def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:
 
 
 def tabulate(
-    part: Part, grouping: Grouping, amounts: Amounts, shape: TableSize, wanted: Bools | None = None
+    part: Part,
+    grouping: Grouping,
+    amounts: Amounts,
+    limits: Limits | None,
+    shape: TableSize,
+    wanted: Bools | None = None,
 ) -> TimeTable:
     """`wanted` is a column over all GPU events; the others count as filtered."""
     timing = part.timing
     shown = part if wanted is None else part.only(wanted, part.name)
     duration = shown.durations()
     placed = place(grouping, shown.events, duration, shape)
-    rows = _rows(
-        shown, duration, placed, amounts, part.events[:0] if wanted is None else part.events[~wanted[part.events]]
-    )
+    hidden = part.events[:0] if wanted is None else part.events[~wanted[part.events]]
+    rows = _rows(shown, duration, placed, amounts, limits, hidden)
     weight = [-1 if row.rest else row.sum_ns for row in rows]
     filtered = np.zeros(part.samples, np.int64)
     if wanted is not None:
@@ -179,7 +190,9 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
     return used, part.sample[used] // stride, -(-part.samples // stride)
 
 
-def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts, hidden: Ints) -> list[TimeRow]:
+def _rows(
+    part: Part, duration: Ints, placed: Placement, amounts: Amounts, limits: Limits | None, hidden: Ints
+) -> list[TimeRow]:
     """One for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
     tree, size = placed.tree, len(placed.tree)
 
@@ -188,15 +201,24 @@ def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts, hidde
         rolled[0] = own[0]
         return rolled
 
+    def by_row(values: NDArray[Any]) -> NDArray[Any]:
+        return total(np.bincount(placed.node, values, size))
+
+    in_part = np.zeros(size, bool)
+    for each in filter(None, (amounts.flops, amounts.moved_bytes)):
+        in_part |= total(_split_pools(placed, each.pool[part.events], each.pool[hidden])) > 0
+
     def rates(amount: Amount | None) -> list[float | None]:
         if amount is None:
             return [None] * size
-        value, pool = amount.value[part.events], amount.pool[part.events]
-        done = total(np.bincount(placed.node, value, size))
-        done[total(_split_pools(placed, pool, amount.pool[hidden])) > 0] = 0
-        times = total(own).tolist()
-        return [1e9 * work / ns if work > 0.5 and ns else None for work, ns in zip(done.tolist(), times, strict=True)]
+        done = np.where(in_part, 0, by_row(amount.value[part.events])).tolist()
+        return [
+            1e9 * work / ns if work > 0.5 and ns else None for work, ns in zip(done, total(own).tolist(), strict=True)
+        ]
 
+    bounds = row_limits(limits, part.events, duration, by_row) if limits else [(None, None, None)] * size
+    for node in np.flatnonzero(in_part).tolist():
+        bounds[node] = None, None, None
     own = sums(placed.node, duration, size)
     backward = amounts.backward[part.events]
     used, sample, samples = thinned(part, size)
@@ -216,6 +238,7 @@ def _rows(part: Part, duration: Ints, placed: Placement, amounts: Amounts, hidde
         total(sums(placed.node[backward], duration[backward], size)).tolist(),
         rates(amounts.flops),
         rates(amounts.moved_bytes),
+        *zip(*bounds, strict=True),
         [placed.folded.get(path, 0) for path in tree.paths],
         [path in placed.rests for path in tree.paths],
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from kernelmark.analyse.analysis import Analysis
@@ -48,6 +48,7 @@ class Result:
         graph: str | None = None,
         full: bool = False,
         collectives: str | Sequence[str] = (),
+        peaks: Mapping[str, float] | None = None,
     ) -> Report:
         """Where the time went. Printed, it is folded and cut to fit a screen; as data, only where you ask.
 
@@ -59,9 +60,12 @@ class Result:
         graph: keep one graph, by its name.
         full: print every row and every section.
         collectives: kernels whose names hold one of these texts are communication too; `*` stands for anything.
+        peaks: the GPU's bytes or FLOPs per second, as in `{"memory": 4.8e12, "bfloat16": 989e12}`.
         """
-        view = View(by, depth, top, filter, fold, graph, full, texts(collectives))
-        return Report(Analysis(self._labelled, view.collectives) if collectives else self._analysis, view)
+        view = View(by, depth, top, filter, fold, graph, full, texts(collectives), peaks)
+        return Report(
+            Analysis(self._labelled, view.collectives, peaks) if collectives or peaks else self._analysis, view
+        )
 
     def predict_replay_ns(self, scope: str, speedup: float, *, graph: str | None = None) -> int:
         """Estimate from the critical path how long a replay would take if `scope` ran `speedup` times as fast.
@@ -105,7 +109,7 @@ def diff(
 
 
 def report_file(trace: StrPath, labels: StrPath | None, view: View, progress: Progress) -> Report:
-    return Report(Analysis(load_labelled(trace, labels, progress=progress), view.collectives), view)
+    return Report(Analysis(load_labelled(trace, labels, progress=progress), view.collectives, view.peaks), view)
 
 
 def load_pair(

@@ -43,6 +43,14 @@ _POSITIVE = click.IntRange(min=1)
     metavar="TEXT",
     help="Kernels whose names hold TEXT are communication.",
 )
+@click.option(
+    "--peak",
+    "peaks",
+    multiple=True,
+    type=(str, float),
+    metavar="NAME PER_SECOND",
+    help="Such as: memory 4.8e12, or bfloat16 989e12.",
+)
 @outputs.output_options
 @click.option("--merge", metavar="TIMELINE", help="Also write all ranks on one timeline (.json.gz, .pftrace, ...).")
 @click.option("-j", "--jobs", type=_POSITIVE, metavar="N", help="Read N ranks at once.  [default: one a core, up to 8]")
@@ -57,6 +65,7 @@ def command(
     fold: bool | None,
     graph: str | None,
     collectives: tuple[str, ...],
+    peaks: tuple[tuple[str, float], ...],
     full: bool,
     form: str | None,
     output: str | None,
@@ -69,7 +78,7 @@ def command(
     from kernelmark.render.view import View
 
     outputs.check(output, form, traces + labels, force)
-    view = View(by, depth, top, filter, fold, graph, full, collectives)
+    view = View(by, depth, top, filter, fold, graph, full, collectives, dict(peaks))
     report: Report | RanksReport
     if len(traces) == 1 and len(labels) <= 1 and not (os.path.isdir(traces[0]) or merge or scheduler):
         report = _one(traces[0], labels[0] if labels else None, view)

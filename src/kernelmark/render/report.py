@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelmark.advise.rule import NOTABLE, WORTH_A_WORD
+from kernelmark.advise.finding import NOTABLE, WORTH_A_WORD
 from kernelmark.analyse.devices import device_titles
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.parts import Part

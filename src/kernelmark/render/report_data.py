@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
+from kernelmark.advise.finding import Finding
 from kernelmark.advise.findings import findings
-from kernelmark.advise.rule import Finding
 from kernelmark.analyse.analysis import Analysis, GraphCounts, Totals
 from kernelmark.analyse.communication import Communication
 from kernelmark.analyse.coverage import coverage, root_coverage
@@ -111,7 +111,7 @@ class ReportData:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return findings(self._analysis, self._shown)
+        return findings(self._analysis, self._shown, one_graph=self._view.graph is not None)
 
     @cached_property
     def _selected(self) -> Part:
@@ -213,7 +213,7 @@ class ReportData:
         homes = Counter(row.path for _, row in replayed)
         only_home = {row.path: (table.name, row) for table, row in replayed if homes[row.path] == 1}
         rest = self._whole.unlabelled
-        keys = "events", *data_keys(scope_columns(self._whole, []))
+        keys = "events", *data_keys(scope_columns(self._whole, [])), "of_peak"
         per_step = self._per_step()
         records = []
         for row in [*self.rows, rest] if rest.events and self.by != PATH else self.rows:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.grouping import BUILT_IN, PATH
+from kernelmark.analyse.peaks import Peaks, check_peaks
 from kernelmark.analyse.table import TableSize
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.trace import Bools
@@ -24,8 +25,10 @@ class View:
     graph: str | None = None
     full: bool = False
     collectives: tuple[str, ...] = ()
+    peaks: Peaks | None = None
 
     def __post_init__(self) -> None:
+        check_peaks(self.peaks or {})
         for name, value in ("depth", self.depth), ("top", self.top):
             if value is not None and value < 1:
                 raise KernelmarkError(f"{name} is {value}. Give 1 or more, or leave it out.")

@@ -3,7 +3,8 @@
 The work is held back: by an event of another stream, say, or by another process on the GPU. The timeline shows which.
 """
 
-from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.advise.finding import NOTABLE, Finding
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.waits import NO_LAUNCH, QUEUED
 
 _WHY = {

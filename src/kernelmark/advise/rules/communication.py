@@ -4,7 +4,8 @@ The GPU's cores idle meanwhile, as when all gradients are reduced only after the
 as soon as its input is ready, on a stream of its own, or send less.
 """
 
-from kernelmark.advise.rule import WORTH_A_WORD, Finding, Subject, brief
+from kernelmark.advise.finding import WORTH_A_WORD, Finding, brief
+from kernelmark.advise.subject import Subject
 from kernelmark.model.units import percent, time
 
 

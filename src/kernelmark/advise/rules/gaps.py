@@ -4,7 +4,8 @@ The GPU needs up to a microsecond to go from one node to the next, so 1,000 kern
 replay. Fuse them into fewer, larger kernels.
 """
 
-from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.advise.finding import NOTABLE, Finding
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.model.units import count, percent, time
 

@@ -4,7 +4,8 @@ No faster kernel wins that time back. A typical cause is a loop that loads each 
 what the host does there, or do it while the GPU is still busy.
 """
 
-from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.advise.finding import NOTABLE, Finding
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.host import LAUNCHING_GRAPHS, UNKNOWN
 from kernelmark.model.units import percent
 
@@ -29,6 +30,12 @@ def check(subject: Subject) -> Finding | None:
     first = next(cause for cause in causes if cause.kind != UNKNOWN.kind)
     doing = _DOING.get(first.kind, "in {}").format(first.text)
     text += f"; for {percent(first.wait_ns, waited)} of that the host is {doing}.{_FIXES.get(first.kind, '')}"
+    if first.kind in _FIXES:
+        stake = min(stake, first.wait_ns)
+        text += f" That would save up to {subject.amount(stake)}."
+    elif 2 * sum(each.wait_ns for each in idle.synchronisations[:1]) > stake:
+        # The rule on synchronising calls names a change that hides most of this wait.
+        stake -= min(idle.synchronisations[0].wait_ns, stake)
     if first.name == LAUNCHING_GRAPHS.name:
         text += " Profiling slows graph launches, so this may not happen unobserved."
     return Finding("host_wait", text, None, stake, first.source)

@@ -6,7 +6,8 @@ with branches the gain stops where another branch takes over, and off the critic
 
 import numpy as np
 
-from kernelmark.advise.rule import Finding, Subject, brief
+from kernelmark.advise.finding import Finding, brief
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.columns import sums
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.table import TimeRow, TimeTable
@@ -16,6 +17,8 @@ from kernelmark.model.trace import Bools, Ints
 from kernelmark.model.units import percent, time
 
 _MOST_GRAPHS = 16
+_AT_LIMIT = 0.25
+"""The best kernels leave about this share of a peak unused."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -35,12 +38,23 @@ def check(subject: Subject) -> Finding | None:
         text += f", {percent(main[1], 1)} of that in {short_kernel(main[0])}"
     line = _main(subject, events, SOURCE, most=1)
     source = line[0] if line else None
+    if hot.bound in ("memory", "compute") and hot.of_peak is not None and hot.headroom_ns is not None:
+        text += f". It is {hot.bound}-bound, at {percent(hot.of_peak, 1)} of that peak"
+        if hot.headroom_ns < _AT_LIMIT * hot.sum_ns and hot.of_peak > 1 - _AT_LIMIT:
+            text += ": about as fast as this GPU goes. Only less work or a narrower dtype would help."
+            return Finding("hot_spot", text, hot.label, 0, source)
+        if 2 * hot.headroom_ns < hot.sum_ns:
+            room = time(hot.headroom_ns / part.samples)
+            return Finding(
+                "hot_spot", f"{text}. No kernel could save more than {room}.", hot.label, hot.headroom_ns, source
+            )
     saved = _saving(subject, inside, events)
     if saved is None:
         return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2, source)
     if not saved:
         text += ", but it is off the critical path: making it faster would save nothing."
         return Finding("off_path", text, hot.label, 0, source)
+    saved = min(saved, round(usual / 2))
     # The step gets that much shorter only if the host keeps up.
     steps = subject.steps if part.unit == "step" else None
     bound, whole = ("up to", steps.median_ns) if steps else ("about", table.elapsed.median_ns)

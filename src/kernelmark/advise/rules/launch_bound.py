@@ -4,17 +4,26 @@ A framework needs about 10 µs for each op, so 300 kernels of 3 µs keep the GPU
 Capture the code in a CUDA graph, which launches them all at once.
 """
 
-from kernelmark.advise.rule import WORTH_A_WORD, Finding, Subject, brief
+from kernelmark.advise.finding import WORTH_A_WORD, Finding, brief
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.idle import UNLABELLED_EAGER
+from kernelmark.analyse.waits import QUEUED
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
+
+_NEARLY_ALL = 0.8
 
 
 def check(subject: Subject) -> Finding | None:
     idle, steps = subject.idle, subject.steps
     waited = sum(region.wait_ns for region in idle.launch_bound)
-    # It is launches that watching slows, so all of its cost is taken to lie in these waits.
-    stake = waited - subject.watching_ns
+    # It is launches that watching slows, so all of its cost is taken to lie in these waits and in the launches' delay.
+    slowed = waited + sum(cause.wait_ns for cause in idle.causes if cause.kind == QUEUED.kind)
+    stake = round(waited * (1 - (steps.watching_ns * subject.samples if steps else 0) / (slowed or 1)))
+    if steps and steps.watching_ns and slowed > _NEARLY_ALL * idle.idle_ns:
+        # The few longer waits are then watching's too.
+        unwatched_idle = steps.median_ns - steps.watching_ns - steps.graph_ns - steps.eager_ns
+        stake = round(unwatched_idle * subject.samples * waited / slowed)
     if not idle.launch_bound or stake <= WORTH_A_WORD * idle.span_ns:
         return None
     first, *others = idle.launch_bound
@@ -28,7 +37,7 @@ def check(subject: Subject) -> Finding | None:
     )
     if steps is None:
         return Finding("launch_bound", text + "remove that wait.", first.label, stake)
-    now = steps.mean_ns - steps.watching_ns
+    now = steps.median_ns - steps.watching_ns if steps.watching_ns else steps.mean_ns
     step = "unwatched step" if steps.watching_ns else "mean step"
-    text += f"cut the {step} from {time(now)} to {time(now - stake / subject.samples)} at best."
+    text += f"cut the {step} from {time(now)} to about {time(now - stake / subject.samples)}."
     return Finding("launch_bound", text, first.label, stake)

@@ -4,7 +4,8 @@ Copies of one layer do the same work, so a slow one is likely a fault: `layers.1
 40 µs, because it alone was left unquantised. Compare their kernels with `--by kernel --filter`.
 """
 
-from kernelmark.advise.rule import Finding, Subject, brief
+from kernelmark.advise.finding import Finding, brief
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.grouping import PATH
 from kernelmark.analyse.outliers import slowest_sibling
 from kernelmark.analyse.table import TableSize

@@ -4,7 +4,8 @@ A collective ends only when all have entered it, so all go at the pace of the sl
 process, say, or whose host also writes the logs. Faster links would not help. Even out that GPU's work, or its host's.
 """
 
-from kernelmark.advise.rule import Finding, Subject, brief
+from kernelmark.advise.finding import Finding, brief
+from kernelmark.advise.subject import Subject
 from kernelmark.analyse.arrivals import arrivals
 from kernelmark.analyse.devices import device_titles
 from kernelmark.analyse.grouping import PATH

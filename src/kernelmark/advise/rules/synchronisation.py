@@ -4,7 +4,8 @@ The two take turns instead of working side by side: with `loss.item()` at the en
 loaded only once the GPU has run dry. Keep the value on the GPU, or read it a step later.
 """
 
-from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.advise.finding import NOTABLE, Finding
+from kernelmark.advise.subject import Subject
 
 
 def check(subject: Subject) -> Finding | None:

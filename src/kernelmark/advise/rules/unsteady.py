@@ -3,7 +3,8 @@
 One step of 200 ms among nine of 10 ms, as when a kernel is compiled, triples the mean. Profile after the warm-up.
 """
 
-from kernelmark.advise.rule import NOTABLE, Finding, Subject
+from kernelmark.advise.finding import NOTABLE, Finding
+from kernelmark.advise.subject import Subject
 from kernelmark.model.units import time
 
 

@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from kernelmark.advise.rule import NOTABLE
+from kernelmark.advise.finding import NOTABLE
 from kernelmark.analyse.host import UNKNOWN
 from kernelmark.analyse.idle import CauseTime, Idle, LaunchBound
 from kernelmark.analyse.launches import Launches, LaunchKind

@@ -10,9 +10,9 @@ from kernelmark.analyse.parts import ALL_WORK
 from kernelmark.analyse.steps import StepTotals
 from kernelmark.analyse.table import Stat, TimeRow, TimeTable
 from kernelmark.model.text import counted
-from kernelmark.model.units import time
+from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
-from kernelmark.render.columns import BAR, COUNT, GIGA, SHARE, TERA, Column, Scale
+from kernelmark.render.columns import BAR, COUNT, GIGA, SHARE, TERA, Column, Medium, Scale
 from kernelmark.render.tables.outline import outline, outline_of, title_of
 
 
@@ -57,6 +57,14 @@ def scope_columns(
     def mean(stat: Stat) -> float | None:
         return stat.sum_ns / samples if samples > 1 else None
 
+    def bound(row: TimeRow) -> str | None:
+        if row.bound is None:
+            return "size unknown" if any_bound and not row.rest else None
+        return row.bound if row.of_peak is None or row.bound == "latency" else f"{row.bound} {percent(row.of_peak, 1)}"
+
+    any_bound = any(row.bound for row in rows)
+    rates: Medium | None = "page" if any_bound and table.by == PATH else None
+    headroom = of_row(lambda row: None if row.headroom_ns is None else row.headroom_ns / samples)
     own = of_row(lambda row: row.self_ns / samples if row.path in parents and row.self_ns else None)
     backward = of_row(lambda row: row.backward_ns / samples or None)
     share = of_row(lambda row: row.sum_ns / (table.summed.sum_ns or 1))
@@ -73,8 +81,10 @@ def scope_columns(
         Column("critical", of_path(lambda scope: scope.on_path_ns), times, hint=path_time),
         Column("2× saves", of_path(lambda scope: scope.saving_2x_ns), times, hint=saving),
         Column("kernels", kernels, COUNT, key="events"),
-        Column("TFLOP/s", of_row(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s"),
-        Column("GB/s", of_row(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s"),
+        Column("TFLOP/s", of_row(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s", only=rates),
+        Column("GB/s", of_row(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s", only=rates),
+        Column("bound", of_row(bound), optional=2, key="bound", hint="What limits it, and its share of that peak"),
+        Column("headroom", headroom, times, key="headroom_ns", only="page", hint="What it would save at the peaks"),
         Column("share", share, SHARE, hint="Of summed time", leads=True),
         Column("", share, BAR, optional=9, only="text"),
     ]

@@ -1,10 +1,13 @@
-"""What a rule is given, and what it returns."""
+"""What a rule is given."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from kernelmark.advise.changes import TypicalWork
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.idle import Idle
@@ -13,26 +16,6 @@ from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import Stat, TableSize, TimeTable
 from kernelmark.model.units import percent, time
 
-NOTABLE = 0.1
-"""The share of the time below which idling is no finding."""
-WORTH_A_WORD = 0.02
-"""The share of the time below which exposed communication or a launch-bound region is no finding."""
-
-_LONGEST_LABEL = 72
-
-
-@dataclass
-class Finding:
-    kind: str
-    """The name of the rule's file, or "off_path" for a hot spot that is off the critical path."""
-    text: str
-    label: str | None
-    """The scope or kernel that it is about."""
-    stake_ns: int
-    """Roughly what could be gained over the whole trace; for a hot spot, by making it twice as fast."""
-    source: str | None = None
-    """The line of the program that it is about."""
-
 
 @dataclass
 class Subject:
@@ -40,6 +23,8 @@ class Subject:
 
     analysis: Analysis
     part: Part
+    one_graph: bool = False
+    """The user asked about this graph alone."""
 
     @cached_property
     def table(self) -> TimeTable:
@@ -48,6 +33,12 @@ class Subject:
         if 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
             return self.analysis.table(self.part, KERNEL, TableSize(short=True))
         return table
+
+    @cached_property
+    def work(self) -> TypicalWork:
+        """A step of the most costly kind; without steps, a sample of the part."""
+        kinds = self.analysis.step_kinds if self.steps and not self.one_graph else []
+        return TypicalWork(self.analysis, max(kinds, key=lambda part: int(part.timing.summed.sum()), default=self.part))
 
     @property
     def steps(self) -> StepSummary | None:
@@ -66,7 +57,15 @@ class Subject:
     @property
     def watching_ns(self) -> int:
         """The part of `idle` that the program does not have when nobody watches."""
-        return self.steps.watching_ns * self.samples if self.steps else 0
+        return self.steps.watching_ns * self.samples + self._first_step_excess_ns if self.steps else 0
+
+    @property
+    def _first_step_excess_ns(self) -> int:
+        """A recording's first step also pays for starting it."""
+        times = self.analysis.step_times
+        if times is None or len(idle := times.idle[times.kind == times.kind[0]]) < 3 or idle.argmax():
+            return 0
+        return int(idle[0] - np.median(idle))
 
     def amount(self, ns: int) -> str:
         """A part of `idle`, in words."""
@@ -89,11 +88,3 @@ class Subject:
         if self.part.unit == "step":
             return "the mean step" if self.mixed else "a step"
         return "the trace"
-
-
-def brief(label: str, longest: int = _LONGEST_LABEL) -> str:
-    """The end of a long path tells the most."""
-    steps = label.split("/")
-    while len(steps) > 1 and len("/".join(steps)) > longest:
-        steps.pop(0)
-    return label if "/".join(steps) == label else "…/" + "/".join(steps)

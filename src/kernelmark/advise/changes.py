@@ -1,0 +1,176 @@
+"""From ops that could be faster to a finding: what the step would gain, given the critical path and the host."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from kernelmark.advise.finding import WORTH_A_WORD, Finding, brief
+from kernelmark.advise.ops import Op, Span, ops_in
+from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.columns import Cover
+from kernelmark.analyse.devices import device_column
+from kernelmark.analyse.host import LONGEST_DISPATCH_NS, NOT_THE_HOSTS
+from kernelmark.analyse.parts import Part
+from kernelmark.analyse.tree import Path, fold
+from kernelmark.model.fields import SOURCE
+from kernelmark.model.kinds import CallKind, among
+from kernelmark.model.text import counted
+from kernelmark.model.trace import Ints
+from kernelmark.model.units import percent, time
+
+_MOST_EVENTS = 50_000
+_ONE_FIGURE = 1.25
+"""An estimate whose ends are nearer than this is given as one figure."""
+
+
+@dataclass
+class Replacement:
+    """Some ops, and how long the work that replaces them would take."""
+
+    ops: Sequence[Op]
+    new_ns: Span
+    new_ops: int = 1
+
+    @property
+    def old_ns(self) -> int:
+        return sum(op.time_ns for op in self.ops)
+
+    @property
+    def path(self) -> Path:
+        shared = 0
+        for names in zip(*(op.path for op in self.ops), strict=False):
+            if len(set(names)) > 1:
+                break
+            shared += 1
+        return self.ops[0].path[:shared]
+
+
+class TypicalWork:
+    """The typical sample of a part, on the GPU that has most of its work."""
+
+    def __init__(self, analysis: Analysis, part: Part) -> None:
+        self._analysis, self._part, self._gpu = analysis, part, analysis.gpu
+        events = part.typical[analysis.gpu.duration[part.typical] >= 0]
+        device = device_column(analysis.labelled.trace)[1][events]
+        self._events = events[device == np.bincount(device, self._gpu.duration[events], 1).argmax()]
+        self._ops = ops_in(analysis, self._events) if 0 < len(self._events) <= _MOST_EVENTS else []
+        self._advised: set[Op] = set()
+        self._replays: dict[int, Part] = {}
+
+    @property
+    def ops(self) -> list[Op]:
+        """Those on which no earlier rule has advised."""
+        return [op for op in self._ops if op not in self._advised]
+
+    def runs(self, belongs: Callable[[Op], object], fewest: int) -> Iterator[list[Op]]:
+        """Stretches of consecutive `ops` of one replay, or eager, for which `belongs` gives one true value."""
+        for (key, _), run in groupby(self._ops, lambda op: (op not in self._advised and belongs(op), op.replay)):
+            if key and len(ops := list(run)) >= fewest:
+                yield ops
+
+    def advise(self, kind: str, found: Iterable[Replacement], say: Callable[[Replacement], str]) -> Finding | None:
+        """`say` gives the evidence and the change for the replacement that saves most. None unless it is worth it."""
+        gains = [(each, gain) for each in found if (gain := self._gain(each))[0] > 0]
+        if not gains:
+            return None
+        least, most = self._in_step(gains)
+        if (least + most) / 2 <= WORTH_A_WORD * self._elapsed_ns:
+            return None
+        self._advised.update(op for each, _ in gains for op in each.ops)
+        paths = fold([each.path for each, _ in gains])[0]
+        by_path: Counter[Path] = Counter()
+        for path, (_, gain) in zip(paths, gains, strict=True):
+            by_path[path] += round(sum(gain))
+        [(path, _)] = by_path.most_common(1)
+        largest = max((pair for at, pair in zip(paths, gains, strict=True) if at == path), key=lambda pair: pair[1])[0]
+        sources = (op.known.get(SOURCE) for op in sorted(largest.ops, key=lambda op: -op.time_ns))
+        source = next((each for each in sources if isinstance(each, str)), None)
+        place = brief("/".join(path)) or "Unlabelled work"
+        place += f" (and {counted(len(by_path) - 1, 'other scope')})" if len(by_path) > 1 else ""
+        saving = (least + most) / 2
+        amount = f"about {time(saving)}" if most <= _ONE_FIGURE * least else f"{time(least)} to {time(most)}"
+        per = "in the trace" if self._part.unit == "trace" else f"a {self._part.unit}"
+        text = f"{place} {say(largest)} That would save {amount} {per} ({percent(saving, self._elapsed_ns)})."
+        return Finding(kind, text, "/".join(path) or None, round(saving * self._part.samples), source)
+
+    def _gain(self, found: Replacement) -> Span:
+        """In GPU time. The ops that go take the gaps before them along, inside a graph."""
+        gaps = sum(op.gap_ns for op in found.ops[1:] if op.replay >= 0) * _share_removed(found)
+        return found.old_ns + gaps - found.new_ns[1], found.old_ns + gaps - found.new_ns[0]
+
+    def _in_step(self, gains: list[tuple[Replacement, Span]]) -> Span:
+        events = np.array([event for each, _ in gains for op in each.ops for event in op.events])
+        old = int(self._gpu.duration[events].sum())
+        # Eager ops that go need not be launched either.
+        launching = self._unwatched_share * sum(
+            _share_removed(each)
+            * sum(op.gap_ns for op in each.ops if op.replay < 0 and op.gap_ns < LONGEST_DISPATCH_NS)
+            for each, _ in gains
+        )
+        least, most = (
+            min(gain * self._exposed_share(events, min(gain / (old or 1), 0.99)), self._host_slack_ns) + launching
+            for gain in map(sum, zip(*(gain for _, gain in gains), strict=True))
+        )
+        return min(least, self._elapsed_ns), min(most, self._elapsed_ns)
+
+    def _exposed_share(self, events: Ints, cut: float) -> float:
+        """If the events lost the share `cut` of their time, how much of that the sample would."""
+        analysis, gpu = self._analysis, self._gpu
+        replay, others = analysis.labelled.replay, np.setdiff1d(self._events, events)
+        start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
+        own = Cover(start, duration)
+        alone = own.length - int(Cover(gpu.start[others], gpu.duration[others]).within(own.start, own.end).sum())
+        total = int(duration.sum()) or 1
+        if alone > 0.95 * total or (replay[events] < 0).any():
+            return alone / total
+        saved = 0
+        for number in np.unique(replay[events]).tolist():
+            members = self._events[replay[self._events] == number]
+            part = self._replays.setdefault(number, Part.of(gpu, "", "replay", members, replay[members]))
+            if (plan := analysis.schedule(part)) is None:
+                return alone / total
+            saved += plan.elapsed_ns - plan.elapsed_if_faster(np.isin(part.typical, events), 1 / (1 - cut))
+        return min(saved / (cut * total), 1)
+
+    @cached_property
+    def _elapsed_ns(self) -> float:
+        steps = self._analysis.step_summary
+        if steps is None or self._part.unit != "step":
+            return float(np.median(self._part.timing.elapsed))
+        median = next((kind.median_ns for kind in steps.kinds if kind.name == self._part.name), steps.median_ns)
+        return (
+            min(median, max(steps.unwatched_ns or median, median - steps.watching_ns))
+            if len(steps.kinds) < 2
+            else median
+        )
+
+    @cached_property
+    def _unwatched_share(self) -> float:
+        """Of the waits for the host, what is left when nobody watches."""
+        steps = self._analysis.step_summary
+        return 1 - steps.watching_ns / (steps.idle_ns or 1) if steps else 1
+
+    @cached_property
+    def _host_slack_ns(self) -> float:
+        """Where the GPU waits for the host, faster kernels shorten the step only while the host waits for them."""
+        analysis = self._analysis
+        steps, times, calls = analysis.step_summary, analysis.step_times, analysis.labelled.trace.calls
+        if steps is None or times is None or self._part.unit != "step":
+            return np.inf
+        waits = (each for cause, each in times.causes.items() if cause.kind not in NOT_THE_HOSTS)
+        if np.median(sum(waits, np.zeros(len(times.step)))) - steps.watching_ns <= WORTH_A_WORD * steps.median_ns:
+            return np.inf
+        blocking = np.flatnonzero(among(calls.kind, (CallKind.SYNCHRONIZE, CallKind.MEMCPY)) & (calls.duration > 0))
+        windows = analysis.labelled.steps
+        held = Cover(calls.start[blocking], calls.duration[blocking]).within(windows.start, windows.end)
+        return float(np.median(held[windows.whole])) + steps.watching_ns
+
+
+def _share_removed(found: Replacement) -> float:
+    return max(1 - found.new_ops / len(found.ops), 0)

@@ -1,0 +1,33 @@
+"""What a rule returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+NOTABLE = 0.1
+"""The share of the time below which idling is no finding."""
+WORTH_A_WORD = 0.02
+"""The share of the time below which exposed communication or a launch-bound region is no finding."""
+
+_LONGEST_LABEL = 72
+
+
+@dataclass
+class Finding:
+    kind: str
+    """The name of the rule's file, or "off_path" for a hot spot that is off the critical path."""
+    text: str
+    label: str | None
+    """The scope or kernel that it is about."""
+    stake_ns: int
+    """Roughly what could be gained over the whole trace; for a hot spot, by making it twice as fast."""
+    source: str | None = None
+    """The line of the program that it is about."""
+
+
+def brief(label: str, longest: int = _LONGEST_LABEL) -> str:
+    """The end of a long path tells the most."""
+    steps = label.split("/")
+    while len(steps) > 1 and len("/".join(steps)) > longest:
+        steps.pop(0)
+    return label if "/".join(steps) == label else "…/" + "/".join(steps)

@@ -1,0 +1,112 @@
+"""The ops of one typical step, in order, for the rules that look at single ops."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.devices import device_column
+from kernelmark.analyse.op_sizes import Product, op_of, product, tensors
+from kernelmark.analyse.peaks import MEMORY, Peaks
+from kernelmark.analyse.tree import Path
+from kernelmark.model import fields
+from kernelmark.model.labelled import Label
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Ints, Signature
+
+Span = tuple[float, float]
+"""The least and the most of an estimate."""
+
+# What well-tuned library kernels reach, from a good day to a poor one.
+_OF_COMPUTE_PEAK = 0.8, 0.6
+_OF_MEMORY_PEAK = 0.9, 0.7
+_START_NS = 2_000, 4_000
+
+
+@dataclass(eq=False)
+class Op:
+    """One call, with all its kernels. An event that has no op stands for itself."""
+
+    path: Path
+    known: Fields
+    replay: int
+    peaks: Peaks
+    events: list[int] = field(default_factory=list)
+    kernels: list[Signature] = field(default_factory=list)
+    time_ns: int = 0
+    gap_ns: int = 0
+    """For how long nothing ran before its kernels."""
+    flops: float = 0
+    moved_bytes: float = 0
+
+    @cached_property
+    def name(self) -> str:
+        return op_of(self.known)
+
+    @cached_property
+    def product(self) -> Product | None:
+        return product(self.known)
+
+    @cached_property
+    def elements(self) -> int:
+        """Of its largest input; 0 where that is not known."""
+        return max((math.prod(shape) for shape, _ in tensors(self.known)), default=0)
+
+    @property
+    def is_backward(self) -> bool:
+        return self.known.get(fields.PHASE) == fields.BACKWARD
+
+    def runs(self, text: str) -> bool:
+        return any(text in kernel.name for kernel in self.kernels)
+
+    def attainable_ns(self, flops: float, moved_bytes: float, dtype: str) -> Span | None:
+        """For one good kernel that does so much work on this op's GPU."""
+        if dtype not in self.peaks or MEMORY not in self.peaks:
+            return None
+        compute, memory = 1e9 * flops / self.peaks[dtype], 1e9 * moved_bytes / self.peaks[MEMORY]
+        least, most = (
+            max(compute / of_compute, memory / of_memory) + start
+            for of_compute, of_memory, start in zip(_OF_COMPUTE_PEAK, _OF_MEMORY_PEAK, _START_NS, strict=True)
+        )
+        return least, most
+
+
+def ops_in(analysis: Analysis, events: Ints) -> list[Op]:
+    """By start. `events` are timed, and of one GPU."""
+    labelled, gpu, amounts = analysis.labelled, analysis.gpu, analysis.amounts
+    events = events[np.argsort(gpu.start[events], kind="stable")]
+    start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
+    gap = np.maximum(start - np.append(start[0], np.maximum.accumulate(start + duration)[:-1]), 0)
+    work = [
+        np.zeros(len(events)) if each is None else each.value[events] for each in (amounts.flops, amounts.moved_bytes)
+    ]
+    columns = events, labelled.attribution.label[events], gpu.signature[events], labelled.replay[events], duration, gap
+    peaks, table = analysis.peaks[device_column(labelled.trace)[1][events[0]]], [*labelled.attribution.table, Label(())]
+    ops: list[Op] = []
+    for event, label, signature, replay, time, before, flops, moved in zip(
+        *(each.tolist() for each in (*columns, *work)), strict=True
+    ):
+        kernel = labelled.trace.signatures[signature]
+        if not ops or not _continues(ops[-1], table[label], kernel):
+            ops.append(Op(table[label].path, table[label].fields, replay, peaks))
+        op = ops[-1]
+        op.events.append(event)
+        op.kernels.append(kernel)
+        op.time_ns += time
+        op.gap_ns += before
+        op.flops += flops
+        op.moved_bytes += moved
+    return ops
+
+
+def _continues(op: Op, label: Label, kernel: Signature) -> bool:
+    """Only an op's first kernel carries its amounts. Without any, a kernel that comes again begins the next call."""
+    known = label.fields
+    if fields.OP not in known or label.path != op.path or known.get(fields.FLOPS) or known.get(fields.MOVED_BYTES):
+        return False
+    same = all(known.get(key) == op.known.get(key) for key in (fields.OP, fields.SHAPES, fields.SOURCE))
+    return same and (fields.MOVED_BYTES in known or kernel not in op.kernels)

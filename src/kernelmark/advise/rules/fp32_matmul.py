@@ -1,0 +1,40 @@
+"""Matrix products and convolutions in float32 that do not use the tensor cores.
+
+Those are up to seven times as fast, and take float32 if they may round the inputs to 10 bits (TF32). PyTorch leaves
+that off for matrix products. Turn it on where the model tolerates it, or use bfloat16.
+"""
+
+import re
+
+from kernelmark.advise.changes import Replacement
+from kernelmark.advise.finding import Finding
+from kernelmark.advise.subject import Subject
+from kernelmark.analyse.limits import USES_TF32
+from kernelmark.analyse.op_sizes import tensors
+from kernelmark.analyse.peaks import TF32
+from kernelmark.model.units import rate
+
+_ON_CUDA_CORES = re.compile(r"sgemm|simt|ffma|f32f32_f32f32|scudnn|winograd|dgrad|wgrad|convolve")
+
+
+def check(subject: Subject) -> Finding | None:
+    found = []
+    for op in subject.work.ops:
+        if not op.flops or not (op.product or "convolution" in op.name):
+            continue
+        names = " ".join(kernel.name for kernel in op.kernels)
+        if {dtype for _, dtype in tensors(op.known)} != {"float32"} or USES_TF32.search(names):
+            continue
+        new = op.attainable_ns(op.flops, op.moved_bytes, TF32)
+        if new and _ON_CUDA_CORES.search(names) and op.time_ns > 1.25 * new[1]:
+            found.append(Replacement([op], new))
+    return subject.work.advise("fp32_matmul", found, _say)
+
+
+def _say(found: Replacement) -> str:
+    [op] = found.ops
+    what, switch = ("a matrix product", "cuda.matmul") if op.product else ("a convolution", "cudnn")
+    return (
+        f"runs {what} in float32 off the tensor cores, at {rate(1e9 * op.flops / op.time_ns, 1e12)} TFLOP/s. "
+        f"If less precision will do, allow TF32 (torch.backends.{switch}.allow_tf32)."
+    )

@@ -1,0 +1,45 @@
+"""Attention written as a matrix product, a softmax and another product.
+
+It writes the scores, which grow with the square of the length, to memory and reads them back several times. A fused
+kernel, such as PyTorch's `scaled_dot_product_attention`, keeps them on the chip.
+"""
+
+from kernelmark.advise.changes import Replacement
+from kernelmark.advise.finding import Finding
+from kernelmark.advise.ops import Op
+from kernelmark.advise.subject import Subject
+from kernelmark.model.units import time
+
+_MOST_BETWEEN = 8
+"""Scaling, masks, casts and dropout lie between the softmax and the products."""
+_SLOWER_THAN_GEMM = 1.8
+"""A fused kernel does the softmax too, on cores that are far slower."""
+
+
+def check(subject: Subject) -> Finding | None:
+    ops, found = subject.work.ops, []
+    for at in (at for at, op in enumerate(ops) if "softmax" in op.name and op.elements):
+        before = next((n for n in range(at - 1, max(at - _MOST_BETWEEN, 0) - 1, -1) if ops[n].product), None)
+        after = next((n for n in range(at + 1, min(at + _MOST_BETWEEN + 1, len(ops))) if ops[n].product), None)
+        if before is not None and after is not None and (fused := _fused(ops[before : after + 1], ops[at].elements)):
+            found.append(fused)
+    return subject.work.advise("unfused_attention", found, _say)
+
+
+def _fused(ops: list[Op], scores: int) -> Replacement | None:
+    first, second = ops[0].product, ops[-1].product
+    assert first is not None
+    assert second is not None
+    makes, takes = first.batch * first.rows * first.columns, second.batch * second.rows * second.inner
+    if first.batch < 2 or not makes == scores == takes or first.dtype not in ("float16", "bfloat16"):
+        return None
+    moved = first.moved_bytes + second.moved_bytes - 4 * scores
+    new = ops[0].attainable_ns(_SLOWER_THAN_GEMM * (first.flops + second.flops), moved, first.dtype)
+    return Replacement(ops, new) if new else None
+
+
+def _say(found: Replacement) -> str:
+    return (
+        f"computes attention in {len(found.ops)} ops, which pass its scores through memory ({time(found.old_ns)}). "
+        "Use a fused kernel, such as scaled_dot_product_attention."
+    )

@@ -1,0 +1,26 @@
+"""An Adam step that is many small ops.
+
+Each reads and writes all the parameters' state again: about 20 passes over memory, where one fused kernel needs 7.
+Give the optimizer `fused=True`.
+"""
+
+from kernelmark.advise.changes import Replacement
+from kernelmark.advise.finding import Finding
+from kernelmark.advise.subject import Subject
+from kernelmark.model.text import counted
+from kernelmark.model.units import time
+
+_OPTIMIZERS = {f"Optimizer.step#{name}.step" for name in ("Adam", "AdamW")}
+_FUSED_SHARE = 0.3, 0.5
+
+
+def check(subject: Subject) -> Finding | None:
+    ops = [op for op in subject.work.ops if _OPTIMIZERS.intersection(op.path)]
+    if not ops or any(op.runs("FusedAdam") or op.runs("FusedOptimizer") or op.runs("triton_") for op in ops):
+        return None
+    old = sum(op.time_ns for op in ops)
+    found = Replacement(ops, (_FUSED_SHARE[0] * old, _FUSED_SHARE[1] * old))
+    kernels = counted(sum(len(op.kernels) for op in ops), "kernel")
+    return subject.work.advise(
+        "unfused_optimizer", [found], lambda _: f"runs as {kernels} ({time(old)}). Give the optimizer fused=True."
+    )

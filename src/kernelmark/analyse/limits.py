@@ -1,0 +1,106 @@
+"""What bounds each GPU event, and the least time in which the hardware could do its work: the roofline model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmark.analyse.amounts import Amount, Amounts
+from kernelmark.analyse.columns import Floats
+from kernelmark.analyse.devices import device_column
+from kernelmark.analyse.op_sizes import dtype_name, tensors
+from kernelmark.analyse.peaks import MEMORY, TF32, Peaks
+from kernelmark.model.labelled import Labelled
+from kernelmark.model.labels import Fields
+from kernelmark.model.trace import Ints
+
+Bound = Literal["memory", "compute", "latency"]
+BOUNDS: tuple[Bound, ...] = "memory", "compute", "latency"
+
+TINY_NS = 3_000
+"""A kernel this short mostly starts and ends, whatever its size."""
+_SHORT_NS = 10_000
+_LEAST_BUSY = 0.3
+"""A short kernel that reaches less than this share of both peaks has too little work to get up to speed."""
+
+USES_TF32 = re.compile(r"tf32|tensorop|nvjet|xf32", re.IGNORECASE)
+
+
+@dataclass
+class Limits:
+    """One value per GPU event in each column."""
+
+    bound: Ints
+    """Indexes BOUNDS; -1 for work of unknown size."""
+    least_ns: Floats
+    """At the peak that bounds it, and never more than it took: data in a cache can come faster than memory's peak."""
+
+
+def limits(labelled: Labelled, amounts: Amounts, peaks: Sequence[Peaks]) -> Limits | None:
+    """`peaks` has those of each device."""
+    trace, attribution = labelled.trace, labelled.attribution
+    if not any(peaks):
+        return None
+    duration, device = np.maximum(trace.gpu.duration, 0), device_column(trace)[1]
+
+    def per_ns(names: Sequence[str | None]) -> Floats:
+        return np.array([[each.get(name or "", np.nan) / 1e9 for name in names] for each in peaks])
+
+    flops, moved = (_by_time(each, duration) for each in (amounts.flops, amounts.moved_bytes))
+    dtypes = [*(_dtype(label.fields) for label in attribution.table), None]
+    compute = flops / per_ns(dtypes)[device, attribution.label]
+    on_tensor_cores = np.array([bool(USES_TF32.search(each.name)) for each in trace.signatures])[trace.gpu.signature]
+    tf32 = np.array([dtype == "float32" for dtype in dtypes])[attribution.label] & (
+        on_tensor_cores | (compute > duration)
+    )
+    compute[tf32] = flops[tf32] / per_ns([TF32])[device[tf32], 0]
+    memory = moved / per_ns([MEMORY])[device, 0]
+    # Where a peak that matters is not known, this is NaN.
+    compute[flops == 0], memory[moved == 0] = 0, 0
+    least = np.maximum(compute, memory)
+    known = least > 0
+    bound = np.where(known, compute > memory, -1).astype(np.int8)
+    is_tiny = np.where(known, least < _LEAST_BUSY * duration, duration < TINY_NS)
+    bound[is_tiny & (duration < _SHORT_NS)] = BOUNDS.index("latency")
+    return Limits(bound, np.where(known, np.minimum(least, duration), 0))
+
+
+def _dtype(known: Fields) -> str | None:
+    """Of an op's input with the most dimensions, or else as a mark gives it."""
+    inputs = sorted(tensors(known), key=lambda each: -len(each[0]))
+    return inputs[0][1] if inputs else dtype_name(known.get("dtype"))
+
+
+def _by_time(amount: Amount | None, duration: Ints) -> Floats:
+    """Each event's part of its pool, if all ran at one rate."""
+    if amount is None:
+        return np.zeros(len(duration))
+    value, pooled = np.where(duration > 0, amount.value, 0), amount.pool >= 0
+    pool, times = amount.pool[pooled], duration[pooled]
+    value[pooled] = times * (np.bincount(pool, value[pooled]) / np.maximum(np.bincount(pool, times), 1))[pool]
+    return value
+
+
+def row_limits(
+    found: Limits, events: Ints, duration: Ints, total: Callable[[NDArray[Any]], NDArray[Any]]
+) -> list[tuple[Bound | None, float | None, int | None]]:
+    """For each row: what bounds most of its time, that part's share of its peak, and the headroom of all that is known.
+
+    `total` sums a value for each of `events` by row."""
+    bound, least = found.bound[events], found.least_ns[events]
+    times = np.stack([total(duration * (bound == at)) for at in range(-1, len(BOUNDS))], axis=1).tolist()
+    floors = np.stack([total(least * (bound == at)) for at in range(len(BOUNDS))], axis=1).tolist()
+    rows: list[tuple[Bound | None, float | None, int | None]] = []
+    for (unknown, *known), floor in zip(times, floors, strict=True):
+        most = known.index(max(known))
+        if sum(known) <= unknown:
+            rows.append((None, None, None))
+        else:
+            share = round(min(floor[most] / known[most], 1), 4) if floor[most] > 0.5 else None
+            rows.append((BOUNDS[most], share, max(round(sum(known) - sum(floor)), 0)))
+    return rows

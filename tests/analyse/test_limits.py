@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from kernelmark.analyse.peaks import published_peaks
+from kernelmark.model.errors import KernelmarkError
+from tests.support.environment import RECORDINGS
+from tests.support.made import Made, by_label
+
+PEAKS = {"memory": 1e12, "bfloat16": 100e12, "float32": 10e12, "tf32": 50e12}
+
+
+def row_of(duration, kernel="kernel", peaks=PEAKS, **fields):
+    made = Made()
+    made.eager("scope", 0, duration, kernel=kernel, fields=fields)
+    made.eager("other", duration, 1, fields={"moved_bytes": 1})
+    row = made.report(peaks=peaks).rows[0]
+    return row.bound, row.of_peak, row.headroom_ns
+
+
+def test_what_bounds_a_row():
+    assert row_of(100_000, moved_bytes=80e6) == ("memory", 0.8, 20_000)
+    assert row_of(100_000, moved_bytes=10e6, flops=6e9, dtype="bfloat16") == ("compute", 0.6, 40_000)
+    assert row_of(5_000, moved_bytes=0.5e6) == ("latency", 0.1, 4_500)
+    assert row_of(2_000) == ("latency", None, 2_000)
+
+
+def test_data_in_the_cache_shows_as_no_more_than_the_peak():
+    assert row_of(20_000, moved_bytes=60e6) == ("memory", 1, 0)
+
+
+def test_float32_on_tensor_cores_has_their_peak():
+    assert row_of(100_000, "sgemm", flops=0.5e9, dtype="float32")[1] == 0.5
+    assert row_of(100_000, "gemm_tf32f32", flops=0.5e9, dtype="float32")[1] == 0.1
+
+
+def test_nothing_is_invented():
+    unknown = None, None, None
+    assert row_of(100_000) == unknown
+    assert row_of(100_000, moved_bytes=1e6, flops=6e9) == unknown
+    assert row_of(100_000, peaks=None, moved_bytes=80e6) == unknown
+
+
+def test_a_parent_is_bound_as_most_of_its_time_is_and_headroom_adds_up():
+    made = Made()
+    made.eager("mlp/fc", 0, 300_000, fields={"flops": 15e9, "dtype": "bfloat16"})
+    made.eager("mlp/act", 300_000, 100_000, fields={"moved_bytes": 90e6})
+    made.eager("mlp/custom", 400_000, 100_000)
+    report = made.report(peaks=PEAKS)
+    row = by_label(report.rows)["mlp"]
+    assert (row.bound, row.of_peak, row.headroom_ns) == ("compute", 0.5, 160_000)
+    assert all(text in str(report) for text in ("compute 50%", "memory 90%", "size unknown"))
+    assert report.to_dict()["rows"][0].items() >= {"bound": "compute", "of_peak": 0.5, "headroom_ns": 160_000}.items()
+
+
+def test_another_profilers_shapes_give_an_ops_size_once():
+    made = Made()
+    fields = {
+        "op": "aten.addmm",
+        "shapes": [[64], [32, 16], [16, 64], [], []],
+        "dtypes": ["c10::Half"] * 3 + ["Scalar"] * 2,
+    }
+    for at, kernel in enumerate(["gemm", "reduce"] * 3):
+        made.eager("fc", 1000 * at, 500, kernel=kernel, fields=fields)
+    [row] = made.report().rows
+    assert row.flops_per_s * row.sum_ns / 1e9 == pytest.approx(3 * 2 * 32 * 16 * 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "memory"),
+    [
+        ("NVIDIA H200", 4.8e12),
+        ("NVIDIA GH200 480GB", 4e12),
+        ("NVIDIA A10", 0.6e12),
+        ("AMD Instinct MI300X", 5.3e12),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA A10G", None),
+        (None, None),
+    ],
+)
+def test_peaks_by_name(name, memory):
+    assert published_peaks(name).get("memory") == (memory and pytest.approx(memory))
+
+
+def test_users_peaks_replace_the_published_ones(cli):
+    def share(*flags):
+        trace = RECORDINGS.parent / "advice" / "gelu_by_hand.fixed.json.gz"
+        rows = json.loads(cli("report", trace, "--format", "json", *flags).out)["rows"]
+        return next(row["of_peak"] for row in rows if row["label"] == "planted")
+
+    assert share("--peak", "memory", "9.6e12") == pytest.approx(share() / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize(("peaks", "cause"), [({"bf16": 1e15}, "bfloat16"), ({"memory": 4800}, "per second")])
+def test_a_wrong_peak_is_refused(peaks, cause):
+    with pytest.raises(KernelmarkError, match=cause):
+        Made().report(peaks=peaks)
