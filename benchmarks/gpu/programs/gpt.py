@@ -1,5 +1,6 @@
 """A compiled GPT in training, whose DataLoader takes half of each step."""
 
+import argparse
 import time
 
 import torch
@@ -8,7 +9,11 @@ from torch.nn import functional
 
 from benchmarks.gpu.programs.clock import StepClock
 
-VOCABULARY, WIDTH, LAYERS, HEADS, TOKENS, BATCH = 50257, 768, 6, 12, 1024, 8
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--vocabulary", type=int, default=50257)
+options = parser.parse_args()
+VOCABULARY, WIDTH, LAYERS, HEADS, TOKENS, BATCH = options.vocabulary, 768, 6, 12, 1024, 8
 
 
 class Attention(nn.Module):
@@ -61,7 +66,7 @@ class Texts(torch.utils.data.Dataset):
 model, clock = GPT().cuda(), StepClock()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
 model = torch.compile(model, mode="reduce-overhead")
-for batch in torch.utils.data.DataLoader(Texts(), batch_size=BATCH):
+for batch in torch.utils.data.DataLoader(Texts(), BATCH, num_workers=options.workers, pin_memory=options.workers > 0):
     with torch.autocast("cuda", dtype=torch.bfloat16):
         loss = model(*(part.cuda(non_blocking=True) for part in batch))
     loss.backward()
