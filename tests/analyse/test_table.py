@@ -203,3 +203,11 @@ def test_rows_by_lane_are_the_lanes_of_the_timeline():
     made.eager("d", 20, 1)
     rows = made.report("lane").rows
     assert {row.label: row.events for row in rows} == {"graph": 2, "branch 1": 1, "stream 7": 1}
+
+
+def test_a_triton_kernel_is_its_own_op():
+    made = Made()
+    made.eager("mlp", 0, 30, kernel="gemm", fields={"op": "aten.mm"})
+    made.eager("mlp", 30, 20, kernel="swiglu_kernel")
+    made.eager("mlp", 50, 10, kernel="void other<float>(float*)")
+    assert {row.label: row.sum_ns for row in made.report("op").rows} == {"aten.mm": 30, "swiglu_kernel": 20}

@@ -14,6 +14,7 @@ from kernelmark.analyse.devices import device_column, device_titles, devices
 from kernelmark.analyse.lanes import lane_titles
 from kernelmark.analyse.tree import Path, wildcard
 from kernelmark.model.arrays import distinct
+from kernelmark.model.fields import OP
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
@@ -79,6 +80,10 @@ def group(labelled: Labelled, by: str) -> Grouping:
             keys.of((_value(each.fields, by) for each in labels), label),
             keys.of((_value(each, by) for each in trace.field_sets), trace.gpu.fields),
         ]
+        if by == OP and choices[0].any():
+            # Triton launches its kernels with no op around them, and gives them plain names.
+            plain = ((each.name,) if each.name.isidentifier() else () for each in trace.signatures)
+            choices.append(keys.of(plain, np.where(label >= 0, trace.gpu.signature, -1)))
     key = choices[0]
     for fallback in choices[1:]:
         key = np.where(key > 0, key, fallback)
