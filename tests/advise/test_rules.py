@@ -1,6 +1,7 @@
 """The recordings are those of `benchmarks.gpu.advice`, made on an H200 with each step's time beside them."""
 
 import json
+import random
 
 import pytest
 
@@ -79,3 +80,29 @@ def test_a_hot_spot_at_its_limit_is_said_to_be():
     made.chain(made.graph("g", ["fc"]), [170 * US], fields={0: gemm(4096, 4096, 4096)})
     [finding] = made.report(peaks=H200).findings
     assert (finding.stake_ns, "compute-bound, at 82% of that peak: about as fast" in finding.text) == (0, True)
+
+
+def random_op(rng):
+    size, dtype = rng.choice([0, 7, 64, 1001, 4096]), rng.choice(["bfloat16", "float32", "c10::Half", "odd"])
+    shapes = rng.choice([[[size, size]] * 2, [[4, size, size]] * 2, [[size]], [], "text", [[-1, None]]])
+    op = rng.choice(["aten.mm", "aten.bmm", "aten._softmax", "aten.mul", "aten._to_copy", "aten.convolution"])
+    amounts = rng.choice([{}, {"flops": 0, "moved_bytes": 0}, {"flops": 10**9, "moved_bytes": 10**6}])
+    kernel = rng.choice(["sgemm_align1", "elementwise_kernel", "triton_poi", "nchwToNhwc"])
+    path = rng.choice(["", "a/q_proj", "a/k_proj", "Optimizer.step#Adam.step"])
+    return path, kernel, {"op": op, "shapes": shapes, "dtypes": [dtype] * 2, **amounts}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(60))
+def test_on_any_ops_no_saving_exceeds_the_time_there_is(seed):
+    rng, made = random.Random(seed), Made()
+    ops = [op for _ in range(rng.randint(1, 12)) for op in [random_op(rng)] * rng.choice([1, 1, 3, 25])]
+    paths, kernels, fields = zip(*ops, strict=True)
+    graph, durations = made.graph("g", paths), [rng.choice([0, US, 50 * US, 900 * US]) for _ in ops]
+    for _ in range(3):
+        made.chain(
+            graph, durations, gap=seed % 2 * 500, kernels=dict(enumerate(kernels)), fields=dict(enumerate(fields))
+        )
+    report = made.report(peaks=H200 | {"float32": 67e12, "tf32": 494e12})
+    assert all(0 <= finding.stake_ns <= report.gpu.span_ns for finding in report.findings)
+    assert all(0 <= (row.of_peak or 0) <= 1 and (row.headroom_ns or 0) <= row.sum_ns for row in report.rows)
