@@ -581,6 +581,11 @@ KM_EXPORT PyObject* km_ops_start_log(int64_t room, PyObject* frames) {
   return function;
 }
 
+KM_EXPORT int64_t km_ops_log_length() {
+  const std::lock_guard lock(shared.log_mutex);
+  return static_cast<int64_t>(shared.log.rows.size());
+}
+
 // What this gives stays valid until `km_ops_free_log`. Returns when the log ran out of room, or 0.
 KM_EXPORT int64_t km_ops_stop_log(const void** rows, int64_t* count, const char** descriptions) {
   const std::lock_guard lock(shared.log_mutex);

@@ -30,6 +30,17 @@ def test_a_python_number_is_no_input_and_an_output_is_not_read(torch, x):
     assert product["moved_bytes"] == 4 * (2 * 16 * 64 + 16 * 16)
 
 
+def test_a_convolution_without_bias_has_its_flops_both_ways(torch):
+    images = torch.ones(1, 3, 8, 8, device=torch.test_device)
+    layer, ops = torch.nn.Conv2d(3, 4, 3, bias=False, device=torch.test_device), session.torch.labels.ops
+    release = (callbacks := ops.load()).installed.hold()
+    callbacks.start_log(1 << 20, [])
+    backward_of(layer(images), layer.weight)
+    found = [ops.describe(each).fields.get("flops") for each in callbacks.stop_log().descriptions]
+    release()
+    assert found == [2 * 4 * 6 * 6 * 3 * 3 * 3] * 2
+
+
 def test_under_autocast_the_op_has_the_dtypes_that_it_ran_with(torch, x):
     def step():
         with torch.autocast(torch.test_device, torch.bfloat16, cache_enabled=False):
@@ -96,9 +107,12 @@ def test_the_programs_own_profiler_sees_the_same_ops(torch, x):
             graph = captured(torch, lambda: backward_of(x.sin(), x), **options)
         return graph, [(event.name, event.input_shapes) for event in profiler.events() if "aten::" in event.name]
 
+    # The first graph of a process also sets up the random generator.
+    first = seen()
     graph, with_us = seen(ops=True)
     assert with_us == seen(backward=False)[1] != []
     assert replayed(graph)[0].fields["op"] == "aten.sin.default"
+    del first
 
 
 @pytest.mark.gpu

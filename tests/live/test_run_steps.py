@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 import kernelmark as km
+from kernelmark.api.result import Result
 from kernelmark.model.kinds import RangeKind
 from kernelmark.runtime.run.settings import Settings
 from kernelmark.runtime.run.step_window import StepWindow
@@ -202,7 +204,8 @@ def test_a_call_that_keeps_the_gil_is_charged_to_its_own_line(cuda):
 
 
 PROGRAM = """
-import contextlib, os, signal, sys, time
+import contextlib
+import itertools, os, signal, sys, time
 import pytest, torch
 device, eagerly = "cuda", contextlib.nullcontext
 if os.environ["MACHINE"] != "real":
@@ -267,3 +270,57 @@ assert "aten::sin" in [event.name for event in own.events()]
 """
     labelled, child = run(main, "--recorder", "torch", "--skip", 0, "--replays", 10)
     assert (len(labelled.replays), "this profile ends here" in child.stderr) == (4, True)
+
+
+@pytest.fixture
+def costly_labels(monkeypatch):
+    monkeypatch.setattr("kernelmark.runtime.run.step_window._TOLERATED_LABEL_COST", 0)
+
+
+def has_module_ranges(labelled):
+    return bool((labelled.trace.ranges.kind == RangeKind.MODULE).any())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_costly_labels_are_carried_to_steps_without_them(torch, window, model, costly_labels, tmp_path, trains):
+    optimizer = torch.optim.SGD(model.layers.parameters(), lr=0.1)
+
+    def step():
+
+        optimizer.zero_grad()
+        output = model.layers(model.x)
+        output.backward(output.detach())
+        if trains:
+            optimizer.step()
+
+    def rows(count):
+        with window(steps=4, skip=2) as seen, km.enable(modules=True, ops=True):
+            loop(step, count)
+        Result(seen.result).export(tmp_path / f"{count}.json")
+        report = km.load(tmp_path / f"{count}.json").report()
+        return seen.result, {
+            row.label: (row.events, round((row.flops_per_s or 0) * row.sum_ns / 1e9)) for row in report.rows
+        }
+
+    (carried, carried_rows), (direct, direct_rows) = rows(30), rows(11)
+    assert (has_module_ranges(carried), has_module_ranges(direct)) == (False, True)
+    assert whole_steps(carried) == whole_steps(direct) == 4
+    assert carried_rows == direct_rows
+    assert carried_rows["Sequential/0"][1] == 4 * 2 * 2 * 8 * 64 * 64
+
+
+@pytest.mark.parametrize("change", ["shapes", "kernels", "range"])
+def test_labels_are_not_carried_where_steps_differ(torch, window, model, costly_labels, change):
+    numbers = itertools.count()
+
+    def step():
+        late = (number := next(numbers)) > 12
+        with torch.profiler.record_function("late" if late and change == "range" else "usual"):
+            model.layers(model.x[: 7 + number % 2] if change == "shapes" else model.x)
+            model.x.cos() if late and change == "kernels" else model.x.sin()
+
+    with window(steps=4, skip=2) as seen, km.enable(modules=True, ops=True):
+        loop(step, 30)
+    assert has_module_ranges(seen.result)
+    assert whole_steps(seen.result) == 4
+    assert (seen.result.attribution.label >= 0).all()

@@ -13,6 +13,8 @@ from kernelmark.model.trace import Ints, Trace
 
 def label_eager(trace: Trace, replay: Ints, call: Ints, table: LabelTable, into: Attribution) -> None:
     """Label the eager events that have no label yet. `call` is each GPU event's launch."""
+    if trace.eager_labels:
+        _give_known_labels(trace, replay, table, into)
     events = np.flatnonzero((replay < 0) & (into.label < 0) & (trace.gpu.graph_id <= 0)).astype(np.int32)
     if not len(events):
         return
@@ -29,3 +31,11 @@ def label_eager(trace: Trace, replay: Ints, call: Ints, table: LabelTable, into:
         label = np.array([numbers[pair] for pair in pairs], np.int32)[which]
         into.label[events[block]] = label
         into.match[events[block]] = np.where(label >= 0, Match.HOST_RANGE, Match.NONE)
+
+
+def _give_known_labels(trace: Trace, replay: Ints, table: LabelTable, into: Attribution) -> None:
+    known = trace.eager_labels
+    events = np.flatnonzero((replay < 0) & np.isin(trace.gpu.correlation, list(known)))
+    numbers = {key: table.add(label) for key, label in {id(label): label for label in known.values()}.items()}
+    into.label[events] = [numbers[id(known[correlation])] for correlation in trace.gpu.correlation[events].tolist()]
+    into.match[events] = np.where(into.label[events] >= 0, Match.HOST_RANGE, Match.NONE)

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernelmark.model.arrays import Bools as Bools
 from kernelmark.model.arrays import Ints as Ints
-from kernelmark.model.attribution import Attribution, Verdict
+from kernelmark.model.attribution import Attribution, Label, Verdict
 from kernelmark.model.kinds import CallKind as CallKind
 from kernelmark.model.kinds import RangeKind as RangeKind
 from kernelmark.model.labels import Dim3, Fields
@@ -178,5 +178,7 @@ class Trace:
     """From other profilers, whose files need no label file."""
     source: SourceFile | None = None
     warnings: list[str] = field(default_factory=list)
+    eager_labels: dict[int, Label] = field(default_factory=dict)
+    """By correlation, for events that have no ranges to tell them. They come from other steps of a live recording."""
     unwatched_step_ns: int | None = None
     """The median step before recording began."""

@@ -76,6 +76,10 @@ class Recording(abc.ABC):
     def can_stop_here(self) -> bool:
         return True
 
+    def end_costly_labels(self, seconds: float) -> bool:
+        """Stops labelling eager modules and ops if that has taken more than this, and says whether it did."""
+        return False
+
     def stop(self) -> None:
         """This is quick, and later work is not recorded."""
         self._until_stopped.close()
@@ -118,6 +122,12 @@ class CuptiRecording(Recording):
     def _label_eager(self) -> None:
         if (options := self._session.options()) and (options.modules or options.ops):
             self._eager = self._until_stopped.enter_context(self._session.torch.label_eager(options))
+
+    def end_costly_labels(self, seconds: float) -> bool:
+        if self._eager is None or self._eager.cost_seconds <= seconds:
+            return False
+        self._eager.keep_only_ranges()
+        return True
 
     def _add_range(self, name: str, fields: Fields, start_ns: int, end_ns: int) -> None:
         # Eager labels have the marks already.

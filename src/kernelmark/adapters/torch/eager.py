@@ -21,6 +21,8 @@ from kernelmark.model.trace import HostRange, Trace
 
 MOST_LOG_BYTES = 256 << 20
 """Some thousands of steps of a large model."""
+_SECONDS_A_ROW = 5e-6
+"""What an op or a change of scope costs a real step, whose other work has emptied the caches."""
 
 
 class EagerLabels:
@@ -33,6 +35,7 @@ class EagerLabels:
         self._frames: list[Frame | None] = []
         self._backward_calls: list[BackwardCall] = []
         self._end_ns = 0
+        self._costly = contextlib.ExitStack()
         with contextlib.ExitStack() as held:
             self._hook(held)
             self._held = held.pop_all()
@@ -47,7 +50,8 @@ class EagerLabels:
         hooks = self._hooks
         hooks.scopes.hand_down_outside_captures(options=self._options, namer=Namer(reuses_frames=True))
         held.callback(hooks.scopes.hand_down_outside_captures)
-        held.callback(self._callbacks.installed.hold())
+        held.push(self._costly)
+        self._costly.callback(self._callbacks.installed.hold())
         log_scope = self._callbacks.start_log(MOST_LOG_BYTES, self._frames)
         held.callback(self._take_log)
         log_scope(hooks.scopes.stack.current())
@@ -56,9 +60,9 @@ class EagerLabels:
         held.callback(hooks.autograd.checkpoints.hold())
         # What hides the hooks from the compiler must come off after them.
         around_compiled, in_sight = held.enter_context(contextlib.ExitStack()), contextlib.ExitStack()
-        held.enter_context(in_sight)
+        held.enter_context(in_sight).push(self._costly)
         if self._options.modules:
-            in_sight.callback(hooks.modules.hold())
+            self._costly.callback(hooks.modules.hold())
             in_sight.callback(hooks.ranges.hold())
 
         def hide_from_compiler() -> None:
@@ -79,6 +83,17 @@ class EagerLabels:
                 self._backward_calls.append(BackwardCall(start_ns, time.time_ns(), threading.get_ident(), around))
 
         return private.untraced(run_and_log)
+
+    @property
+    def cost_seconds(self) -> float:
+        """Roughly how much time labelling has taken from the program so far."""
+        return self._callbacks.log_length() * _SECONDS_A_ROW
+
+    def keep_only_ranges(self) -> None:
+        """From now on, modules and ops go unseen."""
+        self._costly.close()
+        options = self._options._replace(modules=False, ops=False, backward=False)
+        self._hooks.scopes.hand_down_outside_captures(options=options)
 
     def _take_log(self) -> None:
         self._log = self._callbacks.stop_log()

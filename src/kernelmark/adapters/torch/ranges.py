@@ -39,7 +39,7 @@ class RangeHooks:
 
     def _open(self, name: object, owner: object) -> None:
         parent = self._scopes.current()
-        if (options := options_of(parent)).modules:
+        if (options := options_of(parent)).modules or options.eager:
             text = name.decode(errors="replace") if isinstance(name, bytes) else name
             frame = Frame(parent, (scope_name(plain_text(str(text))),) if text else ())
             if options.eager:

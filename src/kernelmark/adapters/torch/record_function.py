@@ -114,6 +114,9 @@ class Callbacks:
         log_scope: Callable[[Any], None] = start(most_bytes, frames)
         return log_scope
 
+    def log_length(self) -> int:
+        return int(_function(self._library, "km_ops_log_length", c_int64)())
+
     def stop_log(self) -> Log:
         rows, count, descriptions = c_void_p(), c_int64(), c_char_p()
         stop = _function(self._library, "km_ops_stop_log", c_int64, *[c_void_p] * 3)

@@ -7,18 +7,21 @@ import statistics
 import threading
 import time
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kernelmark.capture.registry import Captured
+from kernelmark.match.carry import carry_labels
 from kernelmark.model import fields, units
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.text import counted
+from kernelmark.model.trace import Trace
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime.recordings import Recording
 from kernelmark.runtime.run.settings import DEFAULT_COUNT, Settings
-from kernelmark.runtime.run.trimming import whole_steps
+from kernelmark.runtime.run.trimming import launched_between, whole_steps
 from kernelmark.runtime.session import Session
 from kernelmark.runtime.window import NothingRecordedError, Window, WindowListener
 
@@ -53,6 +56,9 @@ _BACK_TO_BACK_SECONDS = 100e-6
 _SPARE_STEPS = 3
 """The first step under CUPTI is slow, and the boundaries seen here may lie in the middle of the trace's steps."""
 
+_TOLERATED_LABEL_COST = 0.02
+"""If labelling eager work takes a larger share of the recorded steps, as many again are recorded without it."""
+
 
 class StepWindow(Window):
     """A step ends where the program repeats a call. That is a guess, and the trace's own steps are found afterwards."""
@@ -72,6 +78,9 @@ class StepWindow(Window):
         self._steps = -1
         self._is_warm = False
         self._timer: StepTimer | None = None
+        self._labelled_steps = 0
+        """How many were recorded before costly labels were turned off; 0 if they never were."""
+        self._recorded_boundaries_ns: list[int] = []
         super().__init__(session, settings.recorder, MOST_EVENTS, listener)
         if calls is not None:
             self._held.enter_context(calls.listen(self._on_call))
@@ -103,7 +112,14 @@ class StepWindow(Window):
             self._before_recording()
             return
         self._boundaries.append(time.perf_counter())
-        if self._has_recorded_enough() and self._recording.can_stop_here():
+        self._recorded_boundaries_ns.append(time.time_ns())
+        if not self._has_recorded_enough() or not self._recording.can_stop_here():
+            return
+        steps, seconds = self._phase
+        may_go_on = not self._labelled_steps and self._settings.seconds is None
+        if may_go_on and self._recording.end_costly_labels(_TOLERATED_LABEL_COST * seconds):
+            self._labelled_steps, self._boundaries = steps, self._boundaries[-1:]
+        else:
             self.close_in_background()
 
     def _before_recording(self) -> None:
@@ -122,7 +138,7 @@ class StepWindow(Window):
             self._timer.note_boundary()
         if self._steps >= skip if skip is not None else self._is_warm and self._has_timed_enough():
             self._start()
-            self._boundaries = [time.perf_counter()]
+            self._boundaries, self._recorded_boundaries_ns = [time.perf_counter()], [time.time_ns()]
 
     def _start(self) -> None:
         if self._recording is not None:
@@ -201,16 +217,29 @@ class StepWindow(Window):
         if recording is None:
             raise NothingRecordedError(self._why_nothing())
         labelled = recording.label(recording.finish())
-        labelled.trace.unwatched_step_ns = self._unwatched_step_ns(labelled)
+        guessed = len(self._boundaries) - 1
+        if self._labelled_steps:
+            trace, guessed = self._least_slowed(labelled)
+            labelled = recording.label(trace)
+        labelled.trace.unwatched_step_ns = self._unwatched_step_ns(labelled, guessed)
         wanted = self._settings.steps
         labelled = whole_steps(labelled, recording.label, wanted)
         if wanted is not None and self._settings.seconds is None and (found := labelled.steps.whole.sum()) < wanted:
             labelled.warnings.append(f"The recording has {counted(int(found), 'whole step')}, not {wanted:,}.")
         return labelled
 
-    def _unwatched_step_ns(self, labelled: Labelled) -> int | None:
+    def _least_slowed(self, labelled: Labelled) -> tuple[Trace, int]:
+        """The later steps if there are enough and they can have labels, or else the labelled ones; and their count."""
+        trace, earlier, later = labelled.trace, self._labelled_steps, len(self._boundaries) - 1
+        starts = np.array(self._recorded_boundaries_ns) - trace.header["baseTimeNanoseconds"]
+        are_enough = later >= (earlier if self._settings.steps else max(earlier // 2, 2 * _SPARE_STEPS))
+        if are_enough and (labels := carry_labels(labelled, starts, earlier)) is not None:
+            return replace(launched_between(trace, starts[earlier], starts[-1]), eager_labels=labels), later
+        return launched_between(trace, 0, starts[earlier]), earlier
+
+    def _unwatched_step_ns(self, labelled: Labelled, guessed: int) -> int | None:
         """None unless the steps that were timed are the steps of the trace, or equal parts of them."""
-        found, guessed = len(labelled.steps), len(self._boundaries) - 1
+        found = len(labelled.steps)
         if self._timer is None or not found:
             return None
         parts = max(1, round(guessed / found))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from kernelmark.model.arrays import gather
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Bools, Calls, GpuEvents, Ints, RangeKind, Ranges, Trace
@@ -42,6 +43,14 @@ def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: i
     ranges = _clipped(trace.ranges, np.where(trace.ranges.kind == RangeKind.PYTHON, since - step_ns, since), until)
     cut = label(replace(trace, gpu=gpu, calls=_rows(trace.calls, kept), ranges=ranges))
     return cut if cut.steps.whole.sum() == len(chosen) else labelled
+
+
+def launched_between(trace: Trace, since: int, until: int) -> Trace:
+    call = launch_calls(trace)
+    launched = np.where(call >= 0, gather(trace.calls.start, call), trace.gpu.start)
+    gpu = _rows(trace.gpu, (launched >= since) & (launched < until))
+    calls = _rows(trace.calls, (trace.calls.start >= since) & (trace.calls.start < until))
+    return replace(trace, gpu=gpu, calls=calls, ranges=_clipped(trace.ranges, np.array(since), until))
 
 
 def _clipped(ranges: Ranges, since: Ints, until: int) -> Ranges:
