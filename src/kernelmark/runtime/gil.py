@@ -1,0 +1,48 @@
+"""Sharing the GIL with the program, whose threads release it at each launch and need it back at once."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from kernelmark.adapters.patches import Patches
+
+_SWITCH_SECONDS = 50e-6
+"""How long a thread may keep the GIL from another that wants it. The default is 5 ms."""
+_WORK_SECONDS, _REST_SECONDS = 0.001, 0.002
+
+
+def shorten_switch_interval(patches: Patches) -> None:
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    ours = sys.getswitchinterval()
+
+    @patches.callback
+    def restore() -> None:
+        if sys.getswitchinterval() == ours:
+            # The interpreter keeps whole microseconds, and rounds down.
+            sys.setswitchinterval(before + 1e-7)
+
+
+@contextlib.contextmanager
+def resting(until: threading.Event) -> Iterator[None]:
+    """Makes this thread sleep for most of the time, until somebody waits for it.
+
+    Beside a thread that never rests, a step of a hundred launches waits a hundred times for the GIL."""
+    rest_at = time.perf_counter() + _WORK_SECONDS
+
+    def on_call(*_: object) -> None:
+        nonlocal rest_at
+        if time.perf_counter() > rest_at:
+            if until.wait(_REST_SECONDS):
+                sys.setprofile(None)
+            rest_at = time.perf_counter() + _WORK_SECONDS
+
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
