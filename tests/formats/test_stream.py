@@ -93,3 +93,14 @@ def test_a_trace_and_its_labels_may_be_pipes(tmp_path):
     assert done.returncode == 0
     assert strict(read_bytes(tmp_path / "piped.json")) == annotated(trace, tmp_path / "direct.json", labels)
     assert not list(temporary.iterdir())
+
+
+@pytest.mark.parametrize("damage", ["cut short", "corrupt"])
+def test_a_large_damaged_gzip_file_gives_all_but_one_read(tmp_path, damage):
+    content = os.urandom(5 << 20).hex().encode()
+    packed = gzip.compress(content, 1)
+    packed = packed[:-8] if damage == "cut short" else packed[:-8] + bytes(8)
+    with open_stream(saved(tmp_path, packed)) as stream:
+        found = b"".join(stream)
+    assert content.startswith(found)
+    assert (len(content) - len(found) <= 1 << 15, stream.fault) == (True, f"its gzip data is {damage}")

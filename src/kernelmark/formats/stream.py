@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import cast
 
 import zstandard
+from isal import igzip, igzip_lib
 
 from kernelmark.formats.output import StrPath
 from kernelmark.model.errors import KernelmarkError
@@ -27,6 +28,8 @@ _GZIP = re.compile(rb"\x1f\x8b")
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 """The second is a skippable frame, with which parallel compressors begin."""
 _MAGIC_BYTES = 4
+_LARGE_GZIP_BYTES = 4 << 20
+_READ_BYTES = 1 << 15
 
 
 class Stream:
@@ -43,8 +46,9 @@ class Stream:
         self._block_bytes = max(block_bytes, _MAGIC_BYTES)
         magic = file.peek(_MAGIC_BYTES)
         if _GZIP.match(magic):
-            # Not isal's, which drops what it has unpacked in the read that finds a file cut short.
-            self.compression, self._content = "gzip", gzip.GzipFile(fileobj=file)
+            # isal is four times as fast, but drops what it has unpacked in the read that finds a file cut short.
+            unpacker = igzip.IGzipFile if self.size > _LARGE_GZIP_BYTES else gzip.GzipFile
+            self.compression, self._content = "gzip", unpacker(fileobj=file)
         elif _ZSTD.match(magic):
             reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(file, read_across_frames=True)
             self.compression, self._content = "zstd", cast("io.BufferedIOBase", reader)
@@ -63,12 +67,16 @@ class Stream:
     def _block(self) -> bytes:
         parts, wanted = [], self._block_bytes
         try:
-            while wanted and not self.fault and (part := self._content.read1(wanted)):
+            while (
+                wanted
+                and not self.fault
+                and (part := self._content.read1(min(wanted, _READ_BYTES) if self.compression else wanted))
+            ):
                 parts.append(part)
                 wanted -= len(part)
         except EOFError:
             self.fault = f"its {self.compression} data is cut short"
-        except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError):
+        except (gzip.BadGzipFile, zlib.error, igzip_lib.IsalError, zstandard.ZstdError):
             self.fault = f"its {self.compression} data is corrupt"
         except OSError as error:
             raise unreadable(self.path, error) from error
