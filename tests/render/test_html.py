@@ -297,7 +297,9 @@ def test_the_details_follow_the_filter_and_the_cut(show):
 
 
 def test_the_roofline_has_a_point_for_each_innermost_row(show):
-    page = show(layers().report(fold=True))
+    assert show(layers().report()).is_visible("#no-roof")
+    page = show(layers().report(fold=True, peaks={"memory": 2e12, "bfloat16": 4e14}))
+    assert page.evaluate("data.roof") == {"memory": 2, "compute": {"16-bit": 400}}
     points = page.evaluate("charts.roofline.points")
     assert [(point["intensity"], point["rate"]) for point in points] == [(100, 100), (0.5, 0.5)]
     page.click("#roofline", position={"x": points[1]["x"], "y": points[1]["y"]})

@@ -8,13 +8,14 @@ from dataclasses import replace
 from kernelmark.analyse.devices import device_titles
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.launches import Launches
+from kernelmark.analyse.peaks import MEMORY, TF32, Peaks
 from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import TimeTable
 from kernelmark.model import fields
 from kernelmark.model.text import counted, printable
 from kernelmark.model.units import percent, time
 from kernelmark.render.document import file_name
-from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartTree, ChartView
+from kernelmark.render.html.charts import MOST_VIEWS, ChartRoof, Charts, ChartTree, ChartView
 from kernelmark.render.html.page import Figure, Page, markup
 from kernelmark.render.html.timeline import timeline_chart
 from kernelmark.render.html.work import Work
@@ -26,6 +27,7 @@ from kernelmark.render.tables.scopes import scope_columns
 from kernelmark.render.tables.steps import step_blocks
 
 _FOLDED = ", folded"
+_ROOFS = {"bfloat16": "16-bit", TF32: "TF32", "float32": "float32"}
 _LISTED = 12
 _CROWDED = 60
 """With more rows than this, a page opens on the folded ones."""
@@ -46,6 +48,7 @@ def report_page(report: ReportData) -> str:
         tables = report.tables[:MOST_VIEWS]
         charts.views = [_view(charts, groupings, index) for index in range(len(tables))]
         charts.first = next((at for at, table in enumerate(tables) if table.name == report._shown[0].name), 0)
+        charts.roof = _roof(report._analysis.peaks)
         if len(report.tables) > MOST_VIEWS:
             note += f" The charts have the {MOST_VIEWS} costliest graphs; --graph picks any other."
         details = list(_details(report))
@@ -58,6 +61,15 @@ def report_page(report: ReportData) -> str:
         heading, origin, *grids = step_blocks(steps, device_titles(report.devices), full=False)
         page.opening = markup([heading, origin]) + _step_bar(steps) + markup(grids)
     return page.render()
+
+
+def _roof(of_devices: list[Peaks]) -> ChartRoof | None:
+    """GPUs that differ have no one roof."""
+    peaks = of_devices[0]
+    compute = {title: peaks[name] / 1e12 for name, title in _ROOFS.items() if name in peaks}
+    if not (compute and MEMORY in peaks) or any(each != peaks for each in of_devices):
+        return None
+    return ChartRoof(peaks[MEMORY] / 1e12, compute)
 
 
 def _step_bar(steps: StepSummary) -> str:
