@@ -100,9 +100,11 @@ def _graph_figures(report: ReportData) -> list[Figure]:
 def _groupings(report: ReportData) -> list[ReportData]:
     """The report that was asked for, then the same by whatever else is worth a button."""
     view = report._view
-    views = [view, replace(view, by=PATH), replace(view, by=PATH, fold=not view.fold)]
-    views += [replace(view, by=by, fold=None) for by in (fields.CLASS, fields.OP, KERNEL) if by != view.by]
-    return [report, *(ReportData(report._analysis, other) for other in list(dict.fromkeys(views))[1:])]
+    others = [(PATH, view.fold), (PATH, not view.fold), (fields.CLASS, None), (fields.OP, None), (KERNEL, None)]
+    views = [
+        replace(view, by=by, fold=fold) for by, fold in others if by != view.by or (by == PATH and fold != view.fold)
+    ]
+    return [report, *(ReportData(report._analysis, other) for other in views)]
 
 
 def _view(charts: Charts, groupings: list[ReportData], index: int) -> ChartView:
