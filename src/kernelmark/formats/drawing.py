@@ -18,6 +18,7 @@ from kernelmark.model.progress import StageProgress
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints
 from kernelmark.timeline.args import ORIGINAL_STREAM, gained_args
+from kernelmark.timeline.counters import COUNTER_CATEGORY, counter_tracks
 from kernelmark.timeline.layout import GpuRange, Layout
 from kernelmark.timeline.rows import activity_title, gpu_titles
 from kernelmark.timeline.slices import SliceBlock, TraceSlices, span_blocks
@@ -85,6 +86,10 @@ class Drawing:
             yield self._slices.gpu(events, self._gained_args, None if source is None else source.gpu_args)
             if source is None:
                 self._progress(done, len(layout.batches))
+        for pid, name, unit, points in counter_tracks(self._labelled.trace, self.layout):
+            yield [
+                DrawnEvent("C", COUNTER_CATEGORY, name, pid, 0, at, 0, {unit: value}, None, {}) for at, value in points
+            ]
         yield from span_blocks(self.layout)
 
     def launched_by(self, arrow: int) -> Ints:

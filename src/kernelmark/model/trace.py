@@ -15,6 +15,7 @@ import numpy as np
 from kernelmark.model.arrays import Bools as Bools
 from kernelmark.model.arrays import Ints as Ints
 from kernelmark.model.attribution import Attribution, Label, Verdict
+from kernelmark.model.counters import CounterSamples
 from kernelmark.model.kinds import CallKind as CallKind
 from kernelmark.model.kinds import RangeKind as RangeKind
 from kernelmark.model.labels import Dim3, Fields
@@ -180,5 +181,7 @@ class Trace:
     warnings: list[str] = field(default_factory=list)
     eager_labels: dict[int, Label] = field(default_factory=dict)
     """By correlation, for events that have no ranges to tell them. They come from other steps of a live recording."""
+    counters: list[CounterSamples] = field(default_factory=list)
+    """For each device that has any."""
     unwatched_step_ns: int | None = None
     """The median step before recording began."""

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome import pytorch_labels
+from kernelmark.formats.chrome.counters import SavedCounters, restore_counters
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import Role, split_list, split_object
@@ -87,6 +88,7 @@ class SavedLabels(msgspec.Struct):
     processes: list[_Index] = []
     """The process of each of `tracks`, where there are several."""
     unwatched_step_ns: _Number | None = None
+    counters: list[SavedCounters] = []
 
 
 class OwnArgs(NamedTuple):
@@ -105,6 +107,7 @@ def restore(trace: Trace, text: bytes | None, numbers: OwnArgs, annotation: Ints
     header, own = None if text is None else _decode(text, trace.name), numbers.gpu
     if header is not None:
         trace.unwatched_step_ns = header.unwatched_step_ns
+        restore_counters(trace, header.counters)
     if header is not None and header.ranges:
         _restore_ranges(trace, header.ranges, numbers.ranges)
     if header is not None and header.partial and not trace.partial:

@@ -55,7 +55,7 @@ def role_of(phase: str, category: str) -> Role:
     if phase in ("s", "t", "f"):
         return Role.ARROW
     if phase != "X":
-        return Role.OTHER
+        return Role.OWN if phase == "C" and category.startswith(OWN_CATEGORY) else Role.OTHER
     if category in GPU_TYPES:
         return Role.GPU
     if category.endswith(("runtime", "driver")):

@@ -16,6 +16,7 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
+from kernelmark.formats.chrome.counters import counter_events, save_counters
 from kernelmark.formats.chrome.emit import BASE_TIME, base_time_ns, metadata, slices_text
 from kernelmark.formats.chrome.gpu_edits import GpuEdits
 from kernelmark.formats.chrome.header import OWN_KEY
@@ -52,13 +53,18 @@ def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: 
         events = _from_columns(trace, slices, range_block, layout, edits, threads, offset, progress)
     else:
         ranges, events = source.ranges, Splicer(trace, source, layout, edits, threads, shift).events(progress)
-    header = {**_header(trace, source, layout, shift), OWN_KEY: edits.header(threads.found, ranges)}
+    saved = edits.header(threads.found, ranges)
+    saved.counters = save_counters(trace, offset)
+    header = {**_header(trace, source, layout, shift), OWN_KEY: saved}
     with contextlib.closing(events):
         file.write(b"{\n")
         for key, value in header.items():
             file.write(b"  %s: %s,\n" % (msgspec.json.encode(key), msgspec.json.encode(value)))
         file.write(b'  "traceEvents": [')
-        texts = filter(None, itertools.chain(events, _spans_and_titles(layout, threads, offset)))
+        texts = filter(
+            None,
+            itertools.chain(events, counter_events(trace, layout, offset), _spans_and_titles(layout, threads, offset)),
+        )
         file.write(next(texts, b"").lstrip()[1:])
         collections.deque(overlapped(file.write, texts), maxlen=0)
         file.write(b"\n  ]\n}\n")
