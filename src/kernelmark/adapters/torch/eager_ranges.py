@@ -20,7 +20,7 @@ from kernelmark.capture.stack import NO_FIELDS, Frame, common_frame
 from kernelmark.model import fields
 from kernelmark.model.arrays import Bools, Ints
 from kernelmark.model.collector import collector_paused
-from kernelmark.model.kinds import SCOPE_KINDS, RangeKind, annotation_kind, step_kind
+from kernelmark.model.kinds import SCOPE_KINDS, RangeKind, annotation_kind
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, HostThread
 
@@ -255,8 +255,6 @@ def _parts(visit: _Visit) -> Iterator[tuple[RangeKind, str, Fields]]:
             kind = annotation_kind(name)
             if visit.in_backward or type(frame) is FunctionFrame:
                 yield RangeKind.ASSIGNED, name if kind in SCOPE_KINDS else "", given
-            elif kind is RangeKind.STEP and (step := step_kind(name)):
-                yield kind, name, given | {fields.STEP_KIND: step}
             # The recording has a range of its own for the DataLoader, with or without automatic labels.
             elif kind is not RangeKind.DATA_LOADER:
                 yield kind, name, given
