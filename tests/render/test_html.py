@@ -265,7 +265,7 @@ def details(page):
 def layers():
     made = Made()
     graph = made.graph("g", [f"net/layers.{n}/{part}" for n in range(3) for part in ("mlp", "norm")])
-    mlp = {"op": "aten.mm", "shapes": [[8, 64], [64, 64]], "source": "net.py:7", "flops": 4e9, "moved_bytes": 4e7}
+    mlp = {"op": "aten.mm", "shapes": [[8, 64], [64, 64]], "source": "/src/net.py:7", "flops": 4e9, "moved_bytes": 4e7}
     norm = {"op": "aten.layer_norm", "flops": 1e6, "moved_bytes": 2e6}
     for _ in range(3):
         kernels = dict(enumerate(["gemm", "norm"] * 3))
@@ -278,7 +278,7 @@ def test_a_finding_leads_to_its_kernels_shapes_and_line_and_the_pick_outlasts_th
     assert page.is_hidden("#details")
     page.click("#findings button:visible")
     assert page.text_content("#picked") == "net/layers.0/mlp"
-    expected = [["gemm", "40.0 µs", "1", "aten.mm", "[[8, 64], [64, 64]]", "net.py:7"]]
+    expected = [["gemm", "40.0 µs", "1", "aten.mm", "8×64, 64×64", "net.py:7"]]
     assert details(page) == expected
     page.click("#groupings button:text('kernel')")
     assert details(page) == expected

@@ -1,5 +1,9 @@
 // The picked row's figures, and its kernels with their ops, shapes and source lines.
 
+// `[[8, 64], [], [64]]` becomes `8×64, 64`. What is not a list of lists of sizes stays as it is.
+const briefShapes = (text) => (/^\[\[[\d[\], ]*$/.test(text) ? (text.match(/\d[\d, ]*/g) ?? []).map((shape) => shape.replaceAll(", ", "×")).join(", ") : text);
+const fileAndLine = (source) => source.split(/[/\\]/).at(-1);
+
 class Details {
   static PAGE = 30;
 
@@ -30,7 +34,7 @@ class Details {
 
   fill(limit) {
     this.limit = limit;
-    const known = [[1, "op"], [2, "shapes"], [3, "source"]].filter(([at]) => this.lines.some((line) => line.names[at]));
+    const known = [[1, "op", String], [2, "shapes", briefShapes], [3, "source", fileAndLine]].filter(([at]) => this.lines.some((line) => line.names[at]));
     const words = (tag, text, title = text) => element(tag, { className: "words", title: cut(title, 1000) }, cut(text, 300));
     const head = [words("th", "kernel"), element("th", {}, "mean"), element("th", {}, "runs"), ...known.map(([, title]) => words("th", title))];
     const row = ({ kernel, names, time: ns, runs }) => element(
@@ -39,7 +43,7 @@ class Details {
       words("td", strings[kernel], strings[names[0]]),
       element("td", {}, time(ns)),
       element("td", {}, SPELLINGS.count(Math.round(10 * runs) / 10)),
-      ...known.map(([at]) => words("td", strings[names[at]])),
+      ...known.map(([at, , brief]) => words("td", brief(strings[names[at]]), strings[names[at]])),
     );
     byId("work").tHead.replaceChildren(element("tr", {}, ...head));
     byId("work").tBodies[0].replaceChildren(...this.lines.slice(0, limit).map(row));

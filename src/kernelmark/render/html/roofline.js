@@ -27,13 +27,13 @@ class Roofline {
     byId("no-roof").hidden = Boolean(data.roof);
   }
 
-  // Both axes run between powers of ten, and take in the points and the bends of the roof.
+  // Both axes are logarithmic, and take in the points and the bends of the roof.
   axes() {
     const { roof } = data;
     const peaks = Object.values(roof?.compute ?? {});
     const span = (values, from, to) => {
-      const low = Math.floor(Math.log10(Math.min(...values) / 1.5));
-      const high = Math.ceil(Math.log10(Math.max(...values) * 1.5));
+      const low = Math.log10(Math.min(...values) / 2);
+      const high = Math.max(Math.log10(Math.max(...values) * 2), low + 1);
       return { low, high, at: (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from) };
     };
     return [
@@ -52,12 +52,12 @@ class Roofline {
       pen.fillText(text, at, height);
       pen.textAlign = "left";
     };
-    for (let power = x.low; power <= x.high; power++) {
+    for (let power = Math.ceil(x.low); power <= x.high; power++) {
       pen.fillStyle = theme.line;
       pen.fillRect(Math.round(x.at(10 ** power)), top, 1, bottom - top);
-      caption(decimal(10 ** power, Math.max(-power, 0)), x.at(10 ** power), bottom + 12, power === x.high ? "right" : "center");
+      caption(decimal(10 ** power, Math.max(-power, 0)), x.at(10 ** power), bottom + 12, "center");
     }
-    for (let power = y.low; power <= y.high; power++) {
+    for (let power = Math.ceil(y.low); power <= y.high; power++) {
       pen.fillStyle = theme.line;
       pen.fillRect(left, Math.round(y.at(10 ** power)), right - left, 1);
       caption(decimal(10 ** power, Math.max(-power, 0)), left - 6, y.at(10 ** power), "right");

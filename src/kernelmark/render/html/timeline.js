@@ -94,7 +94,7 @@ class Timeline {
     this.rows = [];
     this.lanes = [];
     let y = Timeline.AXIS;
-    const key = ([lane]) => (strings[lane] === "graph" ? "" : strings[lane]);
+    const key = ([lane, [first]]) => (strings[lane] === "graph" ? "" : `${first < replay.work.length ? "gpu" : "host"} ${strings[lane]}`);
     for (const [lane, events] of [...lanes].sort((a, b) => key(a).localeCompare(key(b), "en", { numeric: true }))) {
       this.lanes.push({ title: strings[lane], y });
       y += 5;
