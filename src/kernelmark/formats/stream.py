@@ -76,7 +76,7 @@ class Stream:
                 wanted -= len(part)
         except EOFError:
             self.fault = f"its {self.compression} data is cut short"
-        except (gzip.BadGzipFile, zlib.error, igzip_lib.IsalError, zstandard.ZstdError):
+        except (gzip.BadGzipFile, zlib.error, igzip_lib.IsalError, zstandard.ZstdError):  # type: ignore[misc]
             self.fault = f"its {self.compression} data is corrupt"
         except OSError as error:
             raise unreadable(self.path, error) from error
