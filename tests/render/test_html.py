@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from kernelmark.api.result import Result, diff, load
+from kernelmark.model.counters import CounterSamples
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Graph, Node
 from tests.support.environment import DATA, RECORDINGS, missing, need_module
@@ -306,3 +308,15 @@ def test_the_roofline_has_a_point_for_each_innermost_row(show):
     assert page.text_content("#picked") == "net/layers.*/norm"
     assert details(page) == [["norm", "6.00 µs", "3", "aten.layer_norm"]]
     assert show(forked().report()).is_hidden("#roofline-card")
+
+
+def test_counters_are_drawn_under_the_kernels(show):
+    labelled = forked()._labelled
+    start = np.arange(0, 300_000, 2000)
+    read, length = np.where(start % 100_000 < 6000, 4_000_000, 0), np.full(len(start), 2000)
+    labelled.trace.counters = [CounterSamples(0, start, length, read, 0 * read, length // 2, 0 * read)]
+    page = show(Result(labelled).report())
+    counters = {each["title"]: each["values"] for each in page.evaluate("charts.timeline.replay.counters")}
+    assert (counters["DRAM read"], counters["SMs active"]) == ([2000, 2000, 2000, 0], [50] * 4)
+    point_at(page, "#timeline", 0.3, page.evaluate("charts.timeline.rows.find(row => row.counter).y") + 5)
+    assert page.locator("#tip span").all_text_contents() == ["GB/s", "2,000.0"]

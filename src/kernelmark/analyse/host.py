@@ -64,7 +64,7 @@ class Activity:
     """Indexes `Trace.names`: the innermost op or range, else the call, else the sampled function; -1 for none."""
 
 
-class _Rows:
+class _Intervals:
     """Some calls or ranges of one thread."""
 
     def __init__(self, table: Calls | Ranges, rows: Ints) -> None:
@@ -73,7 +73,7 @@ class _Rows:
         self.end = self.start + table.duration[rows]
 
     @classmethod
-    def near(cls, table: Calls | Ranges, wanted: Bools, begin: int, end: int) -> _Rows:
+    def near(cls, table: Calls | Ranges, wanted: Bools, begin: int, end: int) -> _Intervals:
         """The wanted rows that reach into a stretch of time."""
         rows = np.flatnonzero(
             wanted & (table.start <= end) & (table.start >= begin - int(table.duration.max(initial=0)))
@@ -81,13 +81,13 @@ class _Rows:
         found = cls(table, rows)
         return found.only((found.end >= begin) & (found.end >= found.start))
 
-    def only(self, wanted: Bools) -> _Rows:
-        return _Rows(self.table, self.rows[wanted])
+    def only(self, wanted: Bools) -> _Intervals:
+        return _Intervals(self.table, self.rows[wanted])
 
-    def of_kinds(self, *kinds: int) -> _Rows:
+    def of_kinds(self, *kinds: int) -> _Intervals:
         return self.only(among(self.table.kind[self.rows], kinds))
 
-    def touching(self, times: Cover) -> _Rows:
+    def touching(self, times: Cover) -> _Intervals:
         return self.only(np.searchsorted(times.start, self.end) > np.searchsorted(times.end, self.start, "right"))
 
     def at(self, times: Ints) -> Ints:
@@ -120,10 +120,10 @@ class Host:
         """`thread` indexes the trace's tracks. The stretches add up to `during`, and none crosses one of `cuts`."""
         ranges, threads = self._trace.ranges, self._stand_ins(thread)
 
-        def touching(table: Calls | Ranges, wanted: Bools) -> _Rows:
-            return _Rows.near(table, wanted, int(during.start[0]), int(during.end[-1])).touching(during)
+        def touching(table: Calls | Ranges, wanted: Bools) -> _Intervals:
+            return _Intervals.near(table, wanted, int(during.start[0]), int(during.end[-1])).touching(during)
 
-        collections = _Rows(ranges, self._collections)
+        collections = _Intervals(ranges, self._collections)
         collections = collections.only(self._process[ranges.track[collections.rows]] == self._process[thread])
         own_calls = [touching(self._trace.calls, self._trace.calls.track == each) for each in threads]
         own_ranges = [touching(ranges, ranges.track == each) for each in threads]
@@ -155,7 +155,7 @@ class Host:
         first = np.minimum(np.searchsorted(np.maximum.accumulate(until), begin), len(rows) - 1)
         found = (since[first] <= begin) & (begin <= until[first]) & (until[first] <= end)
         first = first[found]
-        cause[found] = self._sync_causes(thread, _Rows(calls, rows[first]), since[first])
+        cause[found] = self._sync_causes(thread, _Intervals(calls, rows[first]), since[first])
         held[found] = begin[found] - since[first]
         return cause, held
 
@@ -165,7 +165,7 @@ class Host:
         own = np.flatnonzero((calls.track == thread) & (calls.duration >= 0))
         own = own[np.argsort(calls.start[own], kind="stable")]
         at = np.flatnonzero(calls.kind[own] == CallKind.SYNCHRONIZE)
-        syncs, before = _Rows(calls, own[at]), _Rows(calls, own[np.maximum(at - 1, 0)])
+        syncs, before = _Intervals(calls, own[at]), _Intervals(calls, own[np.maximum(at - 1, 0)])
         after_copy = (calls.kind[before.rows] == CallKind.MEMCPY) & (syncs.start - before.end < _COPY_TO_SYNC_NS)
         return syncs.rows, np.where(after_copy, before.start, syncs.start)
 
@@ -196,7 +196,7 @@ class Host:
             found |= {int(self._process[each]): each for each in threads[np.argsort(counts)].tolist()}
         return found
 
-    def _explain(self, found: Activity, thread: int, calls: _Rows, ranges: _Rows) -> None:
+    def _explain(self, found: Activity, thread: int, calls: _Intervals, ranges: _Intervals) -> None:
         """Overwrite the causes and names where this thread shows anything, with the most telling evidence last."""
         samples, loads = ranges.of_kinds(RangeKind.PYTHON), ranges.of_kinds(RangeKind.DATA_LOADER)
         nested = ranges.of_kinds(*SCOPE_KINDS, *_OPS)
@@ -210,7 +210,7 @@ class Host:
         for rows, position in (samples, sample), (calls, call), (nested, holder):
             _overwrite(found.name, position, rows.table.name[rows.rows])
 
-    def _range_causes(self, thread: int, held: _Rows) -> Ints:
+    def _range_causes(self, thread: int, held: _Intervals) -> Ints:
         ranges, rows = self._trace.ranges, held.rows
         source = self._source_of_fields[ranges.fields[rows]]
         source = np.where(source >= 0, source, self._sampled_source(thread, held.start, held.end))
@@ -228,7 +228,7 @@ class Host:
 
         return self._numbered(describe, ranges.kind[rows], ranges.name[rows], source, brief)
 
-    def _call_causes(self, thread: int, held: _Rows) -> Ints:
+    def _call_causes(self, thread: int, held: _Intervals) -> Ints:
         calls, rows = self._trace.calls, held.rows
 
         def describe(kind: int, name: int) -> IdleCause:
@@ -242,12 +242,12 @@ class Host:
         causes[~is_sync] = self._numbered(describe, calls.kind[others], calls.name[others])
         return causes
 
-    def _sync_causes(self, thread: int, syncs: _Rows, since: Ints) -> Ints:
+    def _sync_causes(self, thread: int, syncs: _Intervals, since: Ints) -> Ints:
         """Named for the op that the user called, such as `aten::item`, where the trace has ops."""
         trace = self._trace
         if not len(syncs.rows):
             return syncs.rows
-        own = _Rows.near(trace.ranges, trace.ranges.track == thread, int(since.min()), int(since.max()))
+        own = _Intervals.near(trace.ranges, trace.ranges.track == thread, int(since.min()), int(since.max()))
         ops, name = own.of_kinds(RangeKind.OP, RangeKind.COMPOSITE_OP), trace.calls.name[syncs.rows].astype(np.int32)
         _overwrite(name, ops.outermost_at(since), trace.ranges.name[ops.rows])
         source = self._sampled_source(thread, since, syncs.end)
@@ -260,7 +260,7 @@ class Host:
     def _sampled_source(self, thread: int, start: Ints, end: Ints) -> Ints:
         ranges, long, source = self._trace.ranges, end - start >= _SHORTEST_SAMPLED_NS, filled(len(start))
         if long.any():
-            samples = _Rows(ranges, self._samples[ranges.track[self._samples] == thread])
+            samples = _Intervals(ranges, self._samples[ranges.track[self._samples] == thread])
             fields = gather(ranges.fields[samples.rows], samples.at((start[long] + end[long]) // 2))
             source[long] = self._source_of_fields[fields]
         return source

@@ -12,7 +12,7 @@ from kernelmark.model.trace import Trace
 from kernelmark.timeline.layout import Layout
 
 COUNTER_CATEGORY = "kernelmark_counter"
-_TRACKS = {
+COUNTER_TRACKS = {
     "dram_read_bytes": ("DRAM read", "GB/s", 1),
     "dram_write_bytes": ("DRAM written", "GB/s", 1),
     "sm_active_ns": ("SMs active", "%", 100),
@@ -41,7 +41,7 @@ def counter_tracks(trace: Trace, layout: Layout) -> Iterator[CounterTrack]:
         # A track falls to 0 after a sample that no other follows at once.
         times = np.stack([start, start + duration], axis=1)
         kept = np.stack([np.ones(len(start), np.bool_), np.append(times[:-1, 1] < start[1:], True)], axis=1)
-        for metric, (name, unit, scale) in _TRACKS.items():
+        for metric, (name, unit, scale) in COUNTER_TRACKS.items():
             rate = np.rint(getattr(samples, metric)[shown] * scale / duration).astype(np.int64)
             values = np.stack([rate, np.zeros_like(rate)], axis=1)[kept]
             new = changes(values)

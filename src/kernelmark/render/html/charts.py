@@ -61,6 +61,15 @@ class ChartRoof(msgspec.Struct):
     compute: dict[str, float]
 
 
+class ChartCounter(msgspec.Struct):
+    title: str
+    unit: str
+    top: float
+    """The value that fills its row."""
+    values: list[float]
+    """Means over equal stretches of the timeline."""
+
+
 class ChartTimeline(msgspec.Struct):
     """The GPU's events by start time, then the host's activity."""
 
@@ -76,6 +85,7 @@ class ChartTimeline(msgspec.Struct):
     critical: list[int]
     work: list[int]
     """For each of the GPU's events, its entry in the view's work; -1 if it is filtered out."""
+    counters: list[ChartCounter]
 
 
 class ChartView(msgspec.Struct):

@@ -109,6 +109,11 @@ class Timeline {
       }
       y += 3;
     }
+    for (const counter of replay.counters) {
+      this.lanes.push({ title: counter.title, y });
+      this.rows.push({ counter, y: y + 3, height: Timeline.KERNEL });
+      y += Timeline.KERNEL + 3;
+    }
     this.height = y;
   }
 
@@ -189,6 +194,7 @@ class Timeline {
     }
     for (const row of this.rows) {
       if (row.spans) this.drawSpans(pen, row, edges);
+      else if (row.counter) this.drawCounter(pen, row, edges);
       else this.drawKernels(pen, row, edges);
     }
     if (this.drag) {
@@ -228,6 +234,19 @@ class Timeline {
     pen.globalAlpha = 1;
   }
 
+  drawCounter(pen, { counter: { values, top }, y, height }, { left, right }) {
+    const length = this.replay.elapsed / values.length;
+    pen.beginPath();
+    values.forEach((value, index) => {
+      const [x, filled] = [left(index * length), height * Math.min(value / top, 1)];
+      const width = right((index + 1) * length) - x;
+      if (width > 0) pen.rect(x, y + height - filled, width, filled);
+    });
+    Object.assign(pen, { fillStyle: theme.accent, globalAlpha: 0.6 });
+    pen.fill();
+    pen.globalAlpha = 1;
+  }
+
   drawKernels(pen, { events, y }, { left, right }) {
     const { start, duration, critical, name } = this.replay;
     const height = Timeline.KERNEL - 7;
@@ -254,6 +273,11 @@ class Timeline {
     const row = event.offsetX >= this.gutter && this.rows.find(({ y, height }) => y <= event.offsetY && event.offsetY < y + height);
     if (!row) return tip.hide();
     const [at, slack] = [this.timeAt(event.offsetX), 2 / this.scale];
+    if (row.counter) {
+      const { title, unit, values } = row.counter;
+      const value = values[Math.min(Math.floor((at / this.replay.elapsed) * values.length), values.length - 1)];
+      return tip.show(event, title, "", [[unit, decimal(value, 1)]]);
+    }
     if (row.spans) {
       const span = row.spans.find((each) => each.start <= at && at <= each.end);
       return span ? tip.show(event, span.whole, "", [["elapsed", time(span.end - span.start)], ["kernels", decimal(span.events.length, 0)]]) : tip.hide();

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.columns import median
 from kernelmark.analyse.host import IdleCause
 from kernelmark.analyse.table import TimeTable
+from kernelmark.model.arrays import Ints
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.kinds import RangeKind, among
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
-from kernelmark.render.html.charts import Charts, ChartTimeline
+from kernelmark.render.html.charts import ChartCounter, Charts, ChartTimeline
 from kernelmark.render.html.work import Work
 from kernelmark.render.report_data import ReportData, TimelineEvent, TypicalRun
+from kernelmark.timeline.counters import COUNTER_TRACKS
 
 _HOST_LANE = "host"
 _WAITS_LANE = "idle"
+_MOST_BINS = 4000
 
 
 def timeline_chart(charts: Charts, report: ReportData, table: TimeTable, work: Work) -> ChartTimeline | None:
@@ -46,7 +52,28 @@ def timeline_chart(charts: Charts, report: ReportData, table: TimeTable, work: W
         [charts.string(event.lane) for event in events],
         [int(event.critical) for event in events],
         work.entries_of(positions),
+        list(_counters(analysis, positions, int(analysis.gpu.start[positions[0]]) - shift, elapsed)),
     )
+
+
+def _counters(analysis: Analysis, events: Ints, origin: int, elapsed: int) -> Iterator[ChartCounter]:
+    """Of the GPUs on which `events` ran."""
+    trace = analysis.labelled.trace
+    devices = {trace.tracks[track].device for track in np.unique(trace.gpu.track[events]).tolist()}
+    for samples in trace.counters:
+        end = samples.start.astype(np.int64) + samples.duration - origin
+        near = (end > 0) & (end - samples.duration < elapsed)
+        if samples.device not in devices or not (elapsed and near.any()):
+            continue
+        edges = np.linspace(0, elapsed, min(max(elapsed // max(median(samples.duration[near]), 1), 1), _MOST_BINS) + 1)
+        bounds = np.stack([(end - samples.duration)[near], end[near]], axis=1).ravel()
+        for metric, (title, unit, scale) in COUNTER_TRACKS.items():
+            amount = getattr(samples, metric)[near]
+            through = np.cumsum(amount, dtype=np.int64)
+            total = np.interp(edges, bounds, np.stack([through - amount, through], axis=1).ravel())
+            values = np.round(scale * np.diff(total) / np.diff(edges), 1).tolist()
+            name = title if len(devices) == 1 else f"{title} {samples.device}"
+            yield ChartCounter(name, unit, 100 if unit == "%" else max(*values, 1), values)
 
 
 def _path_note(report: ReportData, table: TimeTable, run: TypicalRun) -> str:
