@@ -34,7 +34,10 @@ class Roofline {
     const span = (values, from, to) => {
       const low = Math.log10(Math.min(...values) / 2);
       const high = Math.max(Math.log10(Math.max(...values) * 2), low + 1);
-      return { low, high, at: (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from) };
+      const powers = Array.from({ length: Math.ceil(high) - Math.floor(low) }, (_, index) => Math.floor(low) + index);
+      const round = powers.flatMap((power) => (high - low < 3 ? [1, 2, 5] : [1]).map((factor) => [factor * 10 ** power, Math.max(-power, 0)]));
+      const ticks = round.filter(([value]) => low <= Math.log10(value) && Math.log10(value) <= high);
+      return { low, high, ticks, at: (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from) };
     };
     return [
       span([...this.points.map((point) => point.intensity), ...peaks.map((peak) => peak / roof.memory)], Roofline.LEFT, this.canvas.clientWidth - 16),
@@ -52,15 +55,15 @@ class Roofline {
       pen.fillText(text, at, height);
       pen.textAlign = "left";
     };
-    for (let power = Math.ceil(x.low); power <= x.high; power++) {
+    for (const [value, digits] of x.ticks) {
       pen.fillStyle = theme.line;
-      pen.fillRect(Math.round(x.at(10 ** power)), top, 1, bottom - top);
-      caption(decimal(10 ** power, Math.max(-power, 0)), x.at(10 ** power), bottom + 12, "center");
+      pen.fillRect(Math.round(x.at(value)), top, 1, bottom - top);
+      caption(decimal(value, digits), x.at(value), bottom + 12, "center");
     }
-    for (let power = Math.ceil(y.low); power <= y.high; power++) {
+    for (const [value, digits] of y.ticks) {
       pen.fillStyle = theme.line;
-      pen.fillRect(left, Math.round(y.at(10 ** power)), right - left, 1);
-      caption(decimal(10 ** power, Math.max(-power, 0)), left - 6, y.at(10 ** power), "right");
+      pen.fillRect(left, Math.round(y.at(value)), right - left, 1);
+      caption(decimal(value, digits), left - 6, y.at(value), "right");
     }
     caption("FLOPs per byte", (left + right) / 2, bottom + 30, "center");
     caption("TFLOP/s", 0, 8, "left");
