@@ -140,3 +140,10 @@ def test_the_same_gpu_number_in_two_processes_has_two_titles(tmp_path):
     write_merged([("rank 0", labelled)], path := tmp_path / "all.json", TimelineOptions())
     titles = {e["args"]["name"] for e in json.loads(path.read_text())["traceEvents"] if e["name"] == "process_name"}
     assert {"rank 0: GPU 0 (0)", "rank 0: GPU 0 (1)"} <= titles
+
+
+def test_a_thread_whose_id_perfetto_cannot_hold_keeps_it_in_its_title(tmp_path):
+    labelled = recorded()
+    labelled.trace.tracks[0] = labelled.trace.tracks[0]._replace(tid=2**31 + 5)
+    titles = written(tmp_path, labelled, (False, False, "out.pftrace")).query("select name from thread where tid > 0")
+    assert {(f"thread {2**31 + 5}",), (f"thread {2**31 + 5}: activity",)} <= set(titles)

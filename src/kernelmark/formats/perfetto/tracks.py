@@ -109,10 +109,13 @@ class TrackTree:
             name = f"{name} {tid}" if name == "thread" else name  # Perfetto adds the tid to real threads only.
             return self._child(pid, f"{name}: overlapping" if level else name, level, tid)
         self._process(pid)
-        claim = self._identities.claim
-        return self._track(
-            ("thread", pid, tid), lambda uuid: wire.thread_track(uuid, self._pids[pid], claim("tid", tid), name)
-        )
+
+        def describe(uuid: int) -> bytes:
+            number = self._identities.claim("tid", tid)
+            title = f"{name} {tid}".strip() if name == "thread" and str(number) != tid else name
+            return wire.thread_track(uuid, self._pids[pid], number, title)
+
+        return self._track(("thread", pid, tid), describe)
 
     def _child(self, pid: int | str, name: str, level: int, owner: object = None) -> int:
         parent = self._process(pid)
