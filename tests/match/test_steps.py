@@ -80,8 +80,20 @@ def test_layers_that_wait_for_the_gpu_are_no_steps_where_modules_are_known():
     for _ in range(4):
         for layer in range(6):
             program.kernel("route", path=f"layers.{layer}", fields={"class": "Experts"})
+            program.kernel("outside any module", 50 * US)
             program.download()
     assert len(program.labelled().steps) == 4
+
+
+def test_pieces_with_the_same_labels_are_no_steps_where_other_modules_run_between_them():
+    program = Program()
+    pieces = [program.graph(f"piece {layer}", ["Linear"]) for layer in range(6)]
+    for _ in range(5):
+        for layer, piece in enumerate(pieces):
+            program.launch(piece)
+            program.kernel("attend", path=f"Attention#{layer}", fields={"class": "Attention"})
+        program.download()
+    assert len(program.labelled().steps) == 5
 
 
 @pytest.mark.parametrize("seed", range(20))

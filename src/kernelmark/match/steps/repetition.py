@@ -80,14 +80,21 @@ class _Periods:
 
     def is_pass(self, cuts: Ints) -> bool:
         """Whether the same modules or graphs run in each period, or else the host waits for a result in each."""
-        sequence, inside = self._sequence, slice(cuts[0], cuts[-1])
-        time, in_module = sequence.gpu_time[inside], sequence.in_module[inside]
-        certain = in_module | sequence.of_known_graph[inside]
-        if 2 * time[certain & self._in_every_period(cuts)[inside]].sum() > time.sum():
+        sequence, usual = self._sequence, self._in_every_period(cuts)
+
+        def mostly_usual(wanted: Bools) -> bool:
+            return bool(np.median(sums_between(wanted & usual, cuts) - _REGULAR * sums_between(wanted, cuts)) >= 0)
+
+        certain, time = sequence.in_module | sequence.of_known_graph, sequence.gpu_time
+        if (
+            mostly_usual(certain)
+            and 2 * sums_between(time * (certain & usual), cuts).sum() > sums_between(time, cuts).sum()
+        ):
             return True
-        # Layers may wait too, as experts' routers do. Where modules are known, they have decided against that.
-        waits = (sums_between(sequence.awaited, cuts) > 0).mean() >= _NEARLY_ALL
-        return bool(waits and 2 * time[in_module].sum() <= time.sum())
+        # Layers may wait too, as experts' routers do. Where modules are known, they tell a layer from a pass.
+        return bool((sums_between(sequence.awaited, cuts) > 0).mean() >= _NEARLY_ALL) and mostly_usual(
+            sequence.in_module
+        )
 
     def fills_the_trace(self, cuts: Ints) -> bool:
         """The layers of a single pass have other work before and after them, which the steps of a loop lack."""
