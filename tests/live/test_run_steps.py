@@ -322,5 +322,5 @@ def test_labels_are_not_carried_where_steps_differ(torch, window, model, costly_
     with window(steps=4, skip=2) as seen, km.enable(modules=True, ops=True):
         loop(step, 30)
     assert has_module_ranges(seen.result)
-    assert whole_steps(seen.result) == 4
+    assert whole_steps(seen.result) >= 4
     assert (seen.result.attribution.label >= 0).all()

@@ -11,6 +11,7 @@ import torch
 
 from kernelmark.adapters.torch import steps
 from kernelmark.cuda.demangle import demangle
+from kernelmark.runtime.session import session
 from tests.support.raw_cuda import Cuda
 
 _LAUNCHING = (
@@ -21,6 +22,8 @@ _LAUNCHING = (
 
 
 def install(monkeypatch, fake):
+    # Its trial ops run on the CPU, where they would launch fake kernels.
+    session.torch.labels.ops.load()
     cuda, local, functions, kernels, eager = Cuda(), threading.local(), {}, [], []
 
     class Stream:
