@@ -106,3 +106,14 @@ def test_on_any_ops_no_saving_exceeds_the_time_there_is(seed):
     report = made.report(peaks=H200 | {"float32": 67e12, "tf32": 494e12})
     assert all(0 <= finding.stake_ns <= report.gpu.span_ns for finding in report.findings)
     assert all(0 <= (row.of_peak or 0) <= 1 and (row.headroom_ns or 0) <= row.sum_ns for row in report.rows)
+
+
+def test_the_advice_on_whole_programs():
+    gpt, with_workers, llama = (
+        km.load(RECORDED / f"{name}.json.gz").report() for name in ("gpt", "gpt_workers", "hf_generate")
+    )
+    saved = gpt.steps.unwatched_ns - with_workers.steps.unwatched_ns
+    assert "DataLoader" in gpt.findings[0].text
+    assert gpt.findings[0].stake_ns / gpt.steps.count == pytest.approx(saved, rel=0.1)
+    assert ("misaligned_gemm", "GPT/lm_head") in [(each.kind, each.label) for each in with_workers.findings]
+    assert "one CUDA graph can hold the whole step" in llama.findings[0].text

@@ -8,6 +8,7 @@ from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
 from kernelmark.advise.subject import Subject
+from kernelmark.analyse.limits import TINY_NS
 from kernelmark.model.units import time
 
 _FEWEST = 3
@@ -20,13 +21,15 @@ def check(subject: Subject) -> Finding | None:
     for run in subject.work.runs(_is_elementwise, _FEWEST):
         for ops in _of_one_size(run):
             large = sorted(op.time_ns for op in ops if op.elements == ops[0].elements)
-            if len(large) >= _FEWEST:
+            # Smaller ones are bound by their launches, and not by memory.
+            if len(large) >= _FEWEST and large[len(large) // 2] > TINY_NS:
                 found.append(Replacement(ops, (large[len(large) // 2], 1.5 * large[-1])))
     return subject.work.advise("elementwise_chain", found, _say)
 
 
 def _is_elementwise(op: Op) -> bool:
-    fusable = op.runs("elementwise_kernel") or op.runs("::reduce_kernel")
+    # An op of many kernels, such as multinomial, is more than its elementwise parts.
+    fusable = len(op.kernels) <= 2 and (op.runs("elementwise_kernel") or op.runs("::reduce_kernel"))
     return fusable and op.elements > 0 and not any(name.startswith("Optimizer.") for name in op.path)
 
 

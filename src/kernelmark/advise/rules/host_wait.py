@@ -7,9 +7,10 @@ what the host does there, or do it while the GPU is still busy.
 from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.host import LAUNCHING_GRAPHS, UNKNOWN
-from kernelmark.model.units import percent
+from kernelmark.model.units import percent, time
 
 _DOING = {"gc": "in {}", "data_loader": "in the {}", "launch": "{}"}
+_THINLY_SPREAD = 0.3
 _FIXES = {
     "data_loader": " Give it more workers (num_workers), and pin_memory.",
     "gc": " Call gc.freeze() after the set-up, or make fewer objects.",
@@ -28,14 +29,21 @@ def check(subject: Subject) -> Finding | None:
     if 2 * sum(cause.wait_ns for cause in causes if cause.kind == UNKNOWN.kind) > waited:
         return Finding("host_wait", f"{text}, mostly in code that the trace does not show.", None, stake)
     first = next(cause for cause in causes if cause.kind != UNKNOWN.kind)
+    # One cause is listed once for each line on which it was seen.
+    its_wait = sum(cause.wait_ns for cause in causes if (cause.kind, cause.name) == (first.kind, first.name))
     doing = _DOING.get(first.kind, "in {}").format(first.text)
-    text += f"; for {percent(first.wait_ns, waited)} of that the host is {doing}.{_FIXES.get(first.kind, '')}"
+    text += f"; for {percent(its_wait, waited)} of that the host is {doing}.{_FIXES.get(first.kind, '')}"
     if first.kind in _FIXES:
-        stake = min(stake, first.wait_ns)
+        stake = min(stake, its_wait)
         text += f" That would save up to {subject.amount(stake)}."
     elif 2 * sum(each.wait_ns for each in idle.synchronisations[:1]) > stake:
         # The rule on synchronising calls names a change that hides most of this wait.
         stake -= min(idle.synchronisations[0].wait_ns, stake)
+    elif (steps := subject.steps) and idle.launch_bound and its_wait < _THINLY_SPREAD * waited:
+        left = max(steps.mean_ns - (waited // subject.samples), 0)
+        text += (
+            f" No one cause dominates. If one CUDA graph can hold the whole step, that would take about {time(left)}."
+        )
     if first.name == LAUNCHING_GRAPHS.name:
         text += " Profiling slows graph launches, so this may not happen unobserved."
     return Finding("host_wait", text, None, stake, first.source)

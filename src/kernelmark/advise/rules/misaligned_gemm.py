@@ -4,6 +4,8 @@ The fast tensor-core kernels load 16 bytes at a time, so the library falls back 
 a vocabulary of 50,257 in bfloat16, say. Pad the size to a multiple of 64, here 50,304.
 """
 
+import re
+
 from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
@@ -11,55 +13,46 @@ from kernelmark.advise.subject import Subject
 from kernelmark.analyse.op_sizes import PRODUCTS, tensors
 from kernelmark.model.units import percent
 
+_UNALIGNED = r"align[124](?!\d)"
+_OLDER = r"|cutlass_(75|80)_"
+
 
 def check(subject: Subject) -> Finding | None:
-    found = []
-    for op in subject.work.ops:
-        if op.product and op.product.dtype in ("float16", "bfloat16") and _odd_size(op):
-            new = op.attainable_ns(op.product.flops, op.product.moved_bytes, op.product.dtype)
-            if new and op.time_ns > 1.25 * new[1]:
-                found.append(Replacement([op], new))
-    return subject.work.advise("misaligned_gemm", found, _say) or _padding(subject)
-
-
-def _padding(subject: Subject) -> Finding | None:
-    """The compiler pads such a product's inputs by itself, with a copy in each step."""
     ops = subject.work.ops
-    odd = {-(-size // 8) * 8: size for op in ops for size in _sizes(op) if size % 8 and size > 64}
-    copies = [op for op in ops if op.name in PRODUCTS and not op.product and op.runs("triton_poi")]
-    found = [Replacement([op], (0, 0), new_ops=0) for op in copies if odd.keys() & _sizes(op)]
+    # Where other products get Hopper's kernels or newer, an older one is a fallback too.
+    fallback = _UNALIGNED + _OLDER if any(op.runs("nvjet") or op.runs("sm90_") for op in ops) else _UNALIGNED
+    padded = {-(-size // 8) * 8: size for op in ops for size in _sizes(op) if _is_odd(size)}
+    found, odd_size = [], {}
+    for op in ops:
+        if (product := op.product) and product.dtype in ("float16", "bfloat16"):
+            falls_back = any(re.search(fallback, kernel.name) for kernel in op.kernels)
+            # The number of rows matters only for a transposed input, which just the kernel's name gives away.
+            sizes = [product.inner, product.columns, *([product.rows] if falls_back else [])]
+            new = op.attainable_ns(product.flops, product.moved_bytes, product.dtype)
+            if any(map(_is_odd, sizes)) and new and op.time_ns > (1 if falls_back else 1.25) * new[1]:
+                found.append(Replacement([op], new))
+                odd_size[op] = max(filter(_is_odd, sizes))
+        elif op.name in PRODUCTS and op.runs("triton_poi") and (shared := padded.keys() & _sizes(op)):
+            # The compiler pads such a product's inputs by itself, with a copy in each step.
+            found.append(Replacement([op], (0, 0), new_ops=0))
+            odd_size[op] = padded[max(shared)]
+    return subject.work.advise("misaligned_gemm", found, lambda each: _say(each.ops[0], odd_size[each.ops[0]]))
 
-    def say(each: Replacement) -> str:
-        size = odd[max(odd.keys() & _sizes(each.ops[0]))]
-        return f"has a matrix product with a size of {size:,}, so the compiler pads a copy of its input. {_pad(size)}"
 
-    return subject.work.advise("misaligned_gemm", found, say)
+def _is_odd(size: int) -> bool:
+    return size % 8 > 0 and size > 64
 
 
 def _sizes(op: Op) -> set[int]:
     return {size for shape, _ in tensors(op.known) for size in shape}
 
 
-def _pad(size: int) -> str:
-    return f"Pad that size to {-(-size // 64) * 64:,} in the model."
-
-
-def _odd_size(op: Op) -> int | None:
-    """The number of rows matters only for a transposed input, which just the kernel's name gives away."""
-    assert op.product is not None
-    sizes = [op.product.inner, op.product.columns]
-    if any(op.runs(f"align{elements}") for elements in (1, 2, 4)):
-        sizes.append(op.product.rows)
-    return max((size for size in sizes if size % 8 and size > 64), default=None)
-
-
-def _say(found: Replacement) -> str:
-    [op] = found.ops
-    size = _odd_size(op)
-    assert op.product is not None
-    assert size is not None
-    share = percent(1e9 * op.product.flops / op.time_ns, op.peaks[op.product.dtype])
+def _say(op: Op, size: int) -> str:
+    effect = "so the compiler pads a copy of its input"
+    if op.product:
+        share = percent(1e9 * op.product.flops / op.time_ns, op.peaks[op.product.dtype])
+        effect = f"and reaches {share} of the compute peak"
     return (
-        f"has a matrix product with a size of {size:,}, which is no multiple of 8, and reaches {share} of the "
-        f"compute peak. {_pad(size)}"
+        f"has a matrix product with a size of {size:,}, which is no multiple of 8, {effect}. "
+        f"Pad that size to {-(-size // 64) * 64:,} in the model."
     )
