@@ -86,9 +86,10 @@ def compare_steps(before: Analysis, after: Analysis, pairs: list[StepPair]) -> l
     old, new = (side.labelled.trace.unwatched_step_ns for side in (before, after))
     # The median of a mix of kinds says more about the mix than about any step.
     if old and new and len(before.step_kinds) == len(after.step_kinds) == 1 and pairs[0].passes == (1, 1):
-        step = found[0].step
-        noise = step.noise_ns + abs(step.change_ns - found[0].judged.change_ns)
-        found[0].unwatched = change_of(("step, unwatched",), old, new, noise * old // step.before_ns, 1, 1)
+        # Nothing shows the host's speed in those steps, and five identical runs had waits a third apart.
+        step, waits = found[0].step, max(old - found[0].work.before_ns, 0)
+        noise = max(step.noise_ns * old // step.before_ns, waits // 2)
+        found[0].unwatched = change_of(("step, unwatched",), old, new, noise, 1, 1)
     return found
 
 

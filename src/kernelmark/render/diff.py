@@ -136,14 +136,13 @@ class Diff(Document):
     def _step_findings(self) -> Iterator[str]:
         for main in self.steps[:1]:
             if main.host_matters:
-                measured = f"{time(main.step.before_ns)} to {time(main.step.after_ns)}"
                 judged = f"{told(main.judged)}{_too_few(main.judged, main.after)}"
                 yield (
-                    f"{step_title(main, self.steps)} went from {measured}, and the host's own speed varied. "
+                    f"{step_title(main, self.steps)} {_went(main.step)}, and the host's own speed varied. "
                     f"At equal speed, it {judged}."
                 )
                 continue
-            unwatched = f" Before recording began, it {told(main.unwatched)}." if main.unwatched else ""
+            unwatched = f" Before recording began, it {_went(main.unwatched)}." if main.unwatched else ""
             yield f"{step_title(main, self.steps)} {told(main.step)}{_too_few(main.step, main.after)}.{unwatched}"
             if main.idle.verdict != "same":
                 why = [row for row in main.causes if row.verdict == main.idle.verdict][:2]
@@ -256,6 +255,10 @@ def _changes(comparison: Comparison) -> set[object]:
 
 def _changed_in_all(comparison: Comparison) -> bool:
     return comparison.summed.verdict != "same" or (has_elapsed(comparison) and comparison.elapsed.verdict != "same")
+
+
+def _went(change: Change) -> str:
+    return f"went from {time(change.before_ns)} to {time(change.after_ns)}"
 
 
 def _too_few(change: Change, side: Side) -> str:
