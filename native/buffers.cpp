@@ -4,31 +4,40 @@
 
 #include <mutex>
 #include <new>
+#include <utility>
 
 namespace {
 
 std::mutex mutex;
 KmBuffer* lent = nullptr;
+// CUPTI writes records inside the launch call, where each page fault counts, so a few buffers are used again.
+constexpr int kMostSpare = 4;
+KmBuffer* spare = nullptr;
+int spare_count = 0;
 // Lent with a size of 0 when memory runs out, so that CUPTI drops records and counts them.
 uint64_t no_room;
+
+KmBuffer* allocate(size_t bytes) {
+  if (const std::lock_guard lock(mutex); spare != nullptr && spare->mapped_bytes == bytes) {
+    --spare_count;
+    return std::exchange(spare, spare->next);
+  }
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return new (memory) KmBuffer{static_cast<uint8_t*>(memory) + sizeof(KmBuffer), 0, bytes, nullptr};
+}
 
 }  // namespace
 
 void km::lend_buffer(uint8_t** data, size_t* size, size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {
-    *data = reinterpret_cast<uint8_t*>(&no_room);
-    *size = 0;
-    return;
+  KmBuffer* buffer = allocate(bytes);
+  *data = buffer != nullptr ? buffer->data : reinterpret_cast<uint8_t*>(&no_room);
+  *size = buffer != nullptr ? bytes - sizeof(KmBuffer) : 0;
+  if (buffer != nullptr) {
+    const std::lock_guard lock(mutex);
+    buffer->next = std::exchange(lent, buffer);
   }
-  // CUPTI writes records inside the launch call, where each page fault would count.
-  madvise(memory, bytes, MADV_HUGEPAGE);
-  *data = static_cast<uint8_t*>(memory) + sizeof(KmBuffer);
-  *size = bytes - sizeof(KmBuffer);
-  auto* buffer = new (memory) KmBuffer{*data, 0, bytes, nullptr};
-  const std::lock_guard lock(mutex);
-  buffer->next = lent;
-  lent = buffer;
 }
 
 KmBuffer* km::reclaim_buffer(const uint8_t* data, size_t valid_bytes) {
@@ -49,4 +58,11 @@ bool km_buffers_lent() {
   return lent != nullptr;
 }
 
-void km_buffer_free(KmBuffer* buffer) { munmap(buffer, buffer->mapped_bytes); }
+void km_buffer_free(KmBuffer* buffer) {
+  if (const std::lock_guard lock(mutex); spare_count < kMostSpare) {
+    ++spare_count;
+    buffer->next = std::exchange(spare, buffer);
+    return;
+  }
+  munmap(buffer, buffer->mapped_bytes);
+}

@@ -9,7 +9,17 @@ from benchmarks.gpu.common import EXAMPLES
 PARTS = {
     **{
         name: ["-m", f"benchmarks.gpu.{name}"]
-        for name in ("capture", "recording", "automatic", "coverage", "prediction", "advice", "whole_steps", "gate")
+        for name in (
+            "capture",
+            "recording",
+            "automatic",
+            "coverage",
+            "prediction",
+            "injection",
+            "advice",
+            "whole_steps",
+            "gate",
+        )
     },
     "watching": [EXAMPLES / "why_graphs.py"],
 }

@@ -83,6 +83,15 @@ def test_driver_structures(wheel, layout, name, fields, tmp_path):
     assert layout.unpack(memory) == tuple(range(1, len(offsets) + 1))
 
 
+@pytest.mark.parametrize("version", ["12.3.101", "13.0.85", "13.5.76"])
+def test_what_the_native_library_declares(version):
+    if not (HEADERS / "nvtx3").exists() or not shutil.which("c++"):
+        missing("NVIDIA's headers (`make headers`) or a C++ compiler are missing")
+    includes = ["-I", HEADERS / version, "-I", HEADERS]
+    check = ROOT / "tests" / "native" / "abi_check.cpp"
+    subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "-w", *includes, check], check=True)
+
+
 def test_batch_copy_node_types(tmp_path):
     names = ["CU_GRAPH_NODE_TYPE_MEMCPY_BATCH", "CU_GRAPH_NODE_TYPE_FABRIC_CPY_BATCH"]
     assert tuple(evaluate(CUPTI_WHEELS[-1], "cuda.h", names, tmp_path)) == driver.BATCH_COPY_TYPES

@@ -1,4 +1,4 @@
-"""`python -m tests.support.headers FOLDER` unpacks the C headers of each CUPTI release from NVIDIA's wheels."""
+"""`python -m tests.support.headers FOLDER` unpacks the headers of NVTX and each CUPTI release from their wheels."""
 
 import subprocess
 import sys
@@ -13,6 +13,7 @@ CUPTI_WHEELS = (
     *(f"nvidia-cuda-cupti-cu12=={version}" for version in _CUDA_12),
     *(f"nvidia-cuda-cupti=={version}" for version in _CUDA_13),
 )
+NVTX_WHEEL = "nvidia-nvtx==13.0.85"
 _COMPILER_MACROS = """
 #define __device_builtin__
 #define __host__
@@ -45,8 +46,17 @@ def _fetch(root, wheel):
         unpacked.rename(folder_of(root, wheel))
 
 
+def _fetch_nvtx(root):
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", scratch, NVTX_WHEEL], check=True)
+        zipfile.ZipFile(next(Path(scratch).glob("*.whl"))).extractall(scratch)
+        next(Path(scratch).rglob("nvtx3")).rename(Path(root, "nvtx3"))
+
+
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     for wanted in CUPTI_WHEELS:
         if not folder_of(sys.argv[1], wanted).exists():
             _fetch(sys.argv[1], wanted)
+    if not Path(sys.argv[1], "nvtx3").exists():
+        _fetch_nvtx(sys.argv[1])

@@ -61,10 +61,11 @@ def command(
 ) -> None:
     """Run an unedited program and say where each step's time goes.
 
-    PROGRAM is a Python script, a module after -m, or a command such as torchrun. The table goes to stderr. The
-    program's own output and exit status are as without kernelmark.
+    PROGRAM is a Python script, a module after -m, a command such as torchrun, or any executable. The table goes to
+    stderr. The program's own output and exit status are as without kernelmark.
     """
     from kernelmark.formats.suffixes import check_timeline_name
+    from kernelmark.runtime.run import injection
     from kernelmark.runtime.run.settings import Settings, become
 
     if replays is not None and (steps is not None or seconds is not None):
@@ -77,7 +78,9 @@ def command(
     check_timeline_name(output or _DEFAULT_OUTPUT, or_page=True)
     path = os.path.abspath(output or _DEFAULT_OUTPUT)
     window = skip, replays, steps, seconds, signal
-    become([*start, *args], Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns()))
+    settings = Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns())
+    injection.prepare(settings)
+    become([*start, *args], settings)
 
 
 def _command(program: str) -> list[str]:

@@ -58,9 +58,12 @@ class _Bodies:
         ours &= self.process == launches.process[rows[0]]
         # A body with no node before it may begin at the replay before, and one with none after it may last until the
         # next. Where ids do not say whose body it is, it could as well be an unknown neighbour's.
-        previous, following = np.full(len(rows), -_FOREVER), np.full(len(rows), _FOREVER)
         if launches.exec_id[rows[0]] > 0:
-            previous[1:], following[:-1] = launches.last_start[rows[:-1]], launches.start[rows[1:]]
+            # An updated executable's other replays are of other graphs.
+            same = np.flatnonzero(launches.exec_id == launches.exec_id[rows[0]])
+            place = np.searchsorted(same, rows)
+            previous = np.append(-_FOREVER, launches.last_start[same])[place]
+            following = np.append(launches.start[same], _FOREVER)[place + 1]
         else:
             known = np.append(decisions.choice >= 0, True)
             previous = np.where(

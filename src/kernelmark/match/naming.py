@@ -40,6 +40,7 @@ class _Outline:
     """A graph's labels in brief, and what is concluded from them."""
 
     index: int
+    exec_ids: list[int]
     paths: dict[Path, None] = field(default_factory=dict)
     shapes: dict[tuple[Path, str], Any] = field(default_factory=dict)
     """Of the first op of each name in each scope."""
@@ -69,10 +70,10 @@ def name_groups(replays: Replays, labels: Labels) -> tuple[list[str], list[Repla
     several = len({each.title for each in outlines if _says_something(each)}) > 1
 
     names = list(replays.group_names)
-    for group, index in enumerate(graph_of.tolist()):
+    for at, index in enumerate(graph_of.tolist()):
         if index >= 0 and _UNNAMED.fullmatch(labels.graphs[index].name) and _says_something(outlines[index]):
-            names[group] = _spelled(outlines[index], with_title=several)
-    groups = []
+            names[at] = _spelled(outlines[index], with_title=several)
+    groups: list[ReplayGroup] = []
     for name, index in zip(names := numbered(names), graph_of.tolist(), strict=True):
         group = ReplayGroup(name, name)
         if index >= 0:
@@ -102,7 +103,7 @@ def _group(name: str, graph: Graph, outline: _Outline, several: bool) -> ReplayG
 
 
 def _outline(labels: Labels, index: int) -> _Outline:
-    outline, backward = _Outline(index), Counter[bool]()
+    outline, backward = _Outline(index, labels.graphs[index].exec_ids), Counter[bool]()
     scopes: dict[int | None, tuple[Path, bool]] = {}
     for node in labels.graphs[index].nodes:
         if node.scope not in scopes:
@@ -222,6 +223,9 @@ def _number_pieces(families: list[list[_Outline]], counts: list[int]) -> bool:
     for each in sorted(family_of, key=lambda each: each.index):
         by_size[each.size].append(each)
     variants = [own for own in by_size.values() if _are_apart({family_of[each] for each in own})]
+    # An executable that was updated holds one graph after another.
+    if max(Counter(exec_id for own in variants for each in own for exec_id in each.exec_ids).values(), default=0) > 1:
+        return False
     replayed = [[counts[each.index] for each in own] for own in variants]
     # The profile's window can open and close in the middle of a pass.
     if any(max(own) - min(own) > 1 for own in replayed) or not any(2 * min(own) > max(own) for own in replayed):

@@ -57,7 +57,7 @@ class Pattern:
         self.kernels = types.count("kernel")
         self.copies = types.count("memcpy")
         self.size = sum(kind in RECORDED_TYPES for kind in types)
-        self.conditional = bodies and CONDITIONAL in types
+        self.conditional = (bodies or not self.size) and CONDITIONAL in types
         """A replay may hold any records besides those of the nodes."""
         self._signatures = signatures
         self._fitting: dict[int, tuple[int, ...]] = {}

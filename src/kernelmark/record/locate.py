@@ -42,6 +42,14 @@ def installed() -> Iterator[str]:
                 yield str(path)
 
 
+def newest_for(driver_major: int) -> str:
+    """For another process, whose runtime is not known. Without a path, that process's loader has the last word."""
+    usable = [path for path in installed() if 12 <= (major_of(path) or 0) <= driver_major]
+    return (
+        os.path.abspath(max(usable, key=lambda path: major_of(path) or 0)) if usable else f"libcupti.so.{driver_major}"
+    )
+
+
 def open_library() -> tuple[Any, str]:
     """The library and its path. A second copy beside a loaded one would break both."""
     major = runtime_major()

@@ -10,6 +10,9 @@ import os
 from kernelmark.cuda import libraries
 from kernelmark.model.errors import KernelmarkError
 
+EXEMPT = "KERNELMARK_EXEMPT"
+"""Names the Python process in which the library that `kernelmark run` injects does nothing."""
+
 _INJECTED = {"libToolsInjection": "Nsight Systems", "libcuda-injection": "Nsight Compute"}
 
 
@@ -23,6 +26,8 @@ def injected_tool() -> str | None:
         if libraries.loaded(prefix):
             return tool
     path = os.environ.get("CUDA_INJECTION64_PATH")
+    if path and path == os.environ.get("KERNELMARK_LIBRARY"):
+        return None if os.environ.get(EXEMPT) == str(os.getpid()) else "`kernelmark run`"
     return f"The tool in CUDA_INJECTION64_PATH ({path})" if path else None
 
 

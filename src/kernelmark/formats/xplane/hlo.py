@@ -40,7 +40,7 @@ class Module:
     def __init__(self, serialized: bytes) -> None:
         """From an HloModuleProto. Raises `messages.DecodeError`."""
         self._proto = proto = parse("HloModule", serialized)
-        self.name, self.id = text(proto.name), int(proto.id)
+        self.name = text(proto.name)
         self.instructions: dict[str, Instruction] = {}
         self.sequences: list[list[Instruction]] = []
         """Those of the entry computation, and of each loop, branch and call."""

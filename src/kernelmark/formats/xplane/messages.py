@@ -36,7 +36,6 @@ _MESSAGES: dict[str, dict[int, str]] = {
     "HloModule": {
         1: "bytes name",
         3: "repeated HloComputation computations",
-        5: "int32 id",
         6: "int64 entry_computation_id",
         7: "HloSchedule schedule",
         17: "StackFrameIndex stack_frame_index",

@@ -55,7 +55,8 @@ def lack_of_evidence(causes: Sequence[CauseTime], span_ns: int) -> list[Block]:
         return []
     return [
         Sentence(
-            "The trace does not show what that host code is. Profile with kernelmark run to see the function and line."
+            "The trace does not show what that host code is. For PyTorch, kernelmark run gives the function and line; "
+            "in other programs, put NVTX ranges around it."
         )
     ]
 

@@ -16,7 +16,7 @@ from kernelmark.adapters import host
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.model.errors import warn_on_failure
-from kernelmark.runtime.run import output
+from kernelmark.runtime.run import injection, output
 from kernelmark.runtime.run.settings import DEFAULT_COUNT, WARM_UP_REPLAYS, Settings, from_environment
 from kernelmark.runtime.run.signals import Disposition, TerminationGuard
 from kernelmark.runtime.session import session
@@ -57,6 +57,7 @@ class Agent:
             self._listen_for(signal.Signals[f"SIG{settings.signal}"])
         elif settings.seconds:
             self._termination.install()
+        injection.exempt_this_process(settings)
         when_imported("torch", self._hook_torch)
         for module in "cupy", "kernelmark.runtime.capturing":
             when_imported(module, self._watch_captures)
@@ -201,7 +202,7 @@ class Agent:
     def on_result(self, labelled: Labelled) -> None:
         if not self._discarding:
             replaced, self._replaces_last = self._written.pop() if self._replaces_last else None, False
-            path = replaced or output.path_for(self._settings, self._rank, self._written)
+            path = replaced or output.path_for(self._settings, self._rank, self._written, os.getpid())
             self._written.append(path)
             output.deliver(self._settings, self._rank, path, labelled)
 
@@ -235,7 +236,7 @@ class Agent:
         self._close_at_exit()
         if window is not None and window.why_nothing:
             output.say(window.why_nothing)
-        elif os.getpid() != settings.root_process or session.has_recorded or output.any_written(settings):
+        elif os.getpid() != settings.root_process or session.has_recorded or injection.has_reported(settings):
             return
         elif settings.signal:
             output.say(f"nothing was profiled, since no step followed a {settings.signal} signal.")

@@ -21,13 +21,13 @@ def say(message: str) -> None:
     write_to_stderr(f"kernelmark: {printable(message)}")
 
 
-def path_for(settings: Settings, rank: int | None, written: list[Path]) -> Path:
+def path_for(settings: Settings, rank: int | None, written: list[Path], process: int) -> Path:
     """By the time there is a result it is too late to refuse, so a name that is taken gets a number."""
     stem, suffix, _, _ = split_name(settings.output)
     if rank is not None:
         stem += f".rank{rank}"
-    elif os.getpid() != settings.root_process:
-        stem += f".pid{os.getpid()}"
+    elif process != settings.root_process:
+        stem += f".pid{process}"
     names = (Path(f"{stem}.{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1))
     return next(path for path in names if path not in written and (settings.overwrite or not path.exists()))
 
@@ -43,9 +43,11 @@ def deliver(settings: Settings, rank: int | None, path: Path, labelled: Labelled
     from kernelmark.api.result import Result
 
     result = Result(labelled)
-    result.export(path)
-    if not rank:
-        write_to_stderr(str(result.report(settings.by)))
+    try:
+        if not rank:
+            write_to_stderr(str(result.report(settings.by)))
+    finally:
+        result.export(path)
     for warning in result.warnings:
         say(f"warning: {warning}")
     counts = [counted(len(labelled.replays), "replay"), counted(len(labelled.trace.gpu), "GPU event")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -41,6 +42,9 @@ def become(command: list[str], settings: Settings) -> NoReturn:
     boot = str(Path(__file__).with_name("boot"))
     search_path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
     environment = os.environ | {VARIABLE: json.dumps(settings._asdict()), "PYTHONPATH": search_path}
+    # Python ignores these two, and the program would inherit that.
+    for number in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execve(command[0], command, environment)
     except OSError as error:

@@ -45,12 +45,19 @@ def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: i
     return cut if cut.steps.whole.sum() == len(chosen) else labelled
 
 
-def launched_between(trace: Trace, since: int, until: int) -> Trace:
-    call = launch_calls(trace)
+def launched_between(trace: Trace, since: int, until: int, call: Ints | None = None) -> Trace:
+    """`call` gives each GPU event's launch, where more is known than the trace says."""
+    call = launch_calls(trace) if call is None else call
     launched = np.where(call >= 0, gather(trace.calls.start, call), trace.gpu.start)
     gpu = _rows(trace.gpu, (launched >= since) & (launched < until))
     calls = _rows(trace.calls, (trace.calls.start >= since) & (trace.calls.start < until))
     return replace(trace, gpu=gpu, calls=calls, ranges=_clipped(trace.ranges, np.array(since), until))
+
+
+def without(trace: Trace, calls: Bools, ranges: Bools) -> Trace:
+    """Without some ranges, some calls and the work that those launched."""
+    gpu = _rows(trace.gpu, ~np.append(calls, False)[launch_calls(trace)])
+    return replace(trace, gpu=gpu, calls=_rows(trace.calls, ~calls), ranges=_rows(trace.ranges, ~ranges))
 
 
 def _clipped(ranges: Ranges, since: Ints, until: int) -> Ranges:

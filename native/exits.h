@@ -1,0 +1,10 @@
+// Saving the last records when the program is about to end.
+#pragma once
+
+namespace km {
+
+// `save` runs at exit, and before a signal that would end the process does so. It must be safe in a signal handler.
+// Signals that the program handles or ignores are left alone.
+void before_the_end(void (*save)());
+
+}  // namespace km

@@ -1,0 +1,54 @@
+"""JAX under injection: saving its compiled modules, which say what op each kernel is, and noticing its profiler."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from kernelmark.adapters.patches import Function, Patches
+from kernelmark.model.errors import warn_on_failure
+
+_COMPILED = "/jax/core/compile/backend_compile_duration"
+"""JAX reports this for each executable, whether it was compiled or came from a cache."""
+
+
+def before_profiler_starts(action: Callable[[], None]) -> None:
+    def wrapper(start: Function) -> Function:
+        def start_after_action(*args: object, **kwargs: object) -> object:
+            with warn_on_failure("Making way for JAX's profiler"):
+                action()
+            return start(*args, **kwargs)
+
+        return start_after_action
+
+    # `jax.profiler.trace` calls the private one.
+    for module in "jax.profiler", "jax._src.profiler":
+        Patches().wrap(sys.modules[module], "start_trace", wrapper)
+
+
+def module_files(folder: Path, process: int) -> list[Path]:
+    return list(folder.glob(f"{process}.*.hlo"))
+
+
+def save_compiled_modules(folder: Path) -> None:
+    """Each as an HloModuleProto."""
+    saved: set[bytes] = set()
+    numbers = itertools.count()
+
+    def on_event(event: str, *_: object, **__: object) -> None:
+        if event != _COMPILED or not any(folder.glob(f"{os.getpid()}-*")):
+            return
+        with warn_on_failure("Reading JAX's compiled module"):
+            for executable in importlib.import_module("jax.extend.backend").get_backend().live_executables():
+                if executable.fingerprint not in saved:
+                    saved.add(executable.fingerprint)
+                    for module in executable.hlo_modules():
+                        path = folder / f"{os.getpid()}.{next(numbers)}"
+                        path.write_bytes(module.as_serialized_hlo_module_proto())
+                        path.rename(f"{path}.hlo")
+
+    sys.modules["jax"].monitoring.register_event_duration_secs_listener(on_event)
