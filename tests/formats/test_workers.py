@@ -71,8 +71,7 @@ def test_workers_change_nothing_even_if_they_fail(tmp_path, request, monkeypatch
     if fate == "never start":
         monkeypatch.setattr(workers, "process_pool", no_semaphores)
     assert summary(path) == alone
-    answered = {type(job.result()).__name__ for job in seen.jobs if not job.exception()}
-    assert ("Batch" in answered) == (fate != "never start")
+    assert (sum(not job.exception() for job in seen.jobs) >= 5) == (fate != "never start")
 
 
 def test_a_refusal_stops_the_workers(tmp_path, pools):

@@ -6,27 +6,29 @@ import collections
 import contextlib
 import functools
 import importlib
+import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from importlib.machinery import ModuleSpec
 from multiprocessing.context import SpawnContext, SpawnProcess
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 LARGE_BYTES = 48 << 20
 """Below this, the work is done before a worker is ready."""
 _MAX_WORKERS = 3
 """More would wait for this process, which also unpacks the file and takes their results."""
-_JOBS_PER_WORKER = 4
-_MAX_WAITING = 16
-_SLOT_BYTES = 2 << 20
+_JOBS_AHEAD = 4
+_GROUP_JOBS, _GROUPS_PER_WORKER = 3, 3
+"""The pool's threads wait for the GIL at each step, so they get few messages, and short ones: the data goes by file."""
 
-_Tag = TypeVar("_Tag")
+_Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 
@@ -49,10 +51,17 @@ class _Process(SpawnProcess):
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         _keep_buffers_mapped()
         super().run()
+        os._exit(0)  # The parent is waiting, and tidying up the interpreter would take as long as many jobs.
 
 
 class _Context(SpawnContext):
     Process = _Process
+
+
+class _Pending(NamedTuple):
+    future: futures.Future[None]
+    file: IO[bytes]
+    """Holds the jobs, and then their results."""
 
 
 def _exit_with_parent() -> None:
@@ -70,44 +79,54 @@ def process_pool(workers: int) -> futures.Executor:
 
 
 def work_ahead(
-    work: Callable[[bytes], _Result], jobs: Iterable[tuple[bytes, _Tag]], total_bytes: Callable[[], float]
-) -> Generator[tuple[bytes, _Tag, _Result | None], None, None]:
+    work: Callable[[bytes], _Result], jobs: Iterable[bytes], total_bytes: Callable[[], float]
+) -> Generator[tuple[bytes, _Result | None], None, None]:
     """Each job in order, with the result of `work`, or with None if that failed or is left to the caller.
 
-    `work` is pickled with each job. Workers start once `total_bytes`, which may be an estimate, shows that they pay."""
+    `work` must pickle. Workers start once `total_bytes`, which may be an estimate, shows that they pay."""
     _keep_buffers_mapped()
     remaining, workers = iter(jobs), _worker_count()
-    for data, tag in remaining:
-        yield data, tag, None
+    for data in remaining:
+        yield data, None
         if workers and total_bytes() > LARGE_BYTES:
             break
     else:
         return
-    waiting: collections.deque[tuple[bytes, _Tag, futures.Future[_Result | None]]] = collections.deque()
+    waiting: collections.deque[tuple[list[bytes], _Pending | list[Any]]] = collections.deque()
+    free: list[IO[bytes]] = []
+
+    def oldest() -> Iterator[tuple[bytes, _Result | None]]:
+        group, results = waiting.popleft()
+        if isinstance(results, _Pending):
+            free.append(file := results.file)
+            file.seek(0)
+            results = [None] * len(group) if results.future.exception() else pickle.load(file)
+        return zip(group, results, strict=True)
+
     with contextlib.ExitStack() as stack:
-        # Pieces go through slots in a file, which costs a fifth of what the pool's pipe does.
-        slots: list[futures.Future[Any]] = []
+        started: list[futures.Future[None]] = []
         # No pool can start where there are no semaphores, or while the interpreter shuts down.
         with contextlib.suppress(OSError, RuntimeError):
-            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelmark-", buffering=0))
+            for _ in range(workers * _GROUPS_PER_WORKER):
+                free.append(stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelmark-", buffering=0)))
             pool = process_pool(workers)
             stack.callback(pool.shutdown, cancel_futures=True)
-            module = getattr(work, "func", work).__module__
-            slots = [pool.submit(_import, module) for _ in range(workers)] * _JOBS_PER_WORKER
-        for data, tag in remaining:
-            future: futures.Future[_Result | None] = futures.Future()
-            free = next((at for at, last in enumerate(slots) if last.done() and len(data) <= _SLOT_BYTES), None)
-            with contextlib.suppress(OSError, futures.BrokenExecutor):
-                if free is not None and file.seek(free * _SLOT_BYTES) >= 0 and file.write(data) == len(data):
-                    future = slots[free] = pool.submit(_work_on_slot, work, file.name, free, len(data))
-            if future not in slots:
-                future.set_result(_attempt(work, data))
-            waiting.append((data, tag, future))
-            while waiting and (waiting[0][2].done() or len(waiting) > _MAX_WAITING):
-                data, tag, future = waiting.popleft()
-                yield data, tag, None if future.exception() else future.result()
-        for data, tag, future in waiting:
-            yield data, tag, None if future.exception() else future.result()
+            started = [pool.submit(_import, getattr(work, "func", work).__module__) for _ in range(workers)]
+        while group := list(itertools.islice(remaining, _GROUP_JOBS)):
+            pending = None
+            if free and started and started[0].done():
+                with contextlib.suppress(OSError, futures.BrokenExecutor):
+                    _overwrite((file := free.pop()).name, (work, group))
+                    pending = _Pending(pool.submit(_work_on_file, file.name), file)
+            waiting.append((group, pending or [_attempt(work, data) for data in group]))
+            while waiting and (
+                not isinstance(first := waiting[0][1], _Pending)
+                or first.future.done()
+                or len(waiting) > (workers + 1) * _GROUPS_PER_WORKER
+            ):
+                yield from oldest()
+        while waiting:
+            yield from oldest()
 
 
 def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
@@ -118,15 +137,21 @@ def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
         return None
 
 
-def _work_on_slot(work: Callable[[bytes], _Result], path: str, slot: int, size: int) -> _Result | None:
+def _work_on_file(path: str) -> None:
     with open(path, "rb") as file:
-        file.seek(slot * _SLOT_BYTES)
-        return _attempt(work, file.read(size))
+        work, pieces = pickle.load(file)
+    _overwrite(path, [_attempt(work, data) for data in pieces])
 
 
-def overlapped(work: Callable[[_Tag], _Result], jobs: Iterable[_Tag]) -> Generator[tuple[_Tag, _Result], None, None]:
+def _overwrite(path: str, value: object) -> None:
+    """Without truncating, which would make the file system give up its pages and find new ones."""
+    with open(path, "r+b") as file:
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+
+
+def overlapped(work: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generator[tuple[_Job, _Result], None, None]:
     """Each job in order with its result, from a thread. For work that mostly lets go of the GIL, as numpy does."""
-    waiting: collections.deque[tuple[_Tag, Callable[[], _Result]]] = collections.deque()
+    waiting: collections.deque[tuple[_Job, Callable[[], _Result]]] = collections.deque()
     with contextlib.ExitStack() as stack:
         thread = None
         for job in jobs:
@@ -135,7 +160,7 @@ def overlapped(work: Callable[[_Tag], _Result], jobs: Iterable[_Tag]) -> Generat
                 waiting.append((job, thread.submit(work, job).result))
             except RuntimeError:  # No thread starts while the interpreter shuts down.
                 waiting.append((job, functools.partial(work, job)))
-            if len(waiting) > _JOBS_PER_WORKER:
+            if len(waiting) > _JOBS_AHEAD:
                 oldest, result = waiting.popleft()
                 yield oldest, result()
         yield from ((job, result()) for job, result in waiting)

@@ -44,7 +44,7 @@ class Keyed(NamedTuple):
     keys: list[Any]
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     """The events of one role."""
 
     start: Ints
@@ -60,7 +60,7 @@ class Part(NamedTuple):
 class Batch:
     roles: bytes
     """A `Role` for each event."""
-    parts: dict[Role, Part]
+    parts: dict[Role, BatchPart]
     phased: bool
     """Some event has a "ph", as all do in a trace."""
     used: int = 0
@@ -121,7 +121,7 @@ class _Events:
                 external_id=ids([e.args.external_id for e in slices]),
             ),
             Role.FRAME: _frames(frames),
-            Role.LOOSE_ARROW: Part(
+            Role.LOOSE_ARROW: BatchPart(
                 nanoseconds([e.ts for e in arrows]),
                 np.ones(len(arrows), np.int32),
                 _keyed([(e.pid, e.tid) for e in arrows]),
@@ -160,7 +160,7 @@ class _Events:
     def _all_args(self, row: int) -> dict[str, msgspec.Raw]:
         return split_object(split_object(self._texts[row])["args"])
 
-    def _gpu(self, inline_annotated: bool) -> Part:
+    def _gpu(self, inline_annotated: bool) -> BatchPart:
         rows = self._rows(Role.GPU)
         events = self._pick(rows)
         args = [e.args for e in events]
@@ -183,7 +183,7 @@ class _Events:
         args = self._all_args(row)
         return _collective(args), pytorch_labels.annotation_args(args) if spliced else b""
 
-    def _ranges(self) -> Part:
+    def _ranges(self) -> BatchPart:
         modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_PREFIX)]
         rows = sorted(self._rows(Role.RANGE) + modules)
         events = self._pick(rows)
@@ -200,7 +200,7 @@ class _Events:
         return _part(events, shared, _keyed(fields), sequence=sequence, own=own)
 
 
-def _frames(events: list[Event]) -> Part:
+def _frames(events: list[Event]) -> BatchPart:
     part = _part(events, [(e.pid, e.tid) for e in events])
     long = np.flatnonzero(part.duration >= _SHORTEST_FUNCTION_NS)
     names, rows = _keyed([events[row].name for row in long.tolist()]), np.full(len(events), -1, np.int32)
@@ -208,9 +208,11 @@ def _frames(events: list[Event]) -> Part:
     return part._replace(fields=Keyed(rows, [*names.keys, ""]))
 
 
-def _part(events: Sequence[Event], shared: Iterable[Hashable], fields: Keyed | None = None, **numbers: Ints) -> Part:
+def _part(
+    events: Sequence[Event], shared: Iterable[Hashable], fields: Keyed | None = None, **numbers: Ints
+) -> BatchPart:
     start, duration = nanoseconds([e.ts for e in events]), nanoseconds([e.dur for e in events])
-    return Part(start, duration, _keyed(shared), numbers, fields)
+    return BatchPart(start, duration, _keyed(shared), numbers, fields)
 
 
 def _keyed(values: Iterable[Hashable]) -> Keyed:

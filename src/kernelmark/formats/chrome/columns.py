@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelmark.formats.chrome.batch import Batch, Keyed, Part
+from kernelmark.formats.chrome.batch import Batch, BatchPart, Keyed
 from kernelmark.formats.chrome.frames import is_users
 from kernelmark.formats.chrome.numbers import NO_TIME, whole_number
 from kernelmark.formats.chrome.repair import loads
@@ -64,7 +64,7 @@ class EventColumns:
         self.earliest: int | None = None
         """The first valid start after 0."""
 
-    def add(self, part: Part, **columns: Ints) -> None:
+    def add(self, part: BatchPart, **columns: Ints) -> None:
         start, duration = part.start, part.duration
         timed = (start != NO_TIME) & (duration >= 0) & ((start != 0) | (duration > 0))
         if len(known := start[timed & (start != 0)]):
@@ -198,7 +198,7 @@ def _track_id(value: Scalar) -> int | str:
 
 
 def _spread(
-    part: Part, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str
+    part: BatchPart, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str
 ) -> dict[str, Ints]:
     if column is None:
         return dict.fromkeys(names, np.full(len(part.start), -1))

@@ -59,9 +59,7 @@ class _Reading:
             self.stream.check()
             raise
         work = functools.partial(parse, inline_annotated=bool(self.top_level.header.get(pytorch_labels.INLINE_FLAG)))
-        jobs = ((piece, None) for piece in pieces.cut(blocks))
-        with contextlib.closing(work_ahead(work, jobs, self._likely_size)) as done:
-            parsed = ((piece, batch) for piece, _, batch in done)
+        with contextlib.closing(work_ahead(work, pieces.cut(blocks), self._likely_size)) as parsed:
             if (rest := self._events(parsed, work)) is not None:
                 self.top_level.close(itertools.chain([rest], (piece for piece, _ in parsed)))
         if self.top_level.bare and not self.phased:

@@ -15,7 +15,7 @@ from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.health import recording_warnings
 from kernelmark.formats.tables import TraceTables
 from kernelmark.formats.xplane.hlo import Module
-from kernelmark.formats.xplane.pairing import NodeRecord, Pairing, Schedule
+from kernelmark.formats.xplane.pairing import ModuleSchedule, NodeMatch, NodeRecord
 from kernelmark.model import xla
 from kernelmark.model.arrays import Ints, distinct, filled, split_by
 from kernelmark.model.fields import SCOPES
@@ -42,7 +42,7 @@ class Program(NamedTuple):
     id: int | None
 
 
-class _Rows:
+class _EventRows:
     def __init__(self, columns: int) -> None:
         self._numbers, self._columns = array.array("q"), columns
 
@@ -54,14 +54,14 @@ class _Rows:
         return list(np.array(self._numbers, np.int64).reshape(-1, self._columns).T.copy())
 
 
-class Profile:
+class XlaProfile:
     """Give it each line's events, and then ask for the trace."""
 
     def __init__(self, name: str, module_of: Callable[[Program], Module | None]) -> None:
         self._name = name
         self._module_of = functools.cache(module_of)
         self._tables = TraceTables()
-        self._gpu, self._calls, self._ranges = _Rows(8), _Rows(7), _Rows(7)
+        self._gpu, self._calls, self._ranges = _EventRows(8), _EventRows(7), _EventRows(7)
         self._programs: dict[Program, int] = {}
         self._ops: dict[int, tuple[int, int]] = {}
         """By the correlation of an eager launch, the name and fields of its op."""
@@ -139,7 +139,7 @@ class Profile:
                 continue
             module = self._module_of(key)
             ran = {kernels[each] for each in np.unique(gpu.signature[own]).tolist()}
-            schedule = Schedule(module, ran) if module else None
+            schedule = ModuleSchedule(module, ran) if module else None
             for events in split_by(in_graphs, gpu.graph_id[in_graphs]):
                 origins.graph[events] = len(origins.graph_names)
                 origins.graph_names.append(xla.function_name(key.name))
@@ -173,7 +173,7 @@ class Profile:
         ops = (self._ops.get(int(launch)) if launch >= 0 else None for launch in nearest)
         return [op and trace.field_sets[op[1]].get(xla.HLO_OP) for op in ops]
 
-    def _shared(self, program: Program, pairing: Pairing) -> int:
+    def _shared(self, program: Program, pairing: NodeMatch) -> int:
         each = [instruction.fields for instruction in sorted(pairing.instructions, key=lambda one: one.name)]
         return self._field_set(program, xla.shared_fields(each) if each else {})
 

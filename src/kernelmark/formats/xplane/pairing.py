@@ -29,13 +29,13 @@ class NodeRecord(NamedTuple):
     end: int
 
 
-class Pairing(NamedTuple):
+class NodeMatch(NamedTuple):
     instructions: list[Instruction]
     """The node runs one of these."""
     in_body: bool
 
 
-class Schedule:
+class ModuleSchedule:
     def __init__(self, module: Module, kernels: Collection[str]) -> None:
         """`kernels` has the names of all the module's kernels that ran."""
         instructions = module.instructions.values()
@@ -63,7 +63,7 @@ class Schedule:
     def _where(self, test: Callable[[Instruction], bool]) -> Bools:
         return np.array([each is not None and test(each) for each in self._order], np.bool_)
 
-    def pair(self, nodes: Sequence[NodeRecord], before: str | None, after: str | None) -> dict[int, Pairing] | None:
+    def pair(self, nodes: Sequence[NodeRecord], before: str | None, after: str | None) -> dict[int, NodeMatch] | None:
         """By node id, for the nodes that can be placed. None if the graph fits nowhere.
 
         `before` and `after` name the instructions that were launched next to the graph, by themselves."""
@@ -98,9 +98,9 @@ class Schedule:
                 return found
         return np.ones(len(self._order), np.bool_)
 
-    def by_name(self, kernel: str) -> Pairing:
+    def by_name(self, kernel: str) -> NodeMatch:
         """For a node that could not be placed."""
-        return Pairing(list(self._users.get(kernel, self._others)), in_body=False)
+        return NodeMatch(list(self._users.get(kernel, self._others)), in_body=False)
 
     def _in_order(self, nodes: Sequence[NodeRecord]) -> tuple[list[NodeRecord], set[int]]:
         """The nodes whose place in the schedule is known, in that order; and the ids of those placed by time."""
@@ -129,11 +129,13 @@ class Schedule:
         users = self._users.get(kernel, self._others)
         return self._where(lambda each: each in users or (may_be_inner and not users.isdisjoint(each.inner)))
 
-    def _pairing(self, kernel: str, positions: Ints) -> Pairing:
+    def _pairing(self, kernel: str, positions: Ints) -> NodeMatch:
         users = self._users.get(kernel, self._others)
         places = [each for position in positions.tolist() if (each := self._order[position])]
         found = [one for each in places for one in (each, *each.inner) if one in users]
-        return Pairing(found, kernel in self._users and any(each.opcode in ("while", "conditional") for each in places))
+        return NodeMatch(
+            found, kernel in self._users and any(each.opcode in ("while", "conditional") for each in places)
+        )
 
 
 def _reachable(fits: list[Bools], passable: Bools, repeats: Bools) -> list[Ints]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelmark.formats.inputs import Input
 from kernelmark.formats.stream import read_bytes
-from kernelmark.formats.xplane.events import Profile, Program
+from kernelmark.formats.xplane.events import Program, XlaProfile
 from kernelmark.formats.xplane.hlo import Module
 from kernelmark.formats.xplane.messages import DecodeError, parse, text
 from kernelmark.model.errors import KernelmarkError
@@ -45,7 +45,7 @@ def _read(file: Input, space: Any, progress: Progress) -> Trace:
         found = modules.get(f"{program.name}({program.id})")
         return Module(parse("HloProto", found).hlo_module) if isinstance(found, bytes) else None
 
-    profile, stage = Profile(file.name, module_of), f"Reading {os.path.basename(file.name)}"
+    profile, stage = XlaProfile(file.name, module_of), f"Reading {os.path.basename(file.name)}"
     lines = [(plane, line) for plane in planes for line in plane.lines]
     for done, (plane, line) in enumerate(lines):
         progress(stage, done, len(lines))

@@ -14,7 +14,7 @@ from kernelmark.formats.chrome.numbers import one_time, whole_number
 from kernelmark.formats.chrome.repair import loads
 from kernelmark.formats.chrome.schema import NULL, Event, decode_odd_event, split_list, split_object
 from kernelmark.formats.chrome.source import chrome_source
-from kernelmark.formats.xplane.events import Profile
+from kernelmark.formats.xplane.events import XlaProfile
 from kernelmark.model.progress import Progress, silent
 from kernelmark.model.trace import SourceFile, Trace
 
@@ -27,7 +27,7 @@ def read_trace(file: inputs.Input, *, progress: Progress = silent) -> Trace:
             trace.warnings.insert(0, f"Using {original} in place of {file}, since it also holds the kernels' names.")
             return trace
     as_chrome = reader.read_trace(file, progress=progress)
-    profile = Profile(file.name, lambda program: None)
+    profile = XlaProfile(file.name, lambda program: None)
     with limits.enforced(file):
         named = (each for each in _events(as_chrome, "M") if each[0].name == "process_name")
         planes = {event.pid: str(args.get("name")) for event, args in named}
