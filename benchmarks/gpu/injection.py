@@ -30,16 +30,12 @@ def ours(replays):
 
 with tempfile.TemporaryDirectory() as folder:
     subprocess.run(["nvcc", Path(__file__).with_name("chain.cu"), "-o", "chain"], cwd=folder, check=True)
-    tools = {"bare": (), "kernelmark": ours(5)}
-    if nsys:
-        tools["nsys"] = nsys, "profile", "--cuda-graph-trace=node", "--trace=cuda,nvtx"
-    runs = {name: timings(*tool, "./chain", NODES, 20, 1) for name, tool in tools.items()}
-    # The processor's speed drifts, so the two that are compared take further turns.
-    for name in ["bare", "kernelmark"] * 3:
-        runs[name]["build"] = min(runs[name]["build"], timings(*tools[name], "./chain", NODES, 1, 0)["build"])
+    program = "./chain", NODES, 20, 1
+    bare, injected = timings(*program), timings(*ours(5), *program)
+    theirs = nsys and timings(nsys, "profile", "--cuda-graph-trace=node", "--trace=cuda,nvtx", *program)
     large = timings(*ours(200), "./chain", NODES, 200, 0)
 
-bare, injected, theirs = map(runs.get, ("bare", "kernelmark", "nsys"))
+runs = {"bare": bare, "kernelmark": injected} | ({"nsys": theirs} if theirs else {})
 print(f"A chain of {NODES:,} kernels, each in a range")
 for name, run in runs.items():
     print(

@@ -1,5 +1,6 @@
 """What CUPTI 13.0 and the injected library wrote on an H200."""
 
+import re
 import tarfile
 
 import numpy as np
@@ -76,3 +77,4 @@ def test_a_flax_training_step(recorded):
     assert sum(each.ns for each in in_blocks) >= 0.9 * sum(each.ns for each in step)
     up = {(each.fields["op"], each.fields.get("autograd_phase")) for each in step if each.label.endswith("block1/up")}
     assert {("dot_general", None), ("dot_general", "backward")} <= up
+    assert re.search(r"\n      attn .*\n        value ", str(result.report()))

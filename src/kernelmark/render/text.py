@@ -86,7 +86,7 @@ def _grid_lines(grid: Grid[Any], width: int) -> list[str]:
     for row, (line, name) in enumerate(zip(lines, names, strict=True)):
         if line.ruled:
             laid_out.append("─" * (first + width - room()))
-        indent = min(2 * line.indent, first // 2)
+        indent = min(2 * line.indent, max(first // 2, first - cell_len(name)))
         parts = [_padded(" " * indent + _fitted(name, first - indent), first, True)]
         parts += [_padded(cells[row], size, column.left) for column, cells, size in columns]
         laid_out.append(_GAP.join(parts).rstrip())
