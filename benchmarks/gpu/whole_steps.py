@@ -1,7 +1,9 @@
 """`kernelmark run` on whole programs: what it explains, how true its times are, and what it costs them."""
 
 import argparse
+import itertools
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,21 +31,31 @@ def under_run(program, *arguments, flags=()):
 
 
 def whole_program(program):
-    result = under_run(program)[1]
+    clock, result = under_run(program)
     steps, coverage = result.report().steps, root_coverage(result._labelled)
     share = coverage.below_ns / (coverage.below_ns + coverage.root_ns + coverage.unlabelled_ns)
     target(share >= 0.95, f"{program}: {share:.1%} of GPU time has a name below the root (at least 95%)")
     unexplained = sum(cause.wait_ns for cause in steps.causes if cause.kind in ("unknown", "missing"))
     share = 1 - unexplained / steps.idle_ns
     target(share >= 0.9, f"{program}: {share:.1%} of idle time has a cause (at least 90%)")
-    alone, ours = own_clock(program)["step_seconds"] * 1e3, (steps.unwatched_ns or 0) / 1e6
-    target(abs(ours / alone - 1) <= 0.03, f"{program}: a true step of {ours:.2f} ms, and {alone:.2f} alone (within 3%)")
+    ours = (steps.unwatched_ns or 0) / 1e6
+    # The host's speed drifts between processes, so only the first of these two isolates the error of our timing.
+    began = result._labelled.trace.header["baseTimeNanoseconds"] / 1e9
+    before = [tick for tick in clock["times"] if tick < began]
+    before = [tick for tick in before if tick > began - 0.4] if program == "server" else before[-10:]
+    same = statistics.median(end - start for start, end in itertools.pairwise(before))
+    true_step(program, ours, same * 1e3, "in the same process")
+    true_step(program, ours, own_clock(program)["step_seconds"] * 1e3, "alone")
     if program == "eager_resnet":
         theirs = own_clock(program, "--torch-profiler")["step_seconds"] * 1e3
         watched = steps.median_ns / 1e6
         target(
             watched < theirs, f"{program}: a watched step of {watched:.2f} ms, and {theirs:.2f} under torch.profiler"
         )
+
+
+def true_step(program, ours, own, where):
+    target(abs(ours / own - 1) <= 0.03, f"{program}: a true step of {ours:.2f} ms, and {own:.2f} {where} (within 3%)")
 
 
 def waits(program):

@@ -11,10 +11,10 @@ class StepClock:
         self.times = []
 
     def tick(self):
-        self.times.append(time.perf_counter())
+        self.times.append(time.time())
 
     def lengths(self):
         return [end - start for start, end in itertools.pairwise(self.times)]
 
     def print(self, **more):
-        print(json.dumps({"step_seconds": statistics.median(self.lengths()), **more}))
+        print(json.dumps({"step_seconds": statistics.median(self.lengths()), "times": self.times, **more}))

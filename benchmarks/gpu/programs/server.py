@@ -73,7 +73,7 @@ def sample(logits):
 
 
 def serve(seconds):
-    clock, end = StepClock(), time.perf_counter() + seconds
+    clock, end = StepClock(), time.time() + seconds
     clock.tick()
     while clock.times[-1] < end:
         size = schedule()

@@ -57,16 +57,40 @@ class Profilers:
 
         return close
 
+    def replay(self, captured: Captured | None, launch: Callable[[Any], object], graph: object) -> object:
+        """As `launch(graph)` inside `replaying`, and quicker while steps are timed and nothing records."""
+        self._before_replay(captured)
+        if self.launch_recorders or host.torch_is_profiling():
+            with self._noting(captured):
+                result = launch(graph)
+        else:
+            result = launch(graph)
+        self._after_replay()
+        return result
+
     @contextlib.contextmanager
     def replaying(self, captured: Captured | None) -> Iterator[None]:
         """Around exactly one launch. `captured` is None for a graph without labels."""
-        told = list(self.observers)
+        self._before_replay(captured)
+        with self._noting(captured):
+            yield
+        self._after_replay()
+
+    def _before_replay(self, captured: Captured | None) -> None:
+        told = self.observers[:]
         for observer in told:
             observer.before_replay(captured)
         # One observer may have added another, which is to see this launch too.
         if self.observers != told:
             for observer in [each for each in self.observers if each not in told]:
                 observer.before_replay(captured)
+
+    def _after_replay(self) -> None:
+        for observer in self.observers[:]:
+            observer.after_replay()
+
+    @contextlib.contextmanager
+    def _noting(self, captured: Captured | None) -> Iterator[None]:
         to_torch = host.torch_is_profiling()
         with _marker(captured) if to_torch else contextlib.nullcontext():
             start_ns = time.time_ns()
@@ -76,8 +100,6 @@ class Profilers:
             self.launches_under_torch.append(launch)
         for record in list(self.launch_recorders):
             record(launch)
-        for observer in list(self.observers):
-            observer.after_replay()
 
 
 def _marker(captured: Captured | None) -> contextlib.AbstractContextManager[object]:

@@ -25,8 +25,8 @@ from kernelmark.model.trace import HostRange, HostThread
 
 _PERIOD_NS = 500_000
 _LATE_NS = 3 * _PERIOD_NS
-_HANDOVER_NS = 200_000
-"""How long it takes to get the GIL from a thread that runs Python code, with the short switch interval."""
+_HANDOVER_NS = 300_000
+"""The longest that it takes to get the GIL from a thread that runs Python code, with the short switch interval."""
 _MOST_CHANGES = 1_000_000
 
 _NOT_THE_PROGRAM = frozenset({"kernelmark", "numpy", "torch", "triton"})
@@ -52,13 +52,15 @@ class StackSampler:
 
     def _sample(self) -> None:
         before_ns = woke_ns = time.time_ns()
+        handover_ns = 0
         while self._room > 0:
             lines = {ident: _program_line(frame) for ident, frame in sys._current_frames().items()}
             now_ns = time.time_ns()
             if self._end_ns is not None:
                 return
-            # A thread that kept the GIL for long was in one call, and the sample finds it just after that call.
-            seen_ns = min(now_ns, woke_ns + _HANDOVER_NS)
+            # This sample would have found the last line again, had that lasted until the GIL was handed over. A longer
+            # wait for the GIL was spent in one call, and the sample finds the thread just after that call.
+            seen_ns, handover_ns = woke_ns + handover_ns, min(now_ns - woke_ns, _HANDOVER_NS)
             for ident in lines.keys() | self._changes.keys():
                 self._note(ident, lines.get(ident), before_ns, seen_ns)
             before_ns, woke_ns = now_ns, self._sleep(_PERIOD_NS)

@@ -135,8 +135,7 @@ class GraphHooks:
                 self._before_first_replay(graph)
             if not observers and not getattr(profiler, "_is_profiler_enabled", False):
                 return replay(graph)
-            with self._profilers.replaying(self._labelled.get(graph)):
-                return replay(graph)
+            return self._profilers.replay(self._labelled.get(graph), replay, graph)
 
         return replay_labelled
 

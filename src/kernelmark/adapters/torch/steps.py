@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ class OutermostCalls:
         self._inside = False
         self._backward_pass = _BACKWARD_PASS.get() or (lambda: -1)
         self._hooks = SharedPatches(self._install)
-        self._until_outermost_returns = contextlib.ExitStack()
+        self._until_outermost_returns: contextlib.ExitStack | None = None
+        self._on_gpu: set[int] = set()
         # First, so that hooks which a report installs are hidden from this very call.
         labels.around_compiled_calls.insert(0, self._around_compiled_call)
         self._held = held = contextlib.ExitStack()
@@ -67,6 +69,7 @@ class OutermostCalls:
         """Until the result is closed, `report` gets what tells each call from the others of its step."""
         held, self._report = contextlib.ExitStack(), report
         held.callback(setattr, self, "_report", None)
+        held.callback(self._on_gpu.clear)
         held.callback(self._hooks.hold())
         return held
 
@@ -86,14 +89,15 @@ class OutermostCalls:
         def override(_: object, module: Any, owner: object = None) -> Callable[..., object] | None:
             if self._inside or module is None or sys._getframe(1).f_code is not caller.__code__:
                 return None
-            return lambda *args, **kwargs: self._call_outermost(module, args, kwargs)
+            return MethodType(self._call_outermost, module)
 
         torch.nn.Module._compiled_call_impl = type("Override", (), {"__get__": override})()
         patches.callback(setattr, torch.nn.Module, "_compiled_call_impl", None)
 
-    def _call_outermost(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        if runs_on_gpu(module, (*args, *kwargs.values())):
+    def _call_outermost(self, module: Any, /, *args: Any, **kwargs: Any) -> object:
+        if id(module) in self._on_gpu or runs_on_gpu(module, (*args, *kwargs.values())):
             self.saw_a_module = True
+            self._on_gpu.add(id(module))
             self._tell(id(module))
         self._inside = True
         try:
@@ -103,7 +107,9 @@ class OutermostCalls:
 
     def _leave(self) -> None:
         self._inside = False
-        self._until_outermost_returns.close()
+        pause, self._until_outermost_returns = self._until_outermost_returns, None
+        if pause is not None:
+            pause.close()
 
     def _after_optimizer(self, optimizer: object, *arguments: object) -> None:
         if not self._inside and gpu_in_use():
@@ -116,7 +122,9 @@ class OutermostCalls:
             self.saw_a_module = True
             self._tell(_caller_of_compiled_function())
         # Each change to the class slows the calls of all modules for a while, so the pause lasts as long as it can.
-        self._until_outermost_returns.enter_context(self._hooks.paused())
+        if self._until_outermost_returns is None:
+            self._until_outermost_returns = pause = contextlib.ExitStack()
+            pause.enter_context(self._hooks.paused())
         self._inside = True
         try:
             # The outermost call may be another thread's, and return first.

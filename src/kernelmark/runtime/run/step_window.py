@@ -69,6 +69,7 @@ class StepWindow(Window):
         """`calls` is None without PyTorch, where only replays mark steps."""
         self._settings = settings
         self._calls = calls
+        self._captures = session.captures
         self._profilers = None if calls is None else session.torch.profilers
         self._calls_in_step: set[Hashable] = set()
         self._graph_calls: dict[Captured | None, Hashable] = {None: ()}
@@ -90,7 +91,7 @@ class StepWindow(Window):
 
     def before_replay(self, captured: Captured | None) -> None:
         if self._calls is None or not self._calls.in_a_call:
-            if captured is not None and captured not in self._graph_calls:
+            if captured not in self._graph_calls and captured is not None:
                 self._graph_calls[captured] = _part_of_model(captured)
             self._on_call(self._graph_calls[captured])
 
@@ -98,7 +99,7 @@ class StepWindow(Window):
         pass
 
     def _on_call(self, call: Hashable) -> None:
-        if self._session.captures.watching:
+        if self._captures.watching:
             return
         if call in self._calls_in_step or not self._calls_in_step:
             self._calls_in_step = {call}
@@ -123,7 +124,7 @@ class StepWindow(Window):
             self.close_in_background()
 
     def _before_recording(self) -> None:
-        skip, progress = self._settings.skip, (self._session.captures.registry.count, self._compilations())
+        skip, progress = self._settings.skip, (self._captures.registry.count, self._compilations())
         is_taken = self._another_profiler_runs()
         if progress != self._progress or is_taken:
             self._progress, self._boundaries, self._is_warm, self._timer = progress, [], False, None
@@ -180,7 +181,7 @@ class StepWindow(Window):
 
     @property
     def _is_server(self) -> bool:
-        return self._session.captures.registry.count >= _GRAPHS_OF_A_SERVER
+        return self._captures.registry.count >= _GRAPHS_OF_A_SERVER
 
     @property
     def _runs_ahead(self) -> bool:

@@ -20,16 +20,25 @@ def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: i
     """The last `count` whole steps, or all but the first, which the profiler's own start has slowed.
 
     Nothing is cut where those steps would not be found again in what is left, or from a trace that is a file."""
-    trace, whole = labelled.trace, np.flatnonzero(labelled.steps.whole)
-    chosen = whole[1:] if count is None else whole[-count:]
-    if trace.source is not None or not len(chosen):
+    whole = np.flatnonzero(labelled.steps.whole)
+    wanted = len(whole) - 1 if count is None else min(count, len(whole))
+    if labelled.trace.source is not None or wanted < 1:
         return labelled
+    # The step at an edge may not count as whole once its neighbour has gone, and then it takes one more.
+    for chosen in whole[-wanted:], whole[-wanted - 1 :], whole[-wanted - 2 : -1], whole[-wanted - 2 :]:
+        if len(chosen) and (cut := label(_only_steps(labelled, chosen))).steps.whole.sum() == wanted:
+            return cut
+    return labelled
+
+
+def _only_steps(labelled: Labelled, chosen: Ints) -> Trace:
+    trace = labelled.trace
     call = launch_calls(trace)
     step, start = labelled.step[call >= 0], trace.calls.start[call[call >= 0]]
     end = start + trace.calls.duration[call[call >= 0]]
     inside = (step >= chosen[0]) & (step <= chosen[-1])
     if not inside.any():
-        return labelled
+        return trace
     # What the host does between two launches belongs to the later one, so both gaps at the edges stay.
     first, last = int(start[inside].min()), int(start[inside].max())
     since = min(first, int(end[start < first].max(initial=0)))
@@ -41,8 +50,7 @@ def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: i
     # A first step counts as whole if the host was watched for the usual wait before it, not just for its own.
     step_ns = int(labelled.steps.end[chosen[0]] - labelled.steps.start[chosen[0]])
     ranges = _clipped(trace.ranges, np.where(trace.ranges.kind == RangeKind.PYTHON, since - step_ns, since), until)
-    cut = label(replace(trace, gpu=gpu, calls=_rows(trace.calls, kept), ranges=ranges))
-    return cut if cut.steps.whole.sum() == len(chosen) else labelled
+    return replace(trace, gpu=gpu, calls=_rows(trace.calls, kept), ranges=ranges)
 
 
 def launched_between(trace: Trace, since: int, until: int, call: Ints | None = None) -> Trace:
