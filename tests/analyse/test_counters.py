@@ -5,6 +5,7 @@ import pytest
 
 from kernelmark.analyse.counters import measured, row_counters
 from kernelmark.api.loading import load
+from kernelmark.api.result import Result
 from kernelmark.formats.timelines import write_timeline
 from kernelmark.model.counters import METRICS, CounterSamples
 from tests.support.made import Made
@@ -69,3 +70,14 @@ def test_counters_survive_saving_twice_and_are_drawn_once(tmp_path, origin_ns):
     )
     for name in "two.json", "two.pftrace":
         assert [value for (value,) in in_perfetto(tmp_path / name).query(query)] == [3, 4, 0, 5, 0]
+
+
+@pytest.mark.parametrize(("read", "bound", "of_peak"), [(300_000, "memory", 0.9), (10_000, None, None)])
+def test_a_kernel_of_unknown_size_gets_its_measured_bandwidth(read, bound, of_peak):
+    labelled = sampled([("custom", 1000, 20_000)], dict.fromkeys(range(1000, 21_000, 1000), read))
+    report = Result(labelled).report(peaks={"memory": 1e12})
+    [row] = report.to_dict()["rows"]
+    assert (row["dram_read_bytes"], row["dram_write_bytes"]) == (20 * read, 40 * read)
+    assert (row["sm_active"], row["tensor_active"], row["counters_rough"]) == (0.5, 0.25, False)
+    assert (row["bound"], row["of_peak"]) == (bound, of_peak)
+    assert "DRAM GB/s" in report.render(width=120)

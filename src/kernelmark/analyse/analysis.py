@@ -12,6 +12,7 @@ from kernelmark.analyse import communication, critical, launches, parts
 from kernelmark.analyse.amounts import Amounts, amounts
 from kernelmark.analyse.collectives import CollectiveCalls, collective_calls
 from kernelmark.analyse.columns import extent
+from kernelmark.analyse.counters import Measured, measured
 from kernelmark.analyse.devices import Device, devices
 from kernelmark.analyse.faults import find_faults, loop_warnings, stepless_warnings, without_faults
 from kernelmark.analyse.grouping import KERNEL, PATH, Grouping, group
@@ -20,7 +21,7 @@ from kernelmark.analyse.limits import Limits, limits
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.peaks import Peaks, published_peaks
 from kernelmark.analyse.steps import StepSummary, StepTimes, step_times, summarise_steps
-from kernelmark.analyse.table import TableSize, TimeTable, place, tabulate
+from kernelmark.analyse.table import EventWork, TableSize, TimeTable, place, tabulate
 from kernelmark.analyse.waits import IdleTime
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, ReplayGroup
@@ -157,16 +158,20 @@ class Analysis:
         return [{**published_peaks(device.name), **self._users_peaks} for device in self.devices]
 
     @cached_property
+    def measured(self) -> Measured | None:
+        return measured(self.labelled) if self.labelled.trace.counters else None
+
+    @cached_property
     def limits(self) -> Limits | None:
-        return (
-            limits(self.labelled, self.amounts, self.peaks) if self.amounts.flops or self.amounts.moved_bytes else None
-        )
+        has_sizes = self.amounts.flops or self.amounts.moved_bytes or self.measured
+        return limits(self.labelled, self.amounts, self.measured, self.peaks) if has_sizes else None
 
     def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
+        work = EventWork(self.amounts, self.limits, self.measured)
         if wanted is not None:
-            return tabulate(part, self.grouping(by), self.amounts, self.limits, shape, wanted)
+            return tabulate(part, self.grouping(by), work, shape, wanted)
         if (part, by, shape) not in self._tables:
-            self._tables[part, by, shape] = tabulate(part, self.grouping(by), self.amounts, self.limits, shape)
+            self._tables[part, by, shape] = tabulate(part, self.grouping(by), work, shape)
         return self._tables[part, by, shape]
 
     def schedule(self, part: Part) -> critical.Schedule | None:

@@ -15,7 +15,7 @@ from kernelmark.model.counters import METRICS, CounterSamples
 from kernelmark.model.labelled import Labelled
 
 _MOST_UNKNOWN = 0.05
-_MOST_SHARED = 0.25
+MOST_SHARED = 0.25
 """Of a row's time. Past the first it has no figures, and past the second they are rough."""
 
 
@@ -108,7 +108,7 @@ def row_counters(
     times = total(duration), total(duration * found.known[events]), total(found.shared_ns[events])
     sums = (total(getattr(found, name)[events]) for name in METRICS)
     return [
-        RowCounters(round(read), round(written), _part(sm, known), _part(tensor, known), shared > _MOST_SHARED * known)
+        RowCounters(round(read), round(written), _part(sm, known), _part(tensor, known), shared > MOST_SHARED * known)
         if known > (1 - _MOST_UNKNOWN) * time
         else None
         for time, known, shared, read, written, sm, tensor in zip(*(c.tolist() for c in (*times, *sums)), strict=True)

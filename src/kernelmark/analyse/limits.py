@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kernelmark.analyse.amounts import Amount, Amounts
 from kernelmark.analyse.columns import Floats
+from kernelmark.analyse.counters import MOST_SHARED, Measured
 from kernelmark.analyse.devices import device_column
 from kernelmark.analyse.op_sizes import dtype_name, tensors
 from kernelmark.analyse.peaks import MEMORY, TF32, Peaks
@@ -27,6 +28,7 @@ TINY_NS = 3_000
 _SHORT_NS = 10_000
 _LEAST_BUSY = 0.3
 """A short kernel that reaches less than this share of both peaks has too little work to get up to speed."""
+_NEAR_PEAK = 0.5
 
 USES_TF32 = re.compile(r"tf32|tensorop|nvjet|xf32", re.IGNORECASE)
 
@@ -41,7 +43,7 @@ class Limits:
     """At the peak that bounds it, and never more than it took: data in a cache can come faster than memory's peak."""
 
 
-def limits(labelled: Labelled, amounts: Amounts, peaks: Sequence[Peaks]) -> Limits | None:
+def limits(labelled: Labelled, amounts: Amounts, measured: Measured | None, peaks: Sequence[Peaks]) -> Limits | None:
     """`peaks` has those of each device."""
     trace, attribution = labelled.trace, labelled.attribution
     if not any(peaks):
@@ -62,6 +64,13 @@ def limits(labelled: Labelled, amounts: Amounts, peaks: Sequence[Peaks]) -> Limi
     memory = moved / per_ns([MEMORY])[device, 0]
     # Where a peak that matters is not known, this is NaN.
     compute[flops == 0], memory[moved == 0] = 0, 0
+    if measured is not None:
+        traffic = (measured.dram_read_bytes + measured.dram_write_bytes) / per_ns([MEMORY])[device, 0]
+        # The counters do not see every unit, so far from both peaks they do not show what bounds a kernel.
+        near_peak = np.fmax(traffic, measured.tensor_active_ns) > _NEAR_PEAK * duration
+        alone = measured.known & (measured.shared_ns < MOST_SHARED * duration)
+        taken = ~(np.maximum(compute, memory) > 0) & alone & near_peak
+        compute[taken], memory[taken] = measured.tensor_active_ns[taken], np.nan_to_num(traffic[taken])
     least = np.maximum(compute, memory)
     known = least > 0
     bound = np.where(known, compute > memory, -1).astype(np.int8)

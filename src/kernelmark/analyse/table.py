@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.analyse.amounts import Amount, Amounts
 from kernelmark.analyse.columns import compact, firsts, median, narrow, quartiles, sums
+from kernelmark.analyse.counters import Measured, RowCounters, row_counters
 from kernelmark.analyse.grouping import PATH, Grouping
 from kernelmark.analyse.limits import Bound, Limits, row_limits
 from kernelmark.analyse.parts import Part, Unit
@@ -64,6 +65,13 @@ class TimeRow(Stat):
     """How near that part comes to its peak, up to 1."""
     headroom_ns: int | None
     """How much less its work of known size would take at the peaks."""
+    dram_read_bytes: int | None
+    """This and the next four are from the hardware's counters, where those cover nearly all of its time."""
+    dram_write_bytes: int | None
+    sm_active: float | None
+    tensor_active: float | None
+    counters_rough: bool | None
+    """Its kernels overlap those of other scopes, or are too short for the samples to tell them apart."""
     folded: int
     """How many siblings the `*` in this row's name stands for; otherwise 0."""
     rest: bool
@@ -96,6 +104,14 @@ class TimeTable:
     elapsed: Stat
     period_ns: int | None
     """The median time from the end of one sample to the end of the next."""
+
+
+class EventWork(NamedTuple):
+    """What the events did, as declared, as the hardware allows, and as measured."""
+
+    amounts: Amounts
+    limits: Limits | None
+    measured: Measured | None
 
 
 @dataclass
@@ -140,12 +156,7 @@ def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:
 
 
 def tabulate(
-    part: Part,
-    grouping: Grouping,
-    amounts: Amounts,
-    limits: Limits | None,
-    shape: TableSize,
-    wanted: Bools | None = None,
+    part: Part, grouping: Grouping, work: EventWork, shape: TableSize, wanted: Bools | None = None
 ) -> TimeTable:
     """`wanted` is a column over all GPU events; the others count as filtered."""
     timing = part.timing
@@ -153,7 +164,7 @@ def tabulate(
     duration = shown.durations()
     placed = place(grouping, shown.events, duration, shape)
     hidden = part.events[:0] if wanted is None else part.events[~wanted[part.events]]
-    rows = _rows(shown, duration, placed, amounts, limits, hidden)
+    rows = _rows(shown, duration, placed, work, hidden)
     weight = [-1 if row.rest else row.sum_ns for row in rows]
     filtered = np.zeros(part.samples, np.int64)
     if wanted is not None:
@@ -190,11 +201,9 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
     return used, part.sample[used] // stride, -(-part.samples // stride)
 
 
-def _rows(
-    part: Part, duration: Ints, placed: Placement, amounts: Amounts, limits: Limits | None, hidden: Ints
-) -> list[TimeRow]:
+def _rows(part: Part, duration: Ints, placed: Placement, work: EventWork, hidden: Ints) -> list[TimeRow]:
     """One for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
-    tree, size = placed.tree, len(placed.tree)
+    tree, size, (amounts, limits, measured) = placed.tree, len(placed.tree), work
 
     def total(own: NDArray[Any]) -> NDArray[Any]:
         rolled = tree.roll_up(own)
@@ -213,12 +222,13 @@ def _rows(
             return [None] * size
         done = np.where(in_part, 0, by_row(amount.value[part.events])).tolist()
         return [
-            1e9 * work / ns if work > 0.5 and ns else None for work, ns in zip(done, total(own).tolist(), strict=True)
+            1e9 * each / ns if each > 0.5 and ns else None for each, ns in zip(done, total(own).tolist(), strict=True)
         ]
 
     bounds = row_limits(limits, part.events, duration, by_row) if limits else [(None, None, None)] * size
     for node in np.flatnonzero(in_part).tolist():
         bounds[node] = None, None, None
+    counters = row_counters(measured, part.events, duration, by_row) if measured else [None] * size
     own = sums(placed.node, duration, size)
     backward = amounts.backward[part.events]
     used, sample, samples = thinned(part, size)
@@ -239,6 +249,7 @@ def _rows(
         rates(amounts.flops),
         rates(amounts.moved_bytes),
         *zip(*bounds, strict=True),
+        *zip(*(each or (None,) * len(RowCounters._fields) for each in counters), strict=True),
         [placed.folded.get(path, 0) for path in tree.paths],
         [path in placed.rests for path in tree.paths],
     )

@@ -35,6 +35,7 @@ from kernelmark.render.tables.outline import no_value
 from kernelmark.render.tables.scopes import scope_columns
 from kernelmark.render.view import View
 
+_KEYS_WITHOUT_COLUMN = "of_peak", "dram_read_bytes", "dram_write_bytes", "counters_rough"
 _MOST_GRAPH_TABLES = 4
 _MOST_TIMELINE_EVENTS = 100_000
 
@@ -213,7 +214,7 @@ class ReportData:
         homes = Counter(row.path for _, row in replayed)
         only_home = {row.path: (table.name, row) for table, row in replayed if homes[row.path] == 1}
         rest = self._whole.unlabelled
-        keys = "events", *data_keys(scope_columns(self._whole, [])), "of_peak"
+        keys = "events", *data_keys(scope_columns(self._whole, [])), *_KEYS_WITHOUT_COLUMN
         per_step = self._per_step()
         records = []
         for row in [*self.rows, rest] if rest.events and self.by != PATH else self.rows:

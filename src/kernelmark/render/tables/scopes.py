@@ -12,7 +12,7 @@ from kernelmark.analyse.table import Stat, TimeRow, TimeTable
 from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
-from kernelmark.render.columns import BAR, COUNT, GIGA, SHARE, TERA, Column, Medium, Scale
+from kernelmark.render.columns import BAR, COUNT, GIGA, ROUGH_SHARE, SHARE, TERA, Column, Medium, Scale
 from kernelmark.render.tables.outline import outline, outline_of, title_of
 
 
@@ -62,6 +62,13 @@ def scope_columns(
             return "size unknown" if any_bound and not row.rest else None
         return row.bound if row.of_peak is None or row.bound == "latency" else f"{row.bound} {percent(row.of_peak, 1)}"
 
+    def dram_rate(row: TimeRow) -> float | None:
+        if row.dram_read_bytes is None or row.dram_write_bytes is None:
+            return None
+        return 1e9 * (row.dram_read_bytes + row.dram_write_bytes) / row.sum_ns
+
+    active = "The share of its time in which they were active"
+    rough = "Its kernels overlap others, or are shorter than a sample"
     any_bound = any(row.bound for row in rows)
     rates: Medium | None = "page" if any_bound and table.by == PATH else None
     headroom = of_row(lambda row: None if row.headroom_ns is None else row.headroom_ns / samples)
@@ -83,6 +90,12 @@ def scope_columns(
         Column("kernels", kernels, COUNT, key="events"),
         Column("TFLOP/s", of_row(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s", only=rates),
         Column("GB/s", of_row(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s", only=rates),
+        Column("DRAM GB/s", of_row(dram_rate), GIGA, optional=2, hint="Read and written, as measured"),
+        Column(
+            "tensor", of_row(lambda row: row.tensor_active), ROUGH_SHARE, optional=3, key="tensor_active", hint=active
+        ),
+        Column("SMs", of_row(lambda row: row.sm_active), ROUGH_SHARE, optional=4, key="sm_active", hint=active),
+        Column("counters", of_row(lambda row: "rough" if row.counters_rough else None), optional=2, hint=rough),
         Column("bound", of_row(bound), optional=2, key="bound", hint="What limits it, and its share of that peak"),
         Column("headroom", headroom, times, key="headroom_ns", only="page", hint="What it would save at the peaks"),
         Column("share", share, SHARE, hint="Of summed time", leads=True),
