@@ -75,6 +75,15 @@ def test_a_block_with_a_part_more_is_no_outlier():
     assert "outlier" not in stakes(made)
 
 
+@pytest.mark.parametrize(("sound_replays", "named"), [(0, True), (1, False)])
+def test_a_layer_that_is_sometimes_as_fast_as_its_siblings_is_no_outlier(sound_replays, named):
+    made = Made()
+    graph = made.graph("g", [f"blocks.{n}" for n in range(5)])
+    for first in [100 * US] * sound_replays + [150 * US] * 9:
+        made.chain(graph, [first] + [100 * US] * 4)
+    assert ("outlier" in stakes(made)) == named
+
+
 def test_a_hot_spot_at_its_limit_is_said_to_be():
     made = Made()
     made.chain(made.graph("g", ["fc"]), [170 * US], fields={0: gemm(4096, 4096, 4096)})

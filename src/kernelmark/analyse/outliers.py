@@ -47,7 +47,9 @@ def slowest_sibling(table: TimeTable) -> Outlier | None:
         large = worst.median_ns > _RATIO * usual > 0 and excess > _LEAST_SHARE * table.summed.median_ns
         # Nor is it if the slowest has parts that the others lack, as a ResNet stage's first block does.
         alike &= 2 * sum(children[row.path] >= children[worst.path] for row in others) > len(others)
-        if alike and large and excess > 4 * worst.spread_ns:
+        # On a shared GPU, another process's turn can fall on the same layer in most steps, but not in all.
+        always = 2 * worst.min_ns > (1 + _RATIO) * statistics.median(row.min_ns for row in others)
+        if alike and large and always and excess > 4 * worst.spread_ns:
             found.append(Outlier("/".join(worst.path), len(others), worst.median_ns, usual))
     if not found:
         return None

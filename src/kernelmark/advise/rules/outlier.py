@@ -20,6 +20,6 @@ def check(subject: Subject) -> Finding | None:
         return None
     text = (
         f"{brief(odd.label)} takes {time(odd.median_ns)}, {odd.median_ns / odd.usual_ns:.1f} times as long "
-        f"as its {odd.siblings:,} numbered siblings ({time(odd.usual_ns)} each)."
+        f"as the median of its {odd.siblings:,} numbered siblings ({time(odd.usual_ns)})."
     )
     return Finding("outlier", text, odd.label, odd.excess_ns * subject.part.samples)
