@@ -142,7 +142,7 @@ def test_a_graph_saves_only_the_waits_that_the_unwatched_program_has(unwatched_n
     assert (finding.kind, finding.stake_ns) == ("launch_bound", 4 * saving_ns)
     assert finding.text.endswith("to about 1.00 ms.")
     assert report.to_dict()["steps"]["unwatched_ns"] == unwatched_ns
-    assert ("about 4.00 ms (44%) of the idle" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
+    assert ("about 4.00 ms of idle time" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
 
 
 def test_waits_that_watching_caused_give_no_finding():

@@ -6,12 +6,12 @@ import json
 import numpy as np
 import pytest
 
-from kernelmark.api.result import Result, diff
+from kernelmark.api.result import Result, diff, load
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.labelled import Conditional
 from kernelmark.model.units import percent, time
-from tests.support.environment import need_module
+from tests.support.environment import DATA, need_module
 from tests.support.made import Made
 
 AWKWARD = [
@@ -52,6 +52,29 @@ def test_csv_cells_are_never_formulas_and_numbers_stay_numbers():
     assert [row["label"] for row in rows[:5]] == ["'=1+1", "' @SUM(A1)", "'-2", "a;=3", 'say "hi", twice']
     assert (len(rows), rows[0]["sum_ns"], rows[0]["median_ns"]) == (len(AWKWARD), "11000", "11000")
     assert '"a;=3"' in text
+
+
+def test_the_released_csv_columns_keep_their_places():
+    result = llama().result()
+    report = "label,events,sum_ns,self_ns,backward_ns,flops_per_s,bytes_per_s,graph,median_ns,spread_ns,"
+    assert result.report().render("csv").startswith(report)
+    changes = "label,verdict,before_ns,after_ns,change_ns,change_percent,noise_ns,before_events,after_events,graph,"
+    assert diff(result, result).render("csv").startswith(changes)
+
+
+def test_a_narrow_terminal_says_which_sizes_it_left_out():
+    made = Made()
+    for step, size in enumerate([1, 2, 4, 8, 16, 32] * 2):
+        made.range("ProfilerStep#", 1000 * step, 1000)
+        graph = made.graph(f"batch {size}", ["net/attn"]) if step < 6 else step - 6
+        made.replay(graph, [(1000 * step + 10, 10 * size)], call=(1000 * step, 10))
+    assert "No room" not in made.report().render()
+    assert made.report().render(width=60).endswith("No room for: batch 4; batch 8.\n")
+
+
+def test_labels_are_not_suggested_for_replays_that_have_one_record_each():
+    assert "label file" not in str(load(DATA / "other-profilers/nsys_cpp_whole_graphs.sqlite.gz").report())
+    assert "label file" in str(load(DATA / "faults/gate_gaps.json").report())
 
 
 def test_the_terminal_shows_names_as_text_in_aligned_columns():
@@ -165,6 +188,8 @@ def test_ops_or_kernels_are_listed_where_scopes_say_too_little():
         bare.eager("", 10 * index, 10, kernel="void ns::gemm<4>(int)")
     assert {"forward", "aten.op0", "aten.op1"} <= {line.split(" ")[0] for line in str(coarse.report()).splitlines()}
     assert "\ngemm " in str(bare.report())
+    headings = [line.partition(":")[0] for line in str(coarse.report()).splitlines() if line.startswith("All GPU work")]
+    assert headings == ["All GPU work", "All GPU work, by op"]
 
 
 def test_kernels_with_one_short_name_are_told_apart():

@@ -86,5 +86,5 @@ class Subject:
         if self.part.unit == "replay":
             return f"a replay of {self.part.name}" if len(self.analysis.graphs) > 1 else "a replay"
         if self.part.unit == "step":
-            return "the mean step" if self.mixed else "a step"
+            return "the mean step" if self.mixed else "a typical step"
         return "the trace"

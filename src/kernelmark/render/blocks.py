@@ -39,6 +39,8 @@ class Grid(Generic[R]):
     """Of the lines' names."""
     lines: Sequence[GridLine[R]]
     columns: Sequence[Column[R]]
+    all_matter: bool = False
+    """The columns are equally important, so a terminal too narrow for them all says which it left out."""
 
     def filled(self, medium: Medium) -> list[tuple[Column[R], list[str]]]:
         """The columns that have anything in them, each with its cells."""

@@ -194,8 +194,15 @@ class Diff(Document):
         def flat(items: Callable[[Comparison], Sequence[object]]) -> list[Record]:
             return [{**plain(item), "graph": each.after.name} for each in self.comparisons for item in items(each)]
 
+        def rows() -> list[Record]:
+            records = flat(lambda each: each.rows)
+            # Scripts read the older columns by position, so this one goes last.
+            for record in records:
+                record["moved_ns"] = record.pop("moved_ns")
+            return records
+
         return {
-            "rows": lambda: flat(lambda each: each.rows),
+            "rows": rows,
             "kernels": lambda: flat(lambda each: each.kernels),
             "steps": lambda: [{**plain(row), "kind": each.after.name} for each in self.steps for row in each.parts()],
         }

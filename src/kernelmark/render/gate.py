@@ -109,7 +109,8 @@ class Gate:
         for total, unit in totals:
             if 100 * total.noise_ns > 2 * self.limit * total.before_ns and total.verdict == "same":
                 noise = percent(total.noise_ns, total.before_ns)
-                found.append(f"There are too few {unit}s to tell a slowdown of under {noise}. Profile more.")
+                speed = " from a change in the host's speed" if main and total is not main[0].step else ""
+                found.append(f"There are too few {unit}s to tell a slowdown of under {noise}{speed}. Profile more.")
         return found
 
     def _in_scopes(self, comparison: Comparison) -> Iterator[Regression]:

@@ -73,7 +73,8 @@ class Report(ReportData, Document):
     def _scope_notes(self, opening: str = "") -> list[Block]:
         notes = [f"{opening} {self._coverage_note}".strip()]
         labels = self._analysis.labelled.attribution.labels
-        if self.graphs.launches and not (self.graphs.labelled_events or labels.graphs):
+        # Where a profiler gave each replay one record, labels would have no kernels to name.
+        if self.graphs.events > self.graphs.launches > 0 and not (self.graphs.labelled_events or labels.graphs):
             notes.append("To name the replays' kernels, give the capture's label file (-a LABELS).")
         return [Sentence(note) for note in notes if note]
 

@@ -36,6 +36,11 @@ from kernelmark.render.tables.scopes import scope_columns
 from kernelmark.render.view import View
 
 _KEYS_WITHOUT_COLUMN = "of_peak", "dram_read_bytes", "dram_write_bytes", "counters_rough"
+_FIRST_COLUMNS = (
+    *("label", "events", "sum_ns", "self_ns", "backward_ns", "flops_per_s", "bytes_per_s"),
+    *("graph", "median_ns", "spread_ns"),
+)
+"""Scripts read these by position, so every newer column of the CSV comes after them."""
 _MOST_GRAPH_TABLES = 4
 _MOST_TIMELINE_EVENTS = 100_000
 
@@ -243,7 +248,7 @@ class ReportData:
 
     def _flat_row_records(self) -> list[Record]:
         kinds = [f"{kind.name} ns".replace(" ", "_") for kind in self.steps.kinds] if self.steps else []
-        records = self._row_records()
+        records = [dict.fromkeys(_FIRST_COLUMNS) | record for record in self._row_records()]
         for record in records:
             if len(by_kind := record.pop("by_kind_ns") or []) > 1:
                 # A kind may be called "sum" or "step", and must not take the place of those columns.

@@ -79,6 +79,7 @@ def _grid_lines(grid: Grid[Any], width: int) -> list[str]:
         last = max((column.optional for column, _, _ in columns), default=0)
         return last if room() < (wanted if last >= 9 else min(wanted, max(_ROOM_FOR_NAMES, 2 * width // 5))) else 0
 
+    titles = [column.title for column, _, _ in columns]
     while last := dispensable():
         columns = [each for each in columns if each[0].optional != last]
     first = max(min(wanted, room()), min(wanted, 16))
@@ -90,4 +91,7 @@ def _grid_lines(grid: Grid[Any], width: int) -> list[str]:
         parts = [_padded(" " * indent + _fitted(name, first - indent), first, True)]
         parts += [_padded(cells[row], size, column.left) for column, cells, size in columns]
         laid_out.append(_GAP.join(parts).rstrip())
+    if grid.all_matter and len(columns) < len(titles):
+        kept = {column.title for column, _, _ in columns}
+        laid_out += _wrapped(f"No room for: {'; '.join(title for title in titles if title not in kept)}.", width)
     return laid_out

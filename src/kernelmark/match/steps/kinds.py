@@ -93,5 +93,5 @@ def _names(kinds: list[_Kind], graph_names: list[str]) -> dict[_Kind, str]:
 
 def _listed(graphs: list[str]) -> str:
     if len(graphs) > _MOST_NAMED_GRAPHS:
-        return f"{graphs[0]} and {len(graphs) - 1} more"
+        return f"{graphs[0]} with {len(graphs) - 1} other graphs"
     return " and ".join(graphs) or "eager"

@@ -128,7 +128,9 @@ def has_elapsed(comparison: Comparison) -> bool:
 def part_title(comparison: Comparison) -> str:
     """A kind of step can have the name of the graph that it replays."""
     name = comparison.after.name
-    return f"all work of {name}" if comparison.after.unit == "step" and name != ALL_WORK else name
+    if name == ALL_WORK:
+        return "All GPU work"
+    return f"All work of {name}" if comparison.after.unit == "step" else name
 
 
 def step_title(comparison: StepComparison, among: Sequence[StepComparison]) -> str:

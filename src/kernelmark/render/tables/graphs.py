@@ -9,8 +9,9 @@ from kernelmark.analyse.iterations import Iterations
 from kernelmark.analyse.parts import Part, Timing
 from kernelmark.analyse.side_by_side import ComparedRow
 from kernelmark.analyse.table import stat
+from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints
-from kernelmark.render.blocks import Block, Grid, GridLine, Heading, more
+from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
 from kernelmark.render.columns import COUNT, Column, Scale
 from kernelmark.render.tables.outline import outline_of, title_of
 
@@ -63,7 +64,8 @@ def side_by_side_blocks(rows: list[ComparedRow], names: Sequence[str], by: str, 
         for at, name in enumerate(names)
     ]
     heading = Heading(f"By {'kind of step' if unit == 'step' else 'size'}: mean {scale.unit} per {unit}")
-    return [heading, Grid(title_of(by), lines, columns), *more(hidden)]
+    rest = [Sentence(f"({counted(hidden, 'more column')})")] if hidden else []
+    return [heading, Grid(title_of(by), lines, columns, all_matter=True), *rest]
 
 
 def _mean(column: int, row: ComparedRow) -> float | None:

@@ -107,6 +107,8 @@ def _heading(table: TimeTable) -> Heading:
     name, unit = table.name[0].upper() + table.name[1:], _scale(table).unit
     if table.unit == "replay" and not table.name.startswith("graph "):
         name = f"Graph {table.name}"
+    if table.by != PATH:
+        name += f", by {table.by}"
     if table.unit == "trace":
         return Heading(f"{name}: {unit} in the whole trace")
     partial = f" ({table.left_out:,} partial left out)" if table.left_out and table.unit == "replay" else ""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelmark.analyse.steps import StepSplit, StepSummary
 from kernelmark.model.text import counted
-from kernelmark.model.units import percent, time
+from kernelmark.model.units import time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
 from kernelmark.render.columns import BAR, COUNT, SHARE, Column, Scale
 from kernelmark.render.tables.idle import cause_lines, lack_of_evidence
@@ -77,10 +77,7 @@ def _origin(steps: StepSummary) -> str:
     if len(steps.kinds) > 1:
         text += f" The median step took {time(steps.median_ns)}, and {time(steps.unwatched_ns)} unwatched."
     if steps.watching_ns > _LEAST_DISTORTION * steps.unwatched_ns:
-        text += (
-            f" Watching slows the host, and adds about {time(steps.watching_ns)} "
-            f"({percent(steps.watching_ns, steps.idle_ns)}) of the idle time below."
-        )
+        text += f" Watching slows the host, which adds about {time(steps.watching_ns)} of idle time to the median step."
     return text
 
 
