@@ -1,10 +1,9 @@
-"""Worker processes for parsing and for many ranks, where threads would only pass the GIL around; and one thread."""
+"""Worker processes for parsing and for many ranks, where threads would only pass the GIL around."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import importlib
 import itertools
 import multiprocessing
@@ -24,11 +23,9 @@ LARGE_BYTES = 48 << 20
 """Below this, the work is done before a worker is ready."""
 _MAX_WORKERS = 3
 """More would wait for this process, which also unpacks the file and takes their results."""
-_JOBS_AHEAD = 4
 _GROUP_JOBS, _GROUPS_PER_WORKER = 3, 3
 """The pool's threads wait for the GIL at each step, so they get few messages, and short ones: the data goes by file."""
 
-_Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 
@@ -147,23 +144,6 @@ def _overwrite(path: str, value: object) -> None:
     """Without truncating, which would make the file system give up its pages and find new ones."""
     with open(path, "r+b") as file:
         pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
-
-
-def overlapped(work: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generator[tuple[_Job, _Result], None, None]:
-    """Each job in order with its result, from a thread. For work that mostly lets go of the GIL, as numpy does."""
-    waiting: collections.deque[tuple[_Job, Callable[[], _Result]]] = collections.deque()
-    with contextlib.ExitStack() as stack:
-        thread = None
-        for job in jobs:
-            try:
-                thread = thread or stack.enter_context(futures.ThreadPoolExecutor(1))
-                waiting.append((job, thread.submit(work, job).result))
-            except RuntimeError:  # No thread starts while the interpreter shuts down.
-                waiting.append((job, functools.partial(work, job)))
-            if len(waiting) > _JOBS_AHEAD:
-                oldest, result = waiting.popleft()
-                yield oldest, result()
-        yield from ((job, result()) for job, result in waiting)
 
 
 def _import(module: str) -> None:

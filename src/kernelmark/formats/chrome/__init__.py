@@ -6,6 +6,6 @@ Reading     `reader` takes the `header`, cuts the events into `pieces`, parses e
             `columns`. `repair` and `limits` deal with damaged files. `processes` tells merged
             processes apart, and `frames` finds what the Python code was doing.
 Writing     `writer` decides on `gpu_edits` and `side_threads`. Then it either has `splice` copy the file, cut at its
-            `splice_points`, or has `emit` make new events. `reread` gives any writer the file's events again,
-            and keeps the `gpu_args`.
+            `splice_points` (found from its `keys`), or has `emit` make new events. `reread` gives any writer the
+            file's events again, and keeps the `gpu_args`.
 """

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Generator
+import functools
+from collections.abc import Generator, Iterator
 
 import msgspec
 import numpy as np
@@ -19,8 +21,8 @@ from kernelmark.formats.chrome.reread import Piece, args_of, iter_pieces, times_
 from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_event, split_object
 from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.formats.chrome.source import Source
-from kernelmark.formats.chrome.splice_points import SplicePoints, hashes_of, splice_points
-from kernelmark.formats.workers import overlapped
+from kernelmark.formats.chrome.splice_points import SplicePoints, splice_points
+from kernelmark.formats.workers import work_ahead
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.timeline.layout import GpuRange, Layout, PlacedRange
@@ -57,11 +59,17 @@ class Splicer:
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, progress: StageProgress) -> Generator[bytes, None, None]:
-        added, with_ts = hashes_of(self._edits.keys()), self._shift != 0
-        jobs = ((piece.text(SEPARATOR, b""), piece) for piece in iter_pieces(self._trace, self._source, progress))
-        with contextlib.closing(overlapped(lambda job: splice_points(job[0], added, with_ts), jobs)) as done:
-            for (text, piece), points in done:
-                yield self._spliced(text, piece, points)
+        work = functools.partial(splice_points, added=frozenset(self._edits.keys()), with_ts=self._shift != 0)
+        size, pieces = sum(extent.used for extent in self._source.extents), collections.deque[Piece]()
+
+        def texts() -> Iterator[bytes]:
+            for piece in iter_pieces(self._trace, self._source, progress):
+                pieces.append(piece)
+                yield piece.text(SEPARATOR, b"")
+
+        with contextlib.closing(work_ahead(work, texts(), lambda: size)) as done:
+            for text, points in done:
+                yield self._spliced(text, pieces.popleft(), points or work(text))
         for number in self._placed:
             yield SEPARATOR + self._held[number]
 
@@ -110,7 +118,7 @@ class Splicer:
         rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
         cuts.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
         shifts = self._shifts(piece)
-        if ts is not None:
+        if self._shift:
             self._rebase(text, *ts, spliced & shifts, cuts)
         # An event's separator goes with it, and lies between the end of the one before and its start.
         before = np.append(0, ends[:-1])

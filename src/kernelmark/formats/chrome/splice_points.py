@@ -1,28 +1,21 @@
-"""Where the splicer must cut each event of a piece of valid JSON, found with numpy instead of a parse."""
+"""Where the splicer must cut each event. Most differ from an earlier one in their digits alone, and are looked up."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from kernelmark.formats.chrome.repair import skip_space
-from kernelmark.model.trace import Bools, Ints, no_ints
+from kernelmark.formats.chrome import pieces
+from kernelmark.formats.chrome.keys import Hashes, Keys, hashes_of
+from kernelmark.formats.chrome.schema import split_list
+from kernelmark.model.trace import Bools, Ints
 
-Hashes = NDArray[np.uint64]
-
-_WORD = 8
-_MAX_NUMBER_BYTES = 24
-_PADDING = b"\xff" * (_MAX_NUMBER_BYTES + _WORD)
-_MASKS = np.array([(1 << 8 * length) - 1 for length in range(_WORD + 1)], np.uint64)
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-_OTHER_MIX = np.uint64(0xC2B2AE3D27D4EB4F)
-_SPACE = ord(" ")
-_MAX_INDENT = 32
+_MAX_KNOWN_BYTES = 6 << 20
+_COLUMNS = 10
 
 
 class SplicePoints(NamedTuple):
@@ -31,135 +24,92 @@ class SplicePoints(NamedTuple):
     event: tuple[Ints, Ints]
     tid: tuple[Ints, Ints]
     stream: tuple[Ints, Ints]
-    ts: tuple[Ints, Ints] | None
+    ts: tuple[Ints, Ints]
+    """-1 throughout unless it was asked for."""
     odd: Bools
     """See `Keys.odd`."""
     clashes: Bools
     """Its args may have one of the keys that are to be added."""
 
 
-def splice_points(text: bytes, added: Hashes, with_ts: bool) -> SplicePoints:
-    keys = Keys(text)
-    stream, ts = keys.scalar("stream", within=keys.inner_object("args")), keys.scalar("ts") if with_ts else None
-    return SplicePoints((keys.starts, keys.ends), keys.scalar("tid"), stream, ts, keys.odd, keys.may_have_inner(added))
+def splice_points(text: bytes, added: frozenset[str], with_ts: bool) -> SplicePoints:
+    """Each process keeps what it has learnt from one piece for the next."""
+    return _locator(added, with_ts=with_ts)(text)
 
 
-class Keys:
-    """Where each key lies, in the text of events with commas between them."""
+class Locator:
+    """Call it with the text of events that have commas between them. An event's *form* has a 1 for every digit."""
 
-    def __init__(self, text: bytes) -> None:
-        plain = text
-        if escapes := b"\\" in text:
-            # Same length, and now every quote starts or ends a string.
-            plain = text.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_")
-        self._text = plain + _PADDING
-        self._bytes = data = np.frombuffer(self._text, np.uint8)
-        self._quotes = quotes = np.flatnonzero(data == ord('"'))
+    def __init__(self, added: Collection[str], *, with_ts: bool) -> None:
+        self._added = hashes_of(added)
+        self._added_forms = hashes_of(_form(name.encode()).decode() for name in added)
+        self._with_ts = with_ts
+        self._known: dict[bytes, bytes] = {}
+        """By a form without its outer braces: its row of `_scan`, counted from its start."""
+        self._known_bytes = 0
 
-        braces = np.flatnonzero((data == ord("{")) | (data == ord("}")))
-        quotes_before = np.searchsorted(quotes, braces)
-        outside = quotes_before & 1 == 0
-        braces = braces[outside]
-        opening = data[braces] == ord("{")
-        depth = np.cumsum(np.where(opening, 1, -1))
-        first = opening & (depth == 1)
-        self.starts, self.ends = braces[first], braces[depth == 0] + 1
-        """Per event."""
-        self._inner_ends = braces[~opening & (depth == 1)]
+    def __call__(self, text: bytes) -> SplicePoints:
+        table = self._look_up(text)
+        # Keys that differ in a digit are equal in a form, so only the text itself can show a key to be there twice.
+        if table is None or table[-2].any():
+            table = self._scan(text, self._added)
+        start, end, tid, tid_end, stream, stream_end, ts, ts_end, odd, clashes = table
+        return SplicePoints((start, end), (tid, tid_end), (stream, stream_end), (ts, ts_end), odd > 0, clashes > 0)
 
-        opens, closes = quotes[0::2], quotes[1::2]
-        colons = self._past_space(closes + 1)
-        named = np.flatnonzero(data[colons] == ord(":"))
-        self._open, self._colon = opens[named], colons[named]
-        self._hash = _hashes(self._text, self._open + 1, closes[named])
-        per_stretch = np.diff(np.searchsorted(self._open, braces), append=len(named))
-        self._event = np.repeat(np.cumsum(first) - 1, per_stretch)
-        self._depth = np.repeat(depth, per_stretch)
+    def _scan(self, text: bytes, added: Hashes) -> Ints:
+        """The columns of `SplicePoints`, in 32 bits so that a worker's answer is small."""
+        keys = Keys(text)
+        stream = keys.scalar("stream", within=keys.inner_object("args"))
+        ts = keys.scalar("ts") if self._with_ts else np.full((2, len(keys.starts)), -1)
+        columns = keys.starts, keys.ends, *keys.scalar("tid"), *stream, *ts, keys.odd, keys.may_have_inner(added)
+        return np.array(columns, np.int32)
 
-        self.odd: Bools = self._repeats()
-        """Per event: it may have a key twice, or spell one with escapes. Only a parse can tell what it holds."""
-        if escapes and len(named):
-            slashes = np.flatnonzero(data == ord("\\"))
-            key = np.searchsorted(self._open, slashes) - 1
-            self.odd[self._event[key[slashes < self._colon[key]]]] = True
+    def _look_up(self, text: bytes) -> Ints | None:
+        """As `_scan`. None if the events are not all parted by one separator that occurs nowhere else."""
+        if (separator := pieces.separator(text)) is None:
+            return None
+        first = text.index(b"{")
+        forms = _form(memoryview(text)[first + 1 : text.rindex(b"}")]).split(separator)
+        if self._known_bytes > _MAX_KNOWN_BYTES:
+            self._known, self._known_bytes = {}, 0
+        rows = [self._known.get(form, b"") for form in forms]
+        if not all(rows):
+            if not self._learn(list({form for form, row in zip(forms, rows, strict=True) if not row})):
+                return None
+            rows = [row or self._known[form] for form, row in zip(forms, rows, strict=True)]
+        table = np.frombuffer(b"".join(rows), np.int32).reshape(-1, _COLUMNS).T.copy()
+        step = table[1] + (len(separator) - len(b"}{"))
+        _move(table, first + np.cumsum(step, dtype=np.int32) - step)
+        return table
 
-    def scalar(self, name: str, within: tuple[Ints, Ints] | None = None) -> tuple[Ints, Ints]:
-        """Per event, the start and end of a number or string, or -1. `within` is a result of `inner_object`."""
-        events, start = self._values(name, within)
-        window = sliding_window_view(self._bytes, _MAX_NUMBER_BYTES)[start]
-        length = np.argmax((window == ord(",")) | (window == ord("}")) | (window <= _SPACE), axis=1)
-        end = np.where((window[:, 0] <= ord("9")) & (length > 0), start + length, -1)
-        quoted = window[:, 0] == ord('"')
-        end[quoted] = self._quotes[np.searchsorted(self._quotes, start[quoted]) + 1] + 1
-        return self._per_event(events[end >= 0], start[end >= 0]), self._per_event(events, end)
-
-    def inner_object(self, name: str) -> tuple[Ints, Ints]:
-        """Per event, the positions of the two braces, or -1."""
-        events, start = self._values(name, None)
-        braced = self._bytes[start] == ord("{")
-        events, start = events[braced], start[braced]
-        end = self._inner_ends[np.searchsorted(self._inner_ends, start)]
-        return self._per_event(events, start), self._per_event(events, end)
-
-    def may_have_inner(self, names: Hashes) -> Bools:
-        """Per event: one of its inner objects has a key with one of these hashes."""
-        inner = np.flatnonzero(self._depth == 2)
-        found = np.zeros(len(self.starts), np.bool_)
-        found[self._event[inner[np.isin(self._hash[inner], names)]]] = True
-        return found
-
-    def _values(self, name: str, within: tuple[Ints, Ints] | None) -> tuple[Ints, Ints]:
-        # A name shorter than a word is its own hash, so this is exact for those.
-        keys = np.flatnonzero(self._hash == np.uint64(int.from_bytes(name.encode(), "little")))
-        keys = keys[self._depth[keys] == (1 if within is None else 2)]
-        if within is not None:
-            events, position = self._event[keys], self._open[keys]
-            keys = keys[(within[0][events] < position) & (position < within[1][events])]
-        return self._event[keys], self._past_space(self._colon[keys] + 1)
-
-    def _per_event(self, events: Ints, values: Ints) -> Ints:
-        column = np.full(len(self.starts), -1, np.int64)
-        column[events] = values
-        return column
-
-    def _past_space(self, positions: Ints) -> Ints:
-        moving = np.flatnonzero(self._bytes[positions] <= _SPACE)
-        for _ in range(_MAX_INDENT):
-            if not len(moving):
-                break
-            positions[moving] += 1
-            moving = moving[self._bytes[positions[moving]] <= _SPACE]
-        positions[moving] = [skip_space(self._text, position) for position in positions[moving].tolist()]
-        return positions
-
-    def _repeats(self) -> Bools:
-        placed = (self._hash + (self._event << 8 | self._depth).view(np.uint64) * _OTHER_MIX) * _MIX
-        # Sorting half of each hash is three times as fast, and leaves next to none to look at in full.
-        halves = (placed >> np.uint64(32)).astype(np.uint32)
-        found = np.zeros(len(self.starts), np.bool_)
-        suspects = _repeated(halves)
-        found[self._event[suspects[_repeated(placed[suspects])]]] = True
-        return found
+    def _learn(self, forms: list[bytes]) -> bool:
+        text = b"{%s}" % b"},{".join(forms)
+        try:
+            # A cut inside an event leaves a part that is no object, and a missed cut leaves two.
+            if [len(event) - 2 for event in split_list(b"[%s]" % text)] != list(map(len, forms)):
+                return False
+        except (msgspec.DecodeError, RecursionError):
+            return False
+        table = self._scan(text, self._added_forms)
+        _move(table, -table[0])
+        self._known.update(zip(forms, (row.tobytes() for row in table.T), strict=True))
+        self._known_bytes += len(text)
+        return True
 
 
-def _repeated(values: NDArray[Any]) -> Ints:
-    ordered = np.sort(values)
-    twice = ordered[1:][ordered[1:] == ordered[:-1]]
-    return np.flatnonzero(np.isin(values, twice)) if len(twice) else no_ints()
+_locator = functools.lru_cache(1)(Locator)
 
 
-def hashes_of(names: Iterable[str]) -> Hashes:
-    texts = [msgspec.json.encode(name)[1:-1] for name in names]
-    lengths = np.array([len(text) for text in texts], np.int64)
-    ends = np.cumsum(lengths)
-    return np.unique(_hashes(b"".join(texts) + _PADDING, ends - lengths, ends))
+def _form(text: bytes | memoryview) -> bytes:
+    """Over twice as fast as `translate`."""
+    data = np.frombuffer(text, np.uint8)
+    change = data - np.uint8(ord("0"))
+    is_digit = change < 10
+    change -= 1
+    change *= is_digit.view(np.uint8)
+    return bytes(np.subtract(data, change, out=change).data)
 
 
-def _hashes(padded: bytes, start: Ints, end: Ints) -> Hashes:
-    """Of the first and last words and the length. Equal hashes only ever cost time: they send an event to a parser."""
-    words: Hashes = np.ndarray(len(padded) - _WORD + 1, "<u8", padded, strides=(1,))
-    length = end - start
-    hashes: Hashes = words[start] & _MASKS[np.minimum(length, _WORD)]
-    long = np.flatnonzero(length >= _WORD)
-    hashes[long] += (words[end[long] - _WORD] + length[long].view(np.uint64)) * _MIX
-    return hashes
+def _move(table: Ints, distance: Ints) -> None:
+    positions = table[:-2]
+    positions += (positions >= 0) * distance

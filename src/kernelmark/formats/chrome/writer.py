@@ -6,7 +6,6 @@ columns.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -26,7 +25,6 @@ from kernelmark.formats.chrome.side_threads import SideThreads
 from kernelmark.formats.chrome.source import SavedRange, Source, chrome_source
 from kernelmark.formats.chrome.splice import Splicer
 from kernelmark.formats.kineto import spell_range
-from kernelmark.formats.workers import overlapped
 from kernelmark.model.arrays import blocks
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
@@ -66,7 +64,8 @@ def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: 
             itertools.chain(events, counter_events(trace, layout, offset), _spans_and_titles(layout, threads, offset)),
         )
         file.write(next(texts, b"").lstrip()[1:])
-        collections.deque(overlapped(file.write, texts), maxlen=0)
+        for text in texts:
+            file.write(text)
         file.write(b"\n  ]\n}\n")
 
 
