@@ -220,3 +220,10 @@ def test_with_two_replays_a_size_a_label_must_grow_in_most_sizes(slow_sizes, exp
 
 def test_a_slower_host_in_a_short_run_is_no_alarm():
     assert failed(on_a_shared_host(0, 0, steps=6), on_a_shared_host(1, 1, steps=6)) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_unsteady_waits_do_not_leak_into_the_gpus_work(seed):
+    found = diff(loop(steps=7, seed=seed, jitter=0.3, graphed=False), loop(steps=7, seed=seed + 9))
+    assert (found.steps[0].work.before_ns, found.steps[0].work.after_ns) == pytest.approx((1000 * US,) * 2, abs=1)
+    assert found.comparisons[0].summed.noise_ns < 20 * US

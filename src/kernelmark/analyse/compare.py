@@ -107,7 +107,11 @@ def compare(before: Analysis, one: Part, after: Analysis, other: Part, by: str) 
     )
     # Old traces count in whole microseconds.
     tick = max(1000 if not (part.durations() % 1000).any() else 1 for _, part in sides)
-    noises = noise(old, new, np.maximum(old_events, new_events), tick)
+    events = np.maximum(old_events, new_events)
+    noises = noise(old, new, events, tick)
+    if other.unit != "replay" or one.unit != "replay":
+        # Here elapsed time holds waits for the host, whose unsteadiness says nothing of the kernels'.
+        noises[:-1] = noise(old[:-1], new[:-1], events[:-1], tick)
     columns = quartiles(old)[2], quartiles(new)[2], noises, old_events, new_events
     changes = [
         change_of(path, *values)

@@ -27,7 +27,7 @@ _Samples = dict[tuple[str, ...], Floats]
 
 @dataclass
 class StepComparison:
-    """`step` has the medians. The parts have their shares in the middle half of the steps, so they add up to it."""
+    """`step` has the medians. The parts are means over the middle half of the steps, weighted to add up to it."""
 
     before: Side
     after: Side
@@ -135,9 +135,11 @@ def _table(samples: _Samples, rows: list[tuple[str, ...]]) -> Floats:
 
 
 def _typical(table: Floats) -> Floats:
-    total = table[0]
-    middle = np.argsort(total, kind="stable")[len(total) // 4 : len(total) - len(total) // 4]
-    typical: Floats = table[:, middle].sum(axis=1) * np.median(total) / max(total[middle].sum(), 1)
+    """A blend of the steps just below the median and those just above, in the proportion that gives the median."""
+    order, count = np.argsort(table[0], kind="stable"), table.shape[1]
+    below = table[:, order[count // 4 : (count + 1) // 2]].mean(axis=1)
+    above = table[:, order[count // 2 : count - count // 4]].mean(axis=1)
+    typical: Floats = below + (above - below) * (np.median(table[0]) - below[0]) / max(above[0] - below[0], 1e-9)
     return typical
 
 
