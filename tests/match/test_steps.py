@@ -75,6 +75,23 @@ def test_one_pass_has_no_steps_however_many_layers(modules):
     assert program.steps() == (None, {})
 
 
+@pytest.mark.parametrize(("name", "found_by"), [("batch {}", "marks"), ("sample_{}", "marks"), ("layer {}", None)])
+def test_ranges_that_count_the_passes_are_steps(name, found_by):
+    program = Program()
+    for scope in map(name.format, range(4)):
+        program.within(scope, lambda scope=scope: [program.kernel(kernel, path=scope) for kernel in "abc"])
+    assert program.steps() == (found_by, {"step": [33, 30, 30, 30]} if found_by else {})
+
+
+def test_the_work_between_the_captures_of_pieces_is_no_loop():
+    program = Program()
+    for _ in range(6):
+        program.call("cudaStreamBeginCapture", program.now, 1)
+        program.call("cudaStreamEndCapture", program.now + 1, 1)
+        program.kernel("store"), program.kernel("attend")
+    assert program.steps() == (None, {})
+
+
 def test_layers_that_wait_for_the_gpu_are_no_steps_where_modules_are_known():
     program = Program()
     for _ in range(4):

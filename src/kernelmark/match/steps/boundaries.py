@@ -15,6 +15,7 @@ from kernelmark.model.kinds import CallKind, RangeKind, among
 from kernelmark.model.steps import FoundBy
 
 _NAMES_A_STEP = re.compile(r"(?<![a-zA-Z])(step|iter|iteration)(?![a-z])|(?<![A-Z])(Step|Iter|Iteration)(?![a-z])|STEP")
+_COUNTS_PASSES = re.compile(r"(batch|sample|request|token|frame|round|replay|epoch)[\W_]*\d", re.IGNORECASE)
 _NAMES_A_PART = re.compile(r"optim|(?<![a-z])opt(?![a-z])|sched|scaler|adam|sgd|loader", re.IGNORECASE)
 _NEGLIGIBLE = 0.02
 """The share of a step's time that the trace may lack at its edge."""
@@ -36,13 +37,17 @@ class Boundaries:
 def find_boundaries(sequence: LaunchSequence) -> Boundaries | None:
     if found := _from_step_ranges(sequence):
         return found
-    if (cuts := _marked_cuts(sequence)) is not None:
+    if (cuts := _marked_cuts(sequence, _NAMES_A_STEP)) is not None:
         return _between_launches(sequence, "marks", cuts)
     updates, repeats = _optimizer_cuts(sequence), repeating_cuts(sequence)
     # With gradient accumulation each pass is a step, and those that update are a kind of their own.
     if updates is not None and (repeats is None or len(repeats) < 2 * len(updates) - 1):
         return _between_launches(sequence, "optimizer", updates)
-    return None if repeats is None else _between_launches(sequence, "repetition", repeats)
+    if repeats is not None:
+        return _between_launches(sequence, "repetition", repeats)
+    # A range such as "batch 7" gives each pass paths of its own, so that no work seems to repeat.
+    cuts = _marked_cuts(sequence, _COUNTS_PASSES)
+    return _between_launches(sequence, "marks", cuts) if cuts is not None and len(cuts) > LEAST_STEPS else None
 
 
 def _outermost(sequence: LaunchSequence, wanted: Bools) -> Ints:
@@ -85,10 +90,10 @@ def _from_step_ranges(sequence: LaunchSequence) -> Boundaries | None:
     return Boundaries("ranges", cuts, start, end, whole, named.tolist() if has_kind.any() else None)
 
 
-def _marked_cuts(sequence: LaunchSequence) -> Ints | None:
+def _marked_cuts(sequence: LaunchSequence, pattern: re.Pattern[str]) -> Ints | None:
     trace = sequence.labelled.trace
     ranges = trace.ranges
-    named = [bool(_NAMES_A_STEP.search(name)) and not _NAMES_A_PART.search(name) for name in trace.names]
+    named = [bool(pattern.search(name)) and not _NAMES_A_PART.search(name) for name in trace.names]
     rows = _outermost(sequence, np.array([*named, False])[ranges.name] & (ranges.kind == RangeKind.ANNOTATION))
     start = ranges.start[rows].astype(np.int64)
     first = np.searchsorted(sequence.start, start)

@@ -22,6 +22,8 @@ _MOST_PERIODS_TRIED = 24
 
 def repeating_cuts(sequence: LaunchSequence) -> Ints | None:
     """The positions at which steps begin. What lies before the first and after the last may be part of a step."""
+    if sequence.labelled.shows_only_a_capture:
+        return None  # The captures hide most of the work, and what runs between a model's pieces would seem a loop.
     periods = _Periods(sequence)
     chosen = None
     for occurrences in periods.candidates():
