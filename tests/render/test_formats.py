@@ -77,6 +77,16 @@ def test_labels_are_not_suggested_for_replays_that_have_one_record_each():
     assert "label file" in str(load(DATA / "faults/gate_gaps.json").report())
 
 
+def test_the_waits_of_several_gpus_are_not_told_as_longer_than_the_trace():
+    made = Made()
+    for device in range(4):
+        for kernel, start in ("first", 0), ("last", 990_000):
+            made.eager("work", start, 10_000, kernel=f"{kernel}{device}", call=(start, 0), device=device)
+    text = made.report().render()
+    assert "98% of the time (980 µs a GPU)" in text
+    assert "Idle: 3.92 ms of the trace's 4.00 ms (98%), summed over 4 GPUs" in text
+
+
 def test_the_terminal_shows_names_as_text_in_aligned_columns():
     text = named(AWKWARD).report().render()
     assert "[bold]x" in text
@@ -224,6 +234,7 @@ def test_the_report_on_a_capture_says_what_that_trace_is_for():
     made = Made()
     made.eager("", 10, 5, call=(0, 1), api="cudaStreamBeginCapture")
     assert "give it after -a" in " ".join(str(made.report()).split())
+    assert made.report().findings == []
 
 
 def test_the_runs_of_a_loops_body_are_counted_where_they_are_known():

@@ -256,6 +256,15 @@ def test_a_step_has_its_waits_on_the_timeline_and_an_op_lights_its_kernels(show)
     assert str(sum(page.evaluate("charts.timeline.lit"))) == first[1 + titles.index("kernels")]
 
 
+@pytest.mark.parametrize("top", [None, 1])
+def test_a_filter_on_kernels_holds_for_the_pages_other_groupings(show, top):
+    made = Made()
+    made.chain(made.graph("g", ["mlp", "attn", "head"]), [30, 20, 10], kernels={0: "gemm", 1: "gemm", 2: "argmax"})
+    page = show(made.report("kernel", filter="gemm", top=top))
+    page.click("button:text-is('scope')")
+    assert names(page) == ["mlp", "(1 more)" if top else "attn"]
+
+
 def test_the_page_names_its_filter(show):
     assert "the filter 'mlp'" in show(forked().report(filter="mlp")).text_content("main > .note")
 

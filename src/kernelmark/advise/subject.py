@@ -70,7 +70,10 @@ class Subject:
     def amount(self, ns: int) -> str:
         """A part of `idle`, in words."""
         share = percent(ns, self.idle.span_ns)
-        return f"{time(ns / self.samples)} a step ({share})" if self.steps else f"{share} of the time ({time(ns)})"
+        if self.steps:
+            return f"{time(ns / self.samples)} a step ({share})"
+        gpus = len(self.analysis.devices)
+        return f"{share} of the time ({time(ns / gpus)}{' a GPU' if gpus > 1 else ''})"
 
     @property
     def mixed(self) -> bool:

@@ -129,7 +129,7 @@ class Report(ReportData, Document):
         if full or not self._opening_steps:
             idle = self.idle
             if idle.idle_ns and (full or idle.idle_ns - idle.inside_replays_ns > NOTABLE * idle.span_ns):
-                yield from idle_blocks(idle, 20 if full else 3, 0 if full else WORTH_A_WORD)
+                yield from idle_blocks(idle, len(self.devices), 20 if full else 3, 0 if full else WORTH_A_WORD)
         if full and self.launches.launches:
             yield from (*launch_blocks(self.launches), queue_sentence(self.launches))
 

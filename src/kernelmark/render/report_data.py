@@ -117,6 +117,9 @@ class ReportData:
 
     @cached_property
     def findings(self) -> list[Finding]:
+        # The waits of such a trace are the capture's, and what was captured did not run.
+        if self._analysis.labelled.shows_only_a_capture:
+            return []
         return findings(self._analysis, self._shown, one_graph=self._view.graph is not None)
 
     @cached_property

@@ -104,7 +104,11 @@ def _groupings(report: ReportData) -> list[ReportData]:
     views = [
         replace(view, by=by, fold=fold) for by, fold in others if by != view.by or (by == PATH and fold != view.fold)
     ]
-    return [report, *(ReportData(report._analysis, other) for other in views)]
+    regrouped = [ReportData(report._analysis, other) for other in views]
+    # A filter also matches the names of a grouping, but every button must show the same events.
+    for each in regrouped:
+        each._wanted = report._wanted
+    return [report, *regrouped]
 
 
 def _view(charts: Charts, groupings: list[ReportData], index: int) -> ChartView:
@@ -165,7 +169,7 @@ def _details(report: ReportData) -> Iterator[str]:
     if report.communication:
         yield markup(communication_blocks(report.communication, _LISTED))
     if report.idle.idle_ns and not report._opening_steps:
-        yield markup(idle_blocks(report.idle, _LISTED // 2))
+        yield markup(idle_blocks(report.idle, len(report.devices), _LISTED // 2))
     if report.launches.launches:
         yield markup(launch_blocks(report.launches)) + _queue_chart(report.launches)
 

@@ -61,7 +61,7 @@ def lack_of_evidence(causes: Sequence[CauseTime], span_ns: int) -> list[Block]:
     ]
 
 
-def idle_blocks(idle: Idle, top: int | None, least: float = 0) -> list[Block]:
+def idle_blocks(idle: Idle, gpus: int, top: int | None, least: float = 0) -> list[Block]:
     """`least` is the share of the idle time below which a cause or a region gets no line."""
     host = [cause for cause in idle.causes if cause.by_host]
     lines = [
@@ -74,7 +74,8 @@ def idle_blocks(idle: Idle, top: int | None, least: float = 0) -> list[Block]:
         Column("of idle", lambda ns: ns / idle.idle_ns, ROUGH_SHARE),
     ]
     whole = f"{time(idle.span_ns)} ({percent(idle.idle_ns, idle.span_ns)})"
-    heading = Heading(f"Idle: {time(idle.idle_ns)} of the trace's {whole}")
+    summed = f", summed over {gpus:,} GPUs" if gpus > 1 else ""
+    heading = Heading(f"Idle: {time(idle.idle_ns)} of the trace's {whole}{summed}")
     blocks: list[Block] = [heading, Grid("cause", [line for line in lines if line.row], columns)]
     blocks += lack_of_evidence(idle.causes, idle.span_ns)
     if regions := [GridLine(r.label, r) for r in idle.launch_bound[:top] if r.wait_ns >= least * idle.idle_ns]:
