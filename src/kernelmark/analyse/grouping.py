@@ -35,6 +35,9 @@ class Grouping:
     key: Ints
     """Per GPU event."""
 
+    def labels(self, events: Ints) -> list[str]:
+        return ["/".join(self.keys[key]) for key in self.key[events].tolist()]
+
     def matching(self, pattern: str) -> Bools:
         """Per GPU event, whether its key holds `pattern`."""
         wanted = re.compile(wildcard(pattern), re.DOTALL)

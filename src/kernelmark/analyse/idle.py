@@ -118,11 +118,9 @@ def _launch_bound(labelled: Labelled, paths: Grouping, part: Part, late: Ints, w
     before = sums(np.searchsorted(eager, late[counts]), wait[counts], len(eager))
     columns = np.ones(len(eager), np.int8), duration, before
     own = np.stack([sums(placed.node, column, len(tree)) for column in columns], axis=1)
-    totals = tree.roll_up(own)
-    totals[0] = own[0]
     regions: dict[int, LaunchBound] = {}
     taken = [False] * len(tree)
-    for node, (events, busy, waited) in enumerate(totals.tolist()):
+    for node, (events, busy, waited) in enumerate(tree.row_totals(own).tolist()):
         parent = tree.parent[node]
         bound = events >= _FEWEST_LAUNCHES and 2 * waited >= busy and waited > 0
         region = LaunchBound("/".join(tree.paths[node]) or UNLABELLED_EAGER, events, busy, waited)

@@ -42,8 +42,7 @@ def side_by_side(
     for (at, part), node, times in zip(parts, np.split(placed.node, cuts), np.split(duration, cuts), strict=True):
         own[:, at] += sums(node, times, len(tree)) / part.samples
     own[:, -2], own[:, -1] = sums(placed.node, None, len(tree)), sums(placed.node, duration, len(tree))
-    total = tree.roll_up(own)
-    total[0] = own[0]
+    total = tree.row_totals(own)
     rows = [
         ComparedRow(path, int(count), means, placed.folded.get(path, 0), path in placed.rests)
         for path, (*means, count, _) in zip(tree.paths, total.tolist(), strict=True)

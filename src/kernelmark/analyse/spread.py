@@ -188,8 +188,7 @@ class Spread:
         for column, summary in enumerate(self.summaries):
             if summary.own:
                 np.add.at(own[:, column], [node[key] for key in summary.own], list(summary.own.values()))
-        total = tree.roll_up(own)
-        total[0] = own[0]
+        total = tree.row_totals(own)
         rows = []
         each_rank = (total[:, :, 1] // np.array(self.repeats)).tolist()
         for path, (events, time, collective), times in zip(

@@ -55,6 +55,12 @@ class Tree:
         total[1:] -= through[:-1]
         return total
 
+    def row_totals(self, own: _Array) -> _Array:
+        """As `roll_up`, but the root keeps only its own value: its row is that of the unlabelled events."""
+        total = self.roll_up(own)
+        total[0] = own[0]
+        return total
+
     def heaviest_first(self, weight: Sequence[int]) -> list[int]:
         """All nodes but the root, depth first, with siblings by falling weight."""
         children = defaultdict(list)

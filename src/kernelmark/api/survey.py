@@ -13,7 +13,7 @@ from typing import Any
 from kernelmark.formats import inputs
 from kernelmark.formats.suffixes import StrPath
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.text import counted
+from kernelmark.model.text import counted, listed
 from kernelmark.render.ranks import LeftOut
 
 _RANK_IN_HEAD = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
@@ -45,7 +45,7 @@ class Survey:
 
 def survey(paths: Sequence[str], labels: Sequence[str]) -> Survey:
     """Only the start of each file is read."""
-    found = Survey(", ".join(paths[:3]) + ", ..." * (len(paths) > 3))
+    found = Survey(listed(paths, 3))
     candidates = list({os.path.realpath(path): path for given in paths for path in _files(given)}.values())
     stems = {_JSON_SUFFIX.sub("", path) for path in candidates}
     has_server_ranks = any(map(_TENSOR_RANK_IN_NAME.search, candidates))

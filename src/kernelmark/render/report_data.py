@@ -183,12 +183,8 @@ class ReportData:
         events, plan = part.typical[order], analysis.schedule(part)
         critical = np.zeros(len(part.typical), bool) if plan is None else plan.on_path
         start, duration = gpu.start[events] - gpu.start[events[0]], gpu.duration[events]
-
-        def names(by: str) -> list[str]:
-            grouping = analysis.grouping(by)
-            return ["/".join(grouping.keys[key]) for key in grouping.key[events].tolist()]
-
-        columns = start.tolist(), duration.tolist(), names(KERNEL), names(PATH), names(LANE), critical[order].tolist()
+        names = (analysis.grouping(by).labels(events) for by in (KERNEL, PATH, LANE))
+        columns = start.tolist(), duration.tolist(), *names, critical[order].tolist()
         drawn = [TimelineEvent(*values) for values in zip(*columns, strict=True)]
         return TypicalRun(part.name, int((start + duration).max()), drawn, analysis.why_no_schedule(part))
 

@@ -36,18 +36,13 @@ class Work:
 
     def rows_in(self, by: str, size: TableSize, paths: Sequence[Path]) -> list[int]:
         """For each entry, the innermost of a table's rows that holds it."""
-        placed, row = (
-            place(self._analysis.grouping(by), self._examples, self._times, size),
-            {p: r for r, p in enumerate(paths)},
-        )
+        placed = place(self._analysis.grouping(by), self._examples, self._times, size)
+        row = {path: at for at, path in enumerate(paths)}
         return [row[placed.tree.paths[node]] for node in placed.node.tolist()]
 
     def chart(self, charts: Charts) -> ChartWork:
-        def names(by: str) -> list[str]:
-            grouping = self._analysis.grouping(by)
-            return ["/".join(grouping.keys[key]) for key in grouping.key[self._examples].tolist()]
-
-        columns = map(short_kernel, names(KERNEL)), names(KERNEL), names(OP), names(SHAPES), names(SOURCE)
+        kernels, *fields = (self._analysis.grouping(by).labels(self._examples) for by in (KERNEL, OP, SHAPES, SOURCE))
+        columns = list(map(short_kernel, kernels)), kernels, *fields
         kernel, whole, op, shapes, source = ([charts.string(name) for name in column] for column in columns)
         times, runs = np.rint(self._times / self._samples).astype(np.int64), np.round(self._counts / self._samples, 4)
         return ChartWork(kernel, whole, op, shapes, source, times.tolist(), runs.tolist())
