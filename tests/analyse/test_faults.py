@@ -90,4 +90,5 @@ def test_all_the_graphs_of_one_name_are_shown():
     result = Result(label_trace(trace_of(replays), labels_for(*graphs)))
     report = result.report(graph="decode")
     assert (len(report.tables), report.rows[0].events) == (2, 6)
+    assert "of the GPU time in all replays of decode" in report.findings[-1].text
     assert len(result.report(graph=report.tables[1].name).tables) == 1

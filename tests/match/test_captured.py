@@ -101,8 +101,9 @@ def test_sglang_gives_the_published_sums():
     exact, as_floats, gpu = Counter(), Counter(), labelled.trace.gpu
     for label, start, duration in zip(sim.labels_of(labelled), gpu.start.tolist(), gpu.duration.tolist(), strict=True):
         ts = (labelled.trace.origin_ns + start) / 1000
-        exact[label.fields.get("class")] += duration
-        as_floats[label.fields.get("class")] += (ts + duration / 1000) - ts
+        module = label and label.fields.get("class")
+        exact[module] += duration
+        as_floats[module] += (ts + duration / 1000) - ts
     # The published sums subtract float timestamps, which moves two of them by a few nanoseconds.
     for name, published, nanoseconds in [
         ("MergedColumnParallelLinear", 2417.659, 2_417_659),

@@ -3,6 +3,7 @@
 import pytest
 
 from kernelmark.api.loading import load
+from kernelmark.match.groups import numbered
 from kernelmark.match.join import label_trace
 from kernelmark.model.labels import Labels, Scope
 from tests.match import simulate as sim
@@ -108,3 +109,7 @@ def test_graphs_of_one_scope_that_run_other_ops_are_not_sizes():
     for node, op in zip(program.labels.graphs[0].nodes, ("aten.embedding", "aten.add"), strict=False):
         node.fields["op"] = op
     assert [each.size for each in program.run(graphs).groups] == [None, None]
+
+
+def test_no_name_gets_two_numbers():
+    assert numbered(["Linear", "Linear #2", "Linear #2", "Linear"]) == ["Linear", "Linear #2", "Linear #3", "Linear #4"]

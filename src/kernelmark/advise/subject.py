@@ -90,4 +90,4 @@ class Subject:
             return f"a replay of {self.part.name}" if len(self.analysis.graphs) > 1 else "a replay"
         if self.part.unit == "step":
             return "the mean step" if self.mixed else "a typical step"
-        return "the trace"
+        return f"all replays of {self.part.name}" if self.one_graph else "the trace"

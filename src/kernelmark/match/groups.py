@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -105,9 +106,11 @@ def numbered(names: Iterable[str]) -> list[str]:
     taken: dict[str, None] = {}
     turns: Counter[str] = Counter()
     for name in names:
-        name = unique = name or "graph"
+        unique = name or "graph"
+        # A name that was numbered before gets another number, not a second one.
+        stem = re.sub(r" #\d+$", "", unique)
         while unique in taken:
-            turns[name] += 1
-            unique = f"{name} #{turns[name] + 1}"
+            turns[stem] += 1
+            unique = f"{stem} #{turns[stem] + 1}"
         taken[unique] = None
     return list(taken)
