@@ -84,6 +84,13 @@ def test_a_layer_that_is_sometimes_as_fast_as_its_siblings_is_no_outlier(sound_r
     assert ("outlier" in stakes(made)) == named
 
 
+@pytest.mark.parametrize(("path", "place"), [("layer{}", "The program"), ("", "Unlabelled work")])
+def test_work_across_scopes_is_not_called_unlabelled(path, place):
+    made = Made()
+    made.chain(made.graph("g", [path.format(n) for n in range(25)]), [1200] * 25)
+    assert made.report().findings[0].text.startswith(f"{place} runs 25 tiny kernels")
+
+
 def test_a_hot_spot_at_its_limit_is_said_to_be():
     made = Made()
     made.chain(made.graph("g", ["fc"]), [170 * US], fields={0: gemm(4096, 4096, 4096)})

@@ -91,7 +91,8 @@ class TypicalWork:
         largest = max((pair for at, pair in zip(paths, gains, strict=True) if at == path), key=lambda pair: pair[1])[0]
         sources = (op.known.get(SOURCE) for op in sorted(largest.ops, key=lambda op: -op.time_ns))
         source = next((each for each in sources if isinstance(each, str)), None)
-        place = brief("/".join(path)) or "Unlabelled work"
+        # Ops in several outermost scopes have no path in common.
+        place = brief("/".join(path)) or ("The program" if any(op.path for op in largest.ops) else "Unlabelled work")
         place += f" (and {counted(len(by_path) - 1, 'other scope')})" if len(by_path) > 1 else ""
         saving = (least + most) / 2
         amount = f"about {time(saving)}" if most <= _ONE_FIGURE * least else f"{time(least)} to {time(most)}"
