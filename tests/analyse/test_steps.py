@@ -98,6 +98,15 @@ def test_the_minor_lines_of_a_function_share_a_row():
     assert any(row.startswith("forward (net.py:1) 1.000") for row in rows)
 
 
+def test_a_finding_weighs_all_lines_of_a_function_and_charges_them_to_no_single_one():
+    def two_functions(made, now):
+        for name, line, start, length in ("log", 9, 0, 2000), ("load", 1, 2000, 1800), ("load", 2, 3800, 1200):
+            made.range(name, now + start * US, length * US, RangeKind.PYTHON, fields={"source": f"a.py:{line}"})
+
+    finding = training(two_functions).report().findings[0]
+    assert "for 60% of that the host is in load, longest at a.py:1." in finding.text
+
+
 def test_a_finding_gives_the_line_and_the_fix():
     first = training(loading).report().to_dict()["findings"][0]
     assert first["source"] == "/src/data.py:7"

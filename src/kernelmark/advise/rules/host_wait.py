@@ -4,9 +4,13 @@ No faster kernel wins that time back. A typical cause is a loop that loads each 
 what the host does there, or do it while the GPU is still busy.
 """
 
+import os
+from collections import Counter
+
 from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.host import LAUNCHING_GRAPHS, UNKNOWN
+from kernelmark.analyse.idle import CauseTime
 from kernelmark.model.units import percent, time
 
 _DOING = {"gc": "in {}", "data_loader": "in the {}", "launch": "{}"}
@@ -28,10 +32,11 @@ def check(subject: Subject) -> Finding | None:
     text = f"The GPU waits for the host {subject.amount(waited)}"
     if 2 * sum(cause.wait_ns for cause in causes if cause.kind == UNKNOWN.kind) > waited:
         return Finding("host_wait", f"{text}, mostly in code that the trace does not show.", None, stake)
-    first = next(cause for cause in causes if cause.kind != UNKNOWN.kind)
-    # One cause is listed once for each line on which it was seen.
-    its_wait = sum(cause.wait_ns for cause in causes if (cause.kind, cause.name) == (first.kind, first.name))
-    doing = _DOING.get(first.kind, "in {}").format(first.text)
+    first, its_wait = _longest([cause for cause in causes if cause.kind != UNKNOWN.kind])
+    name = first.text
+    if first.source and percent(first.wait_ns, waited) != percent(its_wait, waited):
+        name = f"{first.name}, longest at {os.path.basename(first.source)}"
+    doing = _DOING.get(first.kind, "in {}").format(name)
     text += f"; for {percent(its_wait, waited)} of that the host is {doing}.{_FIXES.get(first.kind, '')}"
     if first.kind in _FIXES:
         stake = min(stake, its_wait)
@@ -47,3 +52,12 @@ def check(subject: Subject) -> Finding | None:
     if first.name == LAUNCHING_GRAPHS.name:
         text += " Profiling slows graph launches, so this may not happen unobserved."
     return Finding("host_wait", text, None, stake, first.source)
+
+
+def _longest(causes: list[CauseTime]) -> tuple[CauseTime, int]:
+    """A cause is listed once for each line on which it was seen. Gives its longest line, and the wait in them all."""
+    waits = Counter[tuple[str, str]]()
+    for cause in causes:
+        waits[cause.kind, cause.name] += cause.wait_ns
+    first = max(causes, key=lambda cause: waits[cause.kind, cause.name])
+    return first, waits[first.kind, first.name]
