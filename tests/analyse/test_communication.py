@@ -48,10 +48,10 @@ def test_exposed_time_is_what_no_computation_on_that_gpu_covers():
     made.eager("step/mlp", 50, 80)
     made.eager("step/mlp", 120, 20)
     made.eager("step/mlp", 0, 500, device=1)
-    talk = made.report().communication
-    assert (talk.sum_ns, talk.busy_ns, talk.exposed_ns) == (160, 140, 100)
-    assert {each.label: each.exposed_ns for each in talk.collectives} == {"step/grads": 60, "step/params": 60}
-    step = by_label(talk.scopes)["step"]
+    communication = made.report().communication
+    assert (communication.sum_ns, communication.busy_ns, communication.exposed_ns) == (160, 140, 100)
+    assert {each.label: each.exposed_ns for each in communication.collectives} == {"step/grads": 60, "step/params": 60}
+    step = by_label(communication.scopes)["step"]
     assert (step.calls, step.bytes, step.sum_ns) == (2, 8000, 160)
 
 

@@ -1,5 +1,6 @@
 """Runs the examples of the README and the docs, and follows their links."""
 
+import gzip
 import re
 import shlex
 import shutil
@@ -8,7 +9,7 @@ import pytest
 
 import kernelmark as km
 from tests.live.test_automatic_labels import captured
-from tests.support.environment import RECORDINGS, ROOT
+from tests.support.environment import DATA, RECORDINGS, ROOT
 from tests.support.live import python
 from tests.support.raw_cuda import Cuda
 
@@ -54,6 +55,11 @@ def files(tmp_path, monkeypatch):
     for rank in "rank0", "rank1":
         recording = RECORDINGS / f"nccl_{rank}.trace.json.gz", RECORDINGS / f"nccl_{rank}.labels.json.gz"
         km.load(*recording).export(f"traces/{rank}.json.gz")
+    others = DATA / "other-profilers"
+    (tmp_path / "report.sqlite").write_bytes(gzip.decompress((others / "nsys_torch.sqlite.gz").read_bytes()))
+    for side in "before", "after":
+        (run := tmp_path / "logs" / side / "plugins" / "profile" / "run").mkdir(parents=True)
+        (run / "host.xplane.pb").write_bytes(gzip.decompress((others / "jax_train.xplane.pb.gz").read_bytes()))
     (tmp_path / "train.py").write_text(TRAIN)
 
 

@@ -100,6 +100,8 @@ def test_sglang_gives_the_published_sums():
     assert coverage(labelled).labelled.events == coverage(labelled).total.events == 544
     exact, as_floats, gpu = Counter(), Counter(), labelled.trace.gpu
     for label, start, duration in zip(sim.labels_of(labelled), gpu.start.tolist(), gpu.duration.tolist(), strict=True):
+        if label is None:
+            continue
         ts = (labelled.trace.origin_ns + start) / 1000
         module = label and label.fields.get("class")
         exact[module] += duration
