@@ -13,6 +13,7 @@ PARTS = {
             "capture",
             "recording",
             "automatic",
+            "eager_labels",
             "coverage",
             "prediction",
             "injection",
