@@ -60,9 +60,12 @@ def true_step(program, ours, own, where):
 
 def waits(program):
     planted, result = under_run(program, flags=["--steps", "50"])
-    for name, seconds in planted.items():
+    steps, base_ns = result._labelled.steps, result._labelled.trace.header["baseTimeNanoseconds"]
+    since, until = int(steps.start[steps.whole][0]), int(steps.end[steps.whole][-1])
+    for name, times in planted.items():
+        own = statistics.mean(ns for start_ns, ns in times if since <= start_ns - base_ns < until) / 1e6
         found = sum(cause.wait_ns for cause in result.report().steps.causes if cause.name == name) / 1e6
-        target(abs(found / seconds / 1e3 - 1) <= 0.1, f"{name}: {found:.2f} ms of {seconds * 1e3:.2f} (within 10%)")
+        target(abs(found / own - 1) <= 0.1, f"{name}: {found:.2f} ms of {own:.2f} (within 10%)")
 
 
 def pauses(_):

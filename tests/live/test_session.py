@@ -85,6 +85,30 @@ def test_an_export_holds_only_the_graphs_that_were_replayed(cuda, tmp_path, iden
     assert [graph.name for graph in kept.graphs] == ["graph 8", "graph 21"]
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_replays_after_a_window_leave_its_times_alone(torch, waits):
+    x, graph = (
+        torch.ones(2048 if torch.test_device == "cuda" else 4, 2048, device=torch.test_device),
+        torch.cuda.CUDAGraph(),
+    )
+    x @ x.T
+    with km.graph(graph):
+        for _ in range(4):
+            (x @ x.T).sin()
+    for _ in range(5):
+        with km.profile(steps=3) as result:
+            for _ in range(40):
+                graph.replay()
+                if waits:
+                    torch.cuda.synchronize()
+                result.step()
+        gpu, replay = result._labelled.trace.gpu, result._labelled.replay
+        assert (len(result._labelled.replays), result.warnings) == (3, [])
+        last = gpu.start[replay == 2].argsort()
+        start, duration = gpu.start[replay == 2][last], gpu.duration[replay == 2][last]
+        assert start[0] + duration[0] <= start[-1]
+
+
 def test_each_different_failure_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -88,7 +88,7 @@ def serve(seconds):
 
 random.seed(0)
 clock, longest = serve(0.5 if "--signal" in sys.argv else 2), []
-for _ in range(3 if "--signal" in sys.argv else 0):
+for seconds in (10, 6, 6) if "--signal" in sys.argv else ():
     os.kill(os.getpid(), signal.SIGUSR1)
-    longest.append(max(serve(5).lengths()))
+    longest.append(max(serve(seconds).lengths()))
 clock.print(longest_seconds=longest)

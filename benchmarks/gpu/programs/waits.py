@@ -1,7 +1,6 @@
 """Each step has host waits of 1, 5 and 20 ms, asleep and busy, while the GPU has nothing to do."""
 
 import json
-import statistics
 import time
 from collections import defaultdict
 
@@ -48,12 +47,12 @@ class Model(torch.nn.Module):
     def forward(self, x):
         self.layer(x).sum().item()
         for wait in spin_1, sleep_5, spin_20, sleep_1, spin_5, sleep_20:
-            start = time.perf_counter()
+            start_ns = time.time_ns()
             wait()
-            took[wait.__name__].append(time.perf_counter() - start)
+            took[wait.__name__].append((start_ns, time.time_ns() - start_ns))
 
 
 model, x = Model().cuda(), torch.randn(64, 1024, device="cuda")
 for _ in range(70):
     model(x)
-print(json.dumps({name: statistics.mean(times) for name, times in took.items()}))
+print(json.dumps(took))

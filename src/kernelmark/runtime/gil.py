@@ -12,7 +12,7 @@ from kernelmark.adapters.patches import Patches
 
 _SWITCH_SECONDS = 50e-6
 """How long a thread may keep the GIL from another that wants it. The default is 5 ms."""
-_WORK_SECONDS, _REST_SECONDS = 0.001, 0.002
+_WORK_SECONDS, _REST_SECONDS = 0.001, 0.001
 
 
 def shorten_switch_interval(patches: Patches) -> None:
@@ -29,7 +29,7 @@ def shorten_switch_interval(patches: Patches) -> None:
 
 @contextlib.contextmanager
 def resting(until: threading.Event) -> Iterator[None]:
-    """Makes this thread sleep for most of the time, until somebody waits for it.
+    """Makes this thread sleep for half of the time, until somebody waits for it.
 
     Beside a thread that never rests, a step of a hundred launches waits a hundred times for the GIL."""
     rest_at = time.perf_counter() + _WORK_SECONDS
