@@ -20,6 +20,7 @@ PARTS = {
             "advice",
             "whole_steps",
             "gate",
+            "monitoring",
         )
     },
     "watching": [EXAMPLES / "why_graphs.py"],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kernelmark.api.ranks import report_ranks
     from kernelmark.api.result import Result, diff, load
     from kernelmark.runtime.capturing import clear_labels, disable, enable, graph, save_labels, watch
+    from kernelmark.runtime.monitor import monitor
     from kernelmark.runtime.profiling import profile
     from kernelmark.runtime.torch_traces import export_chrome_trace, trace_handler
 
@@ -30,6 +31,7 @@ __all__ = [
     "graph",
     "load",
     "mark",
+    "monitor",
     "profile",
     "report_ranks",
     "save_labels",
@@ -41,6 +43,7 @@ _HOMES = {
     **dict.fromkeys(("clear_labels", "disable", "enable", "graph", "save_labels", "watch"), "runtime.capturing"),
     **dict.fromkeys(("export_chrome_trace", "trace_handler"), "runtime.torch_traces"),
     **dict.fromkeys(("Result", "diff", "load"), "api.result"),
+    "monitor": "runtime.monitor",
     "profile": "runtime.profiling",
     "report_ranks": "api.ranks",
 }

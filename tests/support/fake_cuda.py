@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from kernelmark.cuda import driver
+from kernelmark.cuda.timers import TIMER_NAME
+from kernelmark.model.topology import parents_first
 from kernelmark.record import cupti, layouts, locate
 
 KERNEL, MEMCPY, MEMSET, CHILD, MEMCPY_BATCH = 0, 1, 2, 4, 14
@@ -67,6 +69,8 @@ class Node:
     grid: int = 0
     bytes: int = 0
     child: "Graph | None" = None
+    slot: int = 0
+    """Where a timer stores the time."""
     parents: list = field(default_factory=list)
     children: list = field(default_factory=list)
     id: int = 0
@@ -77,7 +81,8 @@ class Node:
 class Graph:
     nodes: list = field(default_factory=list)
     made: int = 0
-    original: "Graph | None" = None
+    twins: dict = field(default_factory=dict)
+    """Of a clone, its node for each of the original's."""
     handle: int = 0
 
 
@@ -90,6 +95,9 @@ class FakeDriver:
         self._busy_until = 0
         self.counted_nodes = 0
         """What the calls that take linear time have cost."""
+        self.kernel_ns = {}
+        """By name, how long a kernel takes, where that matters."""
+        self._context = self._new(SimpleNamespace()).handle
         self.taps = []
         """Each gets every call and its GPU events."""
         newer = ("cuGraphExecGetId", "cuGraphNodeGetLocalId")
@@ -108,12 +116,19 @@ class FakeDriver:
         pass
 
     cuInit = cuCtxSetCurrent = cuGetErrorName = _nothing
+    cuThreadExchangeStreamCaptureMode = cuGraphExecGetFlags = cuGraphUpload = _nothing
 
     def _anything(self, out, *arguments):
         self._new(SimpleNamespace(capture=None, tips=[]), out)
 
-    cuDevicePrimaryCtxRetain = cuCtxGetCurrent = cuModuleLoadData = cuMemAlloc_v2 = _anything
+    cuDevicePrimaryCtxRetain = cuModuleLoadData = cuMemAlloc_v2 = _anything
     cuStreamCreate = cuEventCreate = _anything
+
+    def cuCtxGetCurrent(self, out):
+        put(out, "Q", self._context)
+
+    def cuMemHostAlloc(self, out, size, flags):
+        put(out, "Q", ctypes.addressof(self._new(SimpleNamespace(data=ctypes.create_string_buffer(size))).data))
 
     def cuDriverGetVersion(self, out):
         put(out, "i", self.version)
@@ -204,7 +219,11 @@ class FakeDriver:
             stream.tips = [self._add(stream.capture.graph, node, stream.tips)]
 
     def cuLaunchKernel(self, function, grid, *rest):
-        self._submit("cuLaunchKernel", rest[6], Node(KERNEL, function, grid))
+        self._submit("cuLaunchKernel", rest[6], self._kernel(function, grid, rest[7]))
+
+    def _kernel(self, function, grid, arguments):
+        is_timer = self._objects[function].name.value == TIMER_NAME
+        return Node(KERNEL, function, grid, slot=get(get(arguments, "Q")[0], "Q")[0] if is_timer else 0)
 
     def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
         self._submit("cuMemcpyDtoDAsync_v2", stream, Node(MEMCPY, bytes=size))
@@ -218,11 +237,34 @@ class FakeDriver:
     # Graphs
 
     def _clone(self, graph):
-        clone, twins = self._new(Graph(original=graph)), {}
+        clone, twins = self._new(Graph()), {}
         for node in graph.nodes:
             twin = Node(node.type, node.function, node.grid, node.bytes, node.child and self._clone(node.child))
             twins[node] = self._add(clone, twin, [twins[parent] for parent in node.parents])
+        clone.twins = twins
         return clone
+
+    def cuGraphClone(self, out, graph):
+        put(out, "Q", self._clone(self._objects[graph]).handle)
+
+    def cuGraphAddKernelNode_v2(self, out, graph, parents, count, params):
+        function, grid, arguments = get(params, "QI28xQ")
+        parents = [self._objects[node] for node in get(parents, f"{count}Q")]
+        self._add(self._objects[graph], self._kernel(function, grid, arguments), parents, out)
+
+    def _edges(self, sources, targets, count):
+        ends = ([self._objects[node] for node in get(end, f"{count}Q")] for end in (sources, targets))
+        return zip(*ends, strict=True)
+
+    def cuGraphAddDependencies_v2(self, graph, sources, targets, data, count):
+        for source, target in self._edges(sources, targets, count):
+            source.children.append(target)
+            target.parents.append(source)
+
+    def cuGraphRemoveDependencies_v2(self, graph, sources, targets, data, count):
+        for source, target in self._edges(sources, targets, count):
+            source.children.remove(target)
+            target.parents.remove(source)
 
     def cuGraphAddChildGraphNode(self, out, graph, parents, count, child):
         parents = [self._objects[node] for node in get(parents, f"{count}Q")]
@@ -232,7 +274,8 @@ class FakeDriver:
         put(out, "Q", self._objects[node].child.handle)
 
     def cuGraphNodeFindInClone(self, out, node, clone):
-        return 0 if self._objects[node] in self._objects[clone].original.nodes else INVALID_VALUE
+        twin = self._objects[clone].twins.get(self._objects[node])
+        return put(out, "Q", twin.handle) if twin else INVALID_VALUE
 
     def cuGraphDestroyNode(self, handle):
         node = self._objects.pop(handle)
@@ -297,7 +340,9 @@ class FakeDriver:
     def _plan(self, graph, plan, before, numbers):
         """Child graphs are numbered after their parent's own nodes, depth first. Returns what comes last."""
         ids, last = [next(numbers) for _ in range(graph.made)], {}
-        for node in graph.nodes:
+        position = {node: at for at, node in enumerate(graph.nodes)}
+        edges = [(position[parent], position[node]) for node in graph.nodes for parent in node.parents]
+        for node in (graph.nodes[at] for at in parents_first(len(position), edges)):
             after = [step for parent in node.parents for step in last[parent]] or before
             if node.type == CHILD:
                 last[node] = self._plan(node.child, plan, after, numbers)
@@ -322,6 +367,11 @@ class FakeDriver:
             event = SimpleNamespace(node=node, id=node_id, graph=graph_id, stream=7 + stream, start=start)
             event.end = start + 1000 + 37 * (node_id % 11)
             event.name = self._objects[node.function].name if node.type == KERNEL else None
+            if node.slot:
+                put(node.slot, "Q", start)
+                event.end = start + 1000
+            elif event.name and event.name.value in self.kernel_ns:
+                event.end = start + self.kernel_ns[event.name.value]
             streams[stream : stream + 1] = [event.end]
             events.append(event)
         self._busy_until = max([self._busy_until, *streams])

@@ -5,11 +5,12 @@ import json
 import os
 import threading
 import time
+import weakref
 from ctypes import c_void_p
 
 import torch
 
-from kernelmark.adapters.torch import steps
+from kernelmark.adapters.torch import steps, timed
 from kernelmark.cuda.demangle import demangle
 from kernelmark.runtime.session import session
 from tests.support.raw_cuda import Cuda
@@ -168,13 +169,28 @@ def install(monkeypatch, fake):
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(steps, "gpu_in_use", lambda: True)
     monkeypatch.setattr(steps, "runs_on_gpu", lambda module, inputs: True)
-    fake.library.cuThreadExchangeStreamCaptureMode = lambda mode: 0
+    monkeypatch.setattr(timed, "executable_member", _Member)
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "launching_eagerly", launching_eagerly, raising=False)
     monkeypatch.setattr(torch.cuda, "launch_fake_kernel", launch, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_setStream", lambda stream: setattr(local, "stream", stream), raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current_stream().cuda_stream, raising=False)
     _add_gpu_events_to_traces(monkeypatch, fake)
+
+
+class _Member:
+    """Stands for the variable in which the C++ object holds its executable."""
+
+    def __init__(self, graph, executable):
+        self._graph = weakref.proxy(graph)
+
+    @property
+    def value(self):
+        return self._graph._executable
+
+    @value.setter
+    def value(self, executable):
+        self._graph._executable = executable
 
 
 def _existing(handle):

@@ -64,7 +64,8 @@ _PLACES = {"outlier": -1, "hot_spot": 1, "off_path": 1, "unsteady": 2}
 
 def findings(analysis: Analysis, parts: list[Part], *, one_graph: bool) -> list[Finding]:
     """`parts` are the ones on show."""
-    if not analysis.totals.sum_ns:
+    # A monitor sees no kernels and no idle time, and samples each graph at a rate of its own.
+    if not analysis.totals.sum_ns or analysis.labelled.trace.sampled_from is not None:
         return []
     subject = Subject(analysis, max(parts, key=lambda part: int(part.timing.summed.sum())), one_graph)
     found: list[Finding] = [finding for rule in RULES if (finding := rule.check(subject))]

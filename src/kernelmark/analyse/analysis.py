@@ -167,12 +167,13 @@ class Analysis:
         return limits(self.labelled, self.amounts, self.measured, self.peaks) if has_sizes else None
 
     def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
-        work = EventWork(self.amounts, self.limits, self.measured)
-        if wanted is not None:
-            return tabulate(part, self.grouping(by), work, shape, wanted)
-        if (part, by, shape) not in self._tables:
-            self._tables[part, by, shape] = tabulate(part, self.grouping(by), work, shape)
-        return self._tables[part, by, shape]
+        if wanted is None and (part, by, shape) in self._tables:
+            return self._tables[part, by, shape]
+        table = tabulate(part, self.grouping(by), EventWork(self.amounts, self.limits, self.measured), shape, wanted)
+        table.monitored = self.labelled.trace.sampled_from is not None
+        if wanted is None:
+            self._tables[part, by, shape] = table
+        return table
 
     def schedule(self, part: Part) -> critical.Schedule | None:
         if part not in self._schedules and part not in self._why_no_schedule:

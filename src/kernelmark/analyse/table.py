@@ -46,6 +46,7 @@ class Stat:
     """Half the distance between the quartiles."""
     min_ns: int
     max_ns: int
+    p99_ns: int
 
 
 @dataclass(slots=True)
@@ -104,6 +105,8 @@ class TimeTable:
     elapsed: Stat
     period_ns: int | None
     """The median time from the end of one sample to the end of the next."""
+    monitored: bool = False
+    """The events are the times between a monitor's timers, and not kernels."""
 
 
 class EventWork(NamedTuple):
@@ -187,8 +190,14 @@ def tabulate(
 
 
 def stat(values: Ints) -> Stat:
-    low, first, middle, third, high = (int(each[0]) for each in quartiles(np.sort(values)[None]))
-    return Stat(int(values.sum()), middle, (third - first) // 2, low, high)
+    ordered = np.sort(values)[None]
+    low, first, middle, third, high = (int(each[0]) for each in quartiles(ordered))
+    return Stat(int(values.sum()), middle, (third - first) // 2, low, high, int(_p99(ordered)[0]))
+
+
+def _p99(ordered: Ints) -> Ints:
+    """Of each sorted row, by nearest rank."""
+    return ordered[:, -1 - ordered.shape[1] // 100]
 
 
 def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
@@ -239,7 +248,7 @@ def _rows(part: Part, duration: Ints, placed: Placement, work: EventWork, hidden
         matrix = total(some.own_by_sample(duration[used], sample, samples))
         matrix.sort(axis=1)
     low, first, middle, third, high = quartiles(matrix)
-    times = total(own), middle, (third - first) // 2, low, high
+    times = total(own), middle, (third - first) // 2, low, high, _p99(matrix)
     counts = total(sums(placed.node, None, size)), own
     columns = (
         *(column.tolist() for column in times),

@@ -37,6 +37,12 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
 @click.option(
     "--recorder", type=click.Choice(["cupti", "torch"]), default="cupti", help="torch adds CPU ops, and is slower."
 )
+@click.option(
+    "--monitor",
+    metavar="[HOST:]PORT",
+    help="Time the graphs' scopes for the whole run, with no profiler, and serve Prometheus metrics.",
+)
+@click.option("--fold", is_flag=True, help="With --monitor, sum repeated layers in the metrics.")
 @click.option("--modules/--no-modules", default=True, help="Label modules and ranges.")
 @click.option("--ops/--no-ops", default=True, help="Label ops, shapes and source lines.")
 @click.option("--by", default="path", metavar="GROUPING", help="The table's rows, as in report.")
@@ -52,6 +58,8 @@ def command(
     skip: int | None,
     signal: str | None,
     recorder: str,
+    monitor: str | None,
+    fold: bool,
     modules: bool,
     ops: bool,
     by: str,
@@ -72,15 +80,36 @@ def command(
         raise KernelmarkError("--replays does not go with --steps or --seconds. Leave one out.")
     if seconds is not None and math.isnan(seconds):
         raise KernelmarkError("--seconds is not a number. Give one above 0.")
+    if monitor is not None and not signal and (skip, replays, steps, seconds) != (None,) * 4:
+        raise KernelmarkError(
+            "--monitor opens no profile window by itself. Add --signal, or leave the window's size out."
+        )
+    if fold and monitor is None:
+        raise KernelmarkError("--fold is for the metrics. Add --monitor, or leave it out.")
+    address = None if monitor is None else _free_address(monitor)
     start = [sys.executable, "-m", program] if is_module else _command(program)
     # The default name gets a number if it is taken, so only its folder matters.
     check_output(output or _DEFAULT_OUTPUT, [program], overwrite=force or output is None)
     check_timeline_name(output or _DEFAULT_OUTPUT, or_page=True)
     path = os.path.abspath(output or _DEFAULT_OUTPUT)
     window = skip, replays, steps, seconds, signal
-    settings = Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns())
-    injection.prepare(settings)
+    settings = Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns(), address, fold)
+    # The injected library would load CUPTI.
+    if address is None:
+        injection.prepare(settings)
     become([*start, *args], settings)
+
+
+def _free_address(text: str) -> tuple[str, int]:
+    from kernelmark.monitoring.metrics import LAST_PORT, LOOPBACK, MetricsServer, client
+
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or len(port) > 5 or int(port) > LAST_PORT:
+        raise KernelmarkError(f"--monitor is {text!r}. Give a port such as 9400, or a host and port: 0.0.0.0:9400.")
+    host = host.strip("[]") or LOOPBACK
+    client()
+    MetricsServer(host, int(port), bytes).server_close()
+    return host, int(port)
 
 
 def _command(program: str) -> list[str]:

@@ -79,6 +79,8 @@ def label_trace(
         warnings += messages.shortfalls(launches, decisions, attribution)
     elif labels is None and (attribution.match == Match.UNVERIFIED_ID).any():
         warnings.append(unverified.warning(trace.name))
+    if trace.sampled_from is not None:
+        return Labelled(trace, attribution, launches.replay, replays, warnings)
     replays.group_names, groups = name_groups(replays, attribution.labels)
     labelled = Labelled(
         trace, attribution, launches.replay, replays, warnings, groups=groups, conditionals=conditionals

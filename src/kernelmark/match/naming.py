@@ -60,26 +60,40 @@ def name_groups(replays: Replays, labels: Labels) -> tuple[list[str], list[Repla
     graph_of = np.full(len(replays.group_names), -1)
     graph_of[replays.group] = replays.graph
     counts = np.bincount(replays.graph[replays.graph >= 0], minlength=len(labels.graphs)).tolist()
-    outlines = [_outline(labels, index) for index in range(len(labels.graphs))] if any(counts) else []
+    outlines, several = _described(labels, counts) if any(counts) else ([], False)
+    names = list(replays.group_names)
+    for group, index in enumerate(graph_of.tolist()):
+        if index >= 0:
+            names[group] = _new_name(labels.graphs[index], outlines[index], several) or names[group]
+    names = numbered(names)
+    return names, [
+        _group(name, labels.graphs[index], outlines[index], several) if index >= 0 else ReplayGroup(name, name)
+        for name, index in zip(names, graph_of.tolist(), strict=True)
+    ]
+
+
+def graph_names(labels: Labels, counts: list[int]) -> list[str]:
+    """Each graph's name, given how often each was launched."""
+    outlines, several = _described(labels, counts)
+    return [_new_name(graph, each, several) or graph.name for graph, each in zip(labels.graphs, outlines, strict=True)]
+
+
+def _described(labels: Labels, counts: list[int]) -> tuple[list[_Outline], bool]:
+    """Also whether there are several models."""
+    outlines = [_outline(labels, index) for index in range(len(labels.graphs))]
     by_root: dict[str, list[_Outline]] = defaultdict(list)
     for outline in outlines:
         if outline.paths:
             by_root[outline.root].append(outline)
     for own in by_root.values():
         _describe(own, counts)
-    several = len({each.title for each in outlines if _says_something(each)}) > 1
+    return outlines, len({each.title for each in outlines if _says_something(each)}) > 1
 
-    names = list(replays.group_names)
-    for at, index in enumerate(graph_of.tolist()):
-        if index >= 0 and _UNNAMED.fullmatch(labels.graphs[index].name) and _says_something(outlines[index]):
-            names[at] = _spelled(outlines[index], with_title=several)
-    groups: list[ReplayGroup] = []
-    for name, index in zip(names := numbered(names), graph_of.tolist(), strict=True):
-        group = ReplayGroup(name, name)
-        if index >= 0:
-            group = _group(name, labels.graphs[index], outlines[index], several)
-        groups.append(group)
-    return names, groups
+
+def _new_name(graph: Graph, outline: _Outline, several: bool) -> str | None:
+    return (
+        _spelled(outline, with_title=several) if _UNNAMED.fullmatch(graph.name) and _says_something(outline) else None
+    )
 
 
 def _says_something(outline: _Outline) -> bool:

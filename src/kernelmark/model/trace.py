@@ -23,6 +23,9 @@ from kernelmark.model.labels import Dim3, Fields
 UNTIMED = -1
 """The duration of an event that has no valid time. Its start means nothing."""
 
+SAMPLED_LAUNCHES = "kernelmark_monitored_launches"
+"""In the header of a monitor's samples, how many launches they are from. Each event is the time between two timers."""
+
 
 def no_ints() -> Ints:
     return np.empty(0, np.int64)
@@ -185,3 +188,9 @@ class Trace:
     """For each device that has any."""
     unwatched_step_ns: int | None = None
     """The median step before recording began."""
+
+    @property
+    def sampled_from(self) -> int | None:
+        """See `SAMPLED_LAUNCHES`. Such a trace says nothing of kernels, steps or idle time."""
+        launches = self.header.get(SAMPLED_LAUNCHES)
+        return launches if type(launches) is int else None

@@ -26,6 +26,8 @@ _SHORT_LIST = 5
 _COMPARED_ROWS = 12
 _LEAST_UNLABELLED = 0.05
 _MOST_CRITICAL_PATHS = 4
+_MOST_MONITORED = 2
+"""The graphs that get a table, from the costliest on."""
 
 
 class Report(ReportData, Document):
@@ -41,6 +43,8 @@ class Report(ReportData, Document):
 
     def _blocks(self) -> list[Block]:
         gpu, view = self.gpu, self._view
+        if self.monitored_launches is not None:
+            return self._monitor_blocks(self.monitored_launches)
         launches = f", {counted(self.graphs.launches, 'replay')}" if self.graphs.launches else ""
         blocks: list[Block] = [Heading(f"{file_name(self.name)}: {counted(gpu.events, 'GPU event')}{launches}")]
         if self._analysis.labelled.shows_only_a_capture:
@@ -61,6 +65,17 @@ class Report(ReportData, Document):
             blocks += [Heading("Findings"), Numbered([finding.text for finding in self.findings])]
         blocks += [*self._table_blocks(), *after, *self._graph_blocks()]
         return [*blocks, *self._analysis_blocks()] if overview else blocks
+
+    def _monitor_blocks(self, launches: int) -> list[Block]:
+        view, samples = self._view, counted(self.graphs.launches, "sample")
+        blocks: list[Block] = [
+            Heading(f"{file_name(self.name)}: {samples} of {counted(launches, 'launch', 'launches')}")
+        ]
+        for part in self._graphs[: None if view.full else _MOST_MONITORED]:
+            blocks += scope_blocks(self._analysis.table(part, self.by, view.for_people, self._wanted), None)
+        if len(self._graphs) > _MOST_MONITORED:
+            blocks += graph_list_blocks(self._passes, None if view.full else MOST_KINDS, monitored=True)
+        return blocks
 
     def _busy(self) -> str:
         titles = device_titles(self.devices) if len(self.devices) > 1 else ["The GPU"]

@@ -87,6 +87,11 @@ class ReportData:
         return self._analysis.devices
 
     @property
+    def monitored_launches(self) -> int | None:
+        """For a monitor's samples, how many launches there were in all."""
+        return self._analysis.labelled.trace.sampled_from
+
+    @property
     def steps(self) -> StepSummary | None:
         """None where the trace has no whole step."""
         return self._analysis.step_summary
@@ -205,7 +210,8 @@ class ReportData:
             "critical_paths": plain(self.critical_paths),
             "conditionals": plain(self._conditionals),
             "launches": plain(self.launches),
-            "idle": plain(self.idle),
+            "idle": plain(self.idle) if self.monitored_launches is None else None,
+            "monitored_launches": self.monitored_launches,
             "communication": plain(self.communication),
             "warnings": self.warnings,
         }

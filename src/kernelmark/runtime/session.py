@@ -40,6 +40,7 @@ class Session:
         """The lane numbers that `compat` has given to streams and process groups."""
         self.recording: _Recording | None = None
         """The one that has CUPTI now."""
+        self.is_monitored = False
         self.has_recorded = False
         """Launches are slower from then on."""
         self.before_profile: Callable[[], None] = lambda: None

@@ -6,7 +6,8 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +19,9 @@ from kernelmark.capture.registry import Captured
 from kernelmark.capture.watcher import Captures, after_edits
 from kernelmark.cuda import driver
 from kernelmark.model.errors import warn_on_failure
+
+if TYPE_CHECKING:
+    from kernelmark.monitoring.timed import TimedGraph
 
 CudaGraph = Any
 
@@ -41,6 +45,9 @@ class GraphHooks:
         self._labelled: weakref.WeakKeyDictionary[CudaGraph, Captured] = weakref.WeakKeyDictionary()
         self._not_instantiated: set[int] = set()
         """The ids of kept graphs whose first replay will instantiate them."""
+        self.monitored: dict[int, TimedGraph] = {}
+        """By id, the graphs that a monitor times. A second hook on `replay` would double the cost of each launch."""
+        self.replay_due: Function = lambda replay, timed, graph: replay(graph)
         self.capture_hooks = SharedPatches(self._install_capture_hooks)
         self.replay_hooks = SharedPatches(self._install_replay_hooks)
         """Held for as long as a labelled graph lives, and by a profile."""
@@ -54,6 +61,9 @@ class GraphHooks:
             held.callback(self._requested.reset, self._requested.set((options, name)))
             with torch.cuda.graph(graph, *args, **kwargs):
                 yield
+
+    def labels_of(self, graph: CudaGraph) -> Captured | None:
+        return self._labelled.get(graph)
 
     def forget_labels(self) -> None:
         self._labelled.clear()
@@ -133,9 +143,14 @@ class GraphHooks:
         def replay_labelled(graph: CudaGraph) -> object:
             if self._not_instantiated and id(graph) in self._not_instantiated:
                 self._before_first_replay(graph)
+            launch = replay
+            if self.monitored and (timed := self.monitored.get(id(graph))) is not None:
+                timed.launches += 1
+                if timed.launches >= timed.due:
+                    launch = partial(self.replay_due, replay, timed)
             if not observers and not getattr(profiler, "_is_profiler_enabled", False):
-                return replay(graph)
-            return self._profilers.replay(self._labelled.get(graph), replay, graph)
+                return launch(graph)
+            return self._profilers.replay(self._labelled.get(graph), launch, graph)
 
         return replay_labelled
 

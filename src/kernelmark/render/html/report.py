@@ -42,7 +42,10 @@ def report_page(report: ReportData) -> str:
     if gpu.sum_ns:
         titles = device_titles(report.devices) if len(report.devices) > 1 else ["GPU"]
         for title, device in zip(titles, report.devices, strict=True):
-            figures.append(Figure(percent(device.busy_ns, device.span_ns), f"{title} busy, of {time(device.span_ns)}"))
+            if report.monitored_launches is None:
+                figures.append(
+                    Figure(percent(device.busy_ns, device.span_ns), f"{title} busy, of {time(device.span_ns)}")
+                )
         figures[:0] = _graph_figures(report)
         groupings = _groupings(report)
         tables = report.tables[:MOST_VIEWS]

@@ -16,7 +16,7 @@ from kernelmark.render.columns import COUNT, Column, Scale
 from kernelmark.render.tables.outline import outline_of, title_of
 
 
-def graph_list_blocks(graphs: Mapping[str, Sequence[Part]], top: int | None) -> list[Block]:
+def graph_list_blocks(graphs: Mapping[str, Sequence[Part]], top: int | None, *, monitored: bool = False) -> list[Block]:
     """Each graph comes as its pieces, whose figures are added up."""
 
     def median(times: Callable[[Timing], Ints]) -> Callable[[Sequence[Part]], int]:
@@ -37,6 +37,8 @@ def graph_list_blocks(graphs: Mapping[str, Sequence[Part]], top: int | None) -> 
         Column("busy", median(lambda timing: timing.busy), scale.time, optional=2),
         Column("summed", median(lambda timing: timing.summed), scale.time, optional=2),
     ]
+    if monitored:
+        columns = [column for column in columns if column.title in ("replays", "elapsed", "±")]
     heading = Heading(f"Graphs: median {scale.unit} per replay")
     return [heading, Grid("graph", lines, columns), *more(len(graphs) - len(lines))]
 

@@ -18,7 +18,7 @@ from kernelmark.render.tables.outline import outline, outline_of, title_of
 
 def _has_gaps(table: TimeTable) -> bool:
     """A step has idle time instead. The gaps of eager work alone are mostly the replays."""
-    return table.unit == "replay" or (table.unit == "trace" and table.name == ALL_WORK)
+    return not table.monitored and (table.unit == "replay" or (table.unit == "trace" and table.name == ALL_WORK))
 
 
 def _scale(table: TimeTable) -> Scale:
@@ -46,6 +46,8 @@ def scope_columns(
         return of_row(lambda row: value(on_path[row.path]) if row.path in on_path else None)
 
     def kernels(stat: Stat) -> float | None:
+        if table.monitored:
+            return None
         if stat is table.summed:
             return table.events / samples
         return stat.events / samples if isinstance(stat, TimeRow) else None
@@ -81,6 +83,7 @@ def scope_columns(
     return [
         Column("median" if samples > 1 else "time", lambda stat: None if mixed else stat.median_ns, times),
         Column("±", lambda stat: stat.spread_ns if alike else None, times, optional=2, hint=spread),
+        Column("p99", lambda stat: stat.p99_ns if alike and table.monitored else None, times, hint="99th percentile"),
         Column("mean", mean, times, optional=0 if mixed else 5, key="sum_ns", only=None if mixed else "text"),
         Column("self", own, times, optional=4, key="self_ns", hint="In no inner scope"),
         Column("forward", of_row(forward), times, optional=1),

@@ -260,4 +260,21 @@ def _keep_death_by_interrupt() -> None:
 
 def start() -> None:
     with warn_on_failure("Starting kernelmark"):
-        Agent(from_environment()).start()
+        settings = from_environment()
+        if settings.monitor is None or settings.signal:
+            Agent(settings).start()
+        if (address := settings.monitor) is not None:
+            when_imported("torch", lambda: _start_monitor(settings, *address))
+            atexit.register(_explain_idle_monitor, settings)
+
+
+def _explain_idle_monitor(settings: Settings) -> None:
+    if os.getpid() == settings.root_process and not output.any_written(settings):
+        output.say("nothing was monitored, since PyTorch captured no CUDA graph.")
+
+
+def _start_monitor(settings: Settings, address: str, port: int) -> None:
+    with warn_on_failure("Starting the monitor"):
+        from kernelmark.runtime.run.monitored import JobMonitor
+
+        JobMonitor(settings, address, port)

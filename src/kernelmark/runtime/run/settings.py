@@ -31,6 +31,9 @@ class Settings(NamedTuple):
     by: str
     root_process: int
     started_ns: int
+    monitor: tuple[str, int] | None = None
+    """The host and the first port."""
+    fold: bool = False
 
 
 def from_environment() -> Settings:

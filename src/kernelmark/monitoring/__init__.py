@@ -1,0 +1,1 @@
+"""The monitor: timers inside a second executable of each graph, their samples, and metrics."""

@@ -1,0 +1,117 @@
+"""Where a graph's timers go. A timer stands only where all work before it must end before any work after it begins.
+
+So timers add no order that the graph did not have, and parallel branches are timed together, as their common scope.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache, reduce
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from kernelmark.cuda.timers import Cut
+from kernelmark.model import fields
+from kernelmark.model.labels import RECORDED_TYPES, Graph, Labels
+from kernelmark.model.topology import parents_first
+
+MOST_SEGMENTS = 250
+_SEGMENTS_PER_NODE = 2 / 3
+"""With a timer after nearly every kernel, the error in the timers' own time would show in the scopes around them."""
+_ALWAYS_ALLOWED = 8
+
+
+class Segment(NamedTuple):
+    """The work between two timers."""
+
+    path: tuple[str, ...]
+    backward: bool
+
+    def shared(self, other: Segment) -> Segment:
+        steps = takewhile(lambda pair: pair[0] == pair[1], zip(self.path, other.path, strict=False))
+        return Segment(tuple(step for step, _ in steps), self.backward and other.backward)
+
+
+class Plan(NamedTuple):
+    segments: list[Segment]
+    cuts: list[Cut]
+    """One before each segment, and one after the last. Empty for a graph that is timed from outside."""
+
+
+def whole(labels: Labels, graph: Graph) -> Plan:
+    return Plan([_shared(_of_nodes(labels, graph))], [])
+
+
+def plan(labels: Labels, graph: Graph, own: int, edges: list[tuple[int, int]]) -> Plan:
+    """Scopes are timed level by level, for as many whole levels as fit. `edges` join the graph's `own` first nodes."""
+    of_node = _of_nodes(labels, graph)
+    working = {at for at in range(own) if of_node[at]}
+    if not working:
+        return whole(labels, graph)
+    cuts, members = zip(*_cuts(_work_only(own, edges, working)), strict=True)
+    blocks = [_shared([of_node[at] for at in nodes]) for nodes in members[1:]]
+    # A cut's level is the depth of the scope that it lies in.
+    levels = {at: len(a.shared(b).path) for at, (a, b) in enumerate(pairwise(blocks), 1) if a != b}
+    room = min(MOST_SEGMENTS, max(_ALWAYS_ALLOWED, int(_SEGMENTS_PER_NODE * own))) - 1
+    deepest = -1
+    for level, count in sorted(Counter(levels.values()).items()):
+        if count > room and (deepest >= 0 or count >= MOST_SEGMENTS):
+            break
+        deepest, room = level, room - count
+    chosen = [0, *(at for at, level in levels.items() if level <= deepest), len(blocks)]
+    return Plan([reduce(Segment.shared, blocks[a:b]) for a, b in pairwise(chosen)], [cuts[at] for at in chosen])
+
+
+def _shared(segments: list[Segment | None]) -> Segment:
+    known = [segment for segment in segments if segment]
+    return reduce(Segment.shared, known) if known else Segment((), False)
+
+
+def _of_nodes(labels: Labels, graph: Graph) -> list[Segment | None]:
+    """None for a node that does no work on the GPU."""
+
+    @cache
+    def of_scope(index: int | None) -> Segment:
+        scopes = [labels.scopes[at] for at in labels.chain(index)]
+        backward = any(scope.fields.get(fields.PHASE) == fields.BACKWARD for scope in scopes)
+        return Segment(tuple(scope.name for scope in scopes if scope.name), backward)
+
+    return [
+        of_scope(node.scope) if node.type in RECORDED_TYPES or node.type == "graph" else None for node in graph.nodes
+    ]
+
+
+def _work_only(size: int, edges: list[tuple[int, int]], working: set[int]) -> dict[int, set[int]]:
+    """The nodes that work, parents first, with their parents. NCCL hangs event and host nodes beside its kernels."""
+    above: list[set[int]] = [set() for _ in range(size)]
+    for parent, child in edges:
+        above[child].add(parent)
+    order = parents_first(size, edges)
+    for node in order:
+        above[node] = set().union(*({parent} if parent in working else above[parent] for parent in above[node]))
+    return {node: above[node] for node in order if node in working}
+
+
+def _cuts(parents: dict[int, set[int]]) -> Iterator[tuple[Cut, list[int]]]:
+    """Every place where a timer may stand, from the start to the end, with the nodes since the one before."""
+    children: dict[int, list[int]] = {node: [] for node in parents}
+    for child, own in parents.items():
+        for parent in own:
+            children[parent].append(child)
+    waiting = {node: len(own) for node, own in parents.items()}
+    newest: set[int] = set()
+    ready, since = {node for node in parents if not waiting[node]}, []
+    yield Cut((), tuple(sorted(ready))), []
+    for node in parents:
+        since.append(node)
+        ready.remove(node)
+        newest -= parents[node]
+        newest.add(node)
+        for child in children[node]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                ready.add(child)
+        if all(newest <= parents[child] for child in ready):
+            yield Cut(tuple(sorted(newest)), tuple(sorted(ready))), since
+            since = []

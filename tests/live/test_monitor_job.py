@@ -1,0 +1,164 @@
+"""`kernelmark run --monitor` on the fake driver, with Prometheus's own tools."""
+
+import contextlib
+import json
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+import kernelmark as km
+from tests.support.environment import ROOT, missing, need_module
+
+JOB = f"""
+import os, sys, time
+sys.path.insert(0, {str(ROOT)!r})
+import pytest, torch
+from tests.support import fake_cuda, fake_torch
+fake = fake_cuda.install(pytest.MonkeyPatch())
+from kernelmark.runtime.run import agent
+from kernelmark.runtime.session import session
+
+# The hooks went on the real CUDAGraph when torch was imported, so they go on again.
+import gc
+for monitor in [each for each in gc.get_objects() if type(each).__name__ == "JobMonitor"]:
+    monitor.__exit__()
+session.disable()
+fake_torch.install(pytest.MonkeyPatch(), fake)
+agent.start()
+
+class Layer(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+    def forward(self, x):
+        return self.op(x)
+
+model = torch.nn.Sequential(*map(Layer, (torch.sin, torch.cos, torch.tanh)))
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    model(torch.ones(4))
+fake.kernel_ns |= dict.fromkeys((b"sin_kernel", b"cos_kernel", b"tanh_kernel"), 100_000)
+fake.keep_busy(1000)
+while not os.path.exists("stop"):
+    if os.path.exists("slow"):
+        fake.kernel_ns[b"cos_kernel"] = 110_000
+    for _ in range(200):
+        graph.replay()
+    time.sleep(0.02)
+print("done", fake.profiler.opened)
+"""
+
+
+def get(port, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}{path}", timeout=10) as response:
+        return response.read().decode()
+
+
+def eventually(probe, seconds=90):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        with contextlib.suppress(OSError):
+            if found := probe():
+                return found
+        time.sleep(0.2)
+    pytest.fail("it never happened")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_prometheus_scrapes_a_job_and_the_example_alert_fires_for_the_layer_that_slowed(tmp_path):
+    need_module("torch")
+    need_module("prometheus_client")
+    if not (shutil.which("prometheus") and shutil.which("promtool")):
+        missing("Prometheus is not installed")
+    port, web = free_port(), free_port()
+    (tmp_path / "job.py").write_text(JOB)
+    rule = (ROOT / "examples" / "alerts.yml").read_text()
+    for slow, quick in ("[5m]", "[2s]"), ("offset 1h", "offset 4s"), ("for: 10m", "for: 0s"):
+        rule = rule.replace(slow, quick)
+    (tmp_path / "alerts.yml").write_text(rule)
+    config = {
+        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+        "rule_files": ["alerts.yml"],
+        "scrape_configs": [{"job_name": "job", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+
+    def firing():
+        return sorted(alert["labels"]["scope"] for alert in json.loads(get(web, "/api/v1/alerts"))["data"]["alerts"])
+
+    def has_history():
+        query = "/api/v1/query?query=rate(kernelmark_scope_seconds_count[2s]+offset+4s)"
+        return json.loads(get(web, query))["data"]["result"]
+
+    command = sys.executable, "-m", "kernelmark", "run", "--monitor", port, "-o", "out.json", "job.py"
+    server = (
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address=127.0.0.1:{web}",
+    )
+    with (
+        running(*command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job,
+        running(*server, cwd=tmp_path, stderr=subprocess.DEVNULL),
+    ):
+        eventually(lambda: job.poll() is not None or has_history())
+        assert job.poll() is None, job.stderr.read()
+        subprocess.run(["promtool", "check", "metrics"], input=get(port, "/metrics"), text=True, check=True)
+        subprocess.run(["promtool", "check", "rules", ROOT / "examples" / "alerts.yml"], check=True)
+        assert firing() == []
+        (tmp_path / "slow").touch()
+        assert eventually(firing, 30) == ["Sequential/1"]
+        (tmp_path / "stop").touch()
+        printed, said = job.communicate(timeout=60)
+    assert (job.returncode, printed) == (0, "done False\n")
+    assert f"port {port}" in said
+    assert re.search(r"scope +median.*p99", said)
+    assert km.load(tmp_path / "out.json").report().monitored_launches > 1000
+
+
+def test_a_taken_port_is_refused_before_the_job_starts(cli):
+    need_module("prometheus_client")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ended = cli("run", "--monitor", taken.getsockname()[1], "no such program.py")
+    assert (ended.status, "Address already in use. Choose another port" in ended.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--monitor http", "Give a port"),
+        ("--monitor 70000", "Give a port"),
+        ("--monitor 0 --steps 3", "--signal"),
+        ("--fold", "--monitor"),
+    ],
+)
+def test_flags_that_make_no_sense_are_refused(cli, flags, said):
+    ended = cli("run", *flags.split(), "no such program.py")
+    assert (ended.status, said in ended.err) == (2, True)
+
+
+@pytest.mark.gpu
+def test_two_ranks_reduce_rightly_under_the_monitor_and_end(tmp_path):
+    need_module("torch")
+    command = sys.executable, ROOT / "tests" / "gpu" / "monitored_ranks.py"
+    with running(*command, 0, tmp_path / "store") as first, running(*command, 1, tmp_path / "store") as second:
+        assert (first.wait(100), second.wait(100)) == (0, 0)
