@@ -21,6 +21,7 @@ PARTS = {
             "whole_steps",
             "gate",
             "monitoring",
+            "counters",
         )
     },
     "watching": [EXAMPLES / "why_graphs.py"],

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+import kernelmark as km
 from kernelmark.analyse.counters import measured, row_counters
 from kernelmark.api.loading import load
 from kernelmark.api.result import Result
 from kernelmark.formats.timelines import write_timeline
 from kernelmark.model.counters import METRICS, CounterSamples
+from tests.support.environment import DATA
 from tests.support.made import Made
 from tests.support.perfetto import in_perfetto
 
@@ -28,6 +30,14 @@ def rows(labelled):
     """One for each event."""
     duration = labelled.trace.gpu.duration
     return row_counters(measured(labelled), np.arange(len(duration)), duration, lambda values: values)
+
+
+def test_a_real_recording_gives_the_known_sizes():
+    """Of 20 replays on an H200, the first five were sampled."""
+    found = {row["label"]: row for row in km.load(DATA / "steps" / "counters.json.gz").report().to_dict()["rows"]}
+    for label in "copy", "sum64":
+        assert found[label]["dram_read_bytes"] == pytest.approx(20 * (256 << 20), rel=0.001)
+    assert (found["gemm"]["bound"], round(found["gemm"]["tensor_active"], 1)) == ("compute", 0.9)
 
 
 def test_a_samples_idle_part_gets_nothing():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kernelmark.cuda import driver
-from kernelmark.record import layouts
+from kernelmark.record import layouts, pm_sampling
 from tests.support.environment import ROOT, missing
 from tests.support.headers import CUPTI_WHEELS, folder_of
 
@@ -30,13 +30,13 @@ HEADERS = Path(os.environ.get("KERNELMARK_HEADERS", ROOT / ".peers" / "headers")
 def evaluate(wheel, header, expressions, tmp_path):
     """The values of C constant expressions."""
     folder = folder_of(HEADERS, wheel)
-    if not folder.exists() or not shutil.which("cc"):
-        missing("NVIDIA's headers (`make headers`) or a C compiler are missing")
+    if not folder.exists() or not shutil.which("c++"):
+        missing("NVIDIA's headers (`make headers`) or a C++ compiler are missing")
     lines = "".join(f'printf("%ld\\n", (long)({expression}));' for expression in expressions)
     (tmp_path / "a.c").write_text(
         f"#include <stddef.h>\n#include <stdio.h>\n#include <{header}>\nint main() {{{lines}}}"
     )
-    subprocess.run(["cc", "-w", "-I", folder, "a.c"], cwd=tmp_path, check=True)
+    subprocess.run(["c++", "-w", "-I", folder, "a.c"], cwd=tmp_path, check=True)
     return list(map(int, subprocess.check_output([tmp_path / "a.out"]).split()))
 
 
@@ -90,6 +90,22 @@ def test_what_the_native_library_declares(version):
     includes = ["-I", HEADERS / version, "-I", HEADERS]
     check = ROOT / "tests" / "native" / "abi_check.cpp"
     subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "-w", *includes, check], check=True)
+
+
+@pytest.mark.parametrize("wheel", [wheel for wheel in CUPTI_WHEELS if wheel.partition("==")[2] >= "12.8"])
+def test_pm_sampling_parameters(wheel, tmp_path):
+    """Newer releases may add members, which the size that we pass tells them to leave alone."""
+    headers = "cupti_target.h", "cupti_profiler_target.h", "cupti_profiler_host.h", "cupti_pmsampling.h"
+    evaluate(wheel, headers[0], [], tmp_path)
+    text = "".join((folder_of(HEADERS, wheel) / name).read_text(errors="replace") for name in headers)
+    text, expected = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL), {}
+    for function in pm_sampling.PARAMETERS:
+        ours, theirs = pm_sampling.parameter_type(function), re.search(rf"cupti{function}\((\w+)", text)[1]
+        members = re.findall(r"(\w+);", re.search(rf"struct {theirs}\s*{{(.*?)}}", text, re.DOTALL)[1])
+        for (name, _), member in zip(ours._fields_, members[: len(ours._fields_)], strict=True):
+            expected[f"offsetof({theirs}, {member})"] = getattr(ours, name).offset
+            expected[f"sizeof((({theirs} *)0)->{member})"] = getattr(ours, name).size
+    assert evaluate(wheel, ">\n#include <".join(("string.h", *headers)), expected, tmp_path) == list(expected.values())
 
 
 def test_batch_copy_node_types(tmp_path):

@@ -121,3 +121,8 @@ def test_a_program_that_uses_no_gpu(run):
 def test_without_room_for_the_journal_the_program_goes_on(run):
     done = run("sh", "-c", "ulimit -f 100; exec program loop")
     assert (done.stdout, done.stderr.count("recording stopped, and the program goes on")) == ("children: 0\n", 1)
+
+
+def test_the_window_is_kept_where_counters_cannot_be_had(run, tmp_path):
+    assert "Sampling the hardware counters failed" in run("--counters", "--steps", 5, "program", "loop", 1500).stderr
+    assert km.load(tmp_path / "t.json").report().to_dict()["steps"]["count"] == 5

@@ -136,6 +136,9 @@ class FakeDriver:
     def cuDeviceGetCount(self, out):
         put(out, "i", 1)
 
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        put(active, "i", 1)
+
     def cuDeviceGetName(self, out, room, device):
         put(out, f"{room}s", b"Fake GPU")
 

@@ -43,6 +43,7 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
     help="Time the graphs' scopes for the whole run, with no profiler, and serve Prometheus metrics.",
 )
 @click.option("--fold", is_flag=True, help="With --monitor, sum repeated layers in the metrics.")
+@click.option("--counters", is_flag=True, help="Also sample DRAM bytes and the activity of SMs and tensor cores.")
 @click.option("--modules/--no-modules", default=True, help="Label modules and ranges.")
 @click.option("--ops/--no-ops", default=True, help="Label ops, shapes and source lines.")
 @click.option("--by", default="path", metavar="GROUPING", help="The table's rows, as in report.")
@@ -60,6 +61,7 @@ def command(
     recorder: str,
     monitor: str | None,
     fold: bool,
+    counters: bool,
     modules: bool,
     ops: bool,
     by: str,
@@ -78,6 +80,8 @@ def command(
 
     if replays is not None and (steps is not None or seconds is not None):
         raise KernelmarkError("--replays does not go with --steps or --seconds. Leave one out.")
+    if counters and (recorder != "cupti" or monitor is not None):
+        raise KernelmarkError("--counters does not go with --recorder torch or --monitor. Leave one out.")
     if seconds is not None and math.isnan(seconds):
         raise KernelmarkError("--seconds is not a number. Give one above 0.")
     if monitor is not None and not signal and (skip, replays, steps, seconds) != (None,) * 4:
@@ -93,7 +97,9 @@ def command(
     check_timeline_name(output or _DEFAULT_OUTPUT, or_page=True)
     path = os.path.abspath(output or _DEFAULT_OUTPUT)
     window = skip, replays, steps, seconds, signal
-    settings = Settings(path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns(), address, fold)
+    settings = Settings(
+        path, force, recorder, *window, modules, ops, by, os.getpid(), time.time_ns(), address, fold, counters
+    )
     # The injected library would load CUPTI.
     if address is None:
         injection.prepare(settings)

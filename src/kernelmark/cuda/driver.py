@@ -160,6 +160,14 @@ class Driver:
             names.append(name.value.decode(errors="replace"))
         return names
 
+    def devices_in_use(self) -> list[int]:
+        """Those on which the program has a primary context. Empty before it has initialised CUDA."""
+        flags, active, found = ctypes.c_uint(), c_int(), []
+        for device in range(len(self.device_names())):
+            self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(active))
+            found += [device] if active.value else []
+        return found
+
 
 class NodeReader:
     """Reads node after node through one set of buffers. For one thread, and one pass over a graph."""

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from kernelmark.api.result import Result
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled
+from kernelmark.record.counters import SHORTEST_SECONDS
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime.recordings import RECORDERS
 from kernelmark.runtime.session import session
 from kernelmark.runtime.torch_traces import say_warnings
 from kernelmark.runtime.window import CountedWindow, WindowPlan
+
+_MOST_COUNTER_SECONDS = 60
 
 
 class _Outcome:
@@ -90,6 +93,7 @@ def profile(
     replays: int | None = None,
     steps: int | None = None,
     max_events: int = MOST_EVENTS,
+    counters: bool | float = False,
 ) -> Profile:
     """Record the GPU work of a `with` block. Afterwards, call `report` or `export` on it.
 
@@ -97,13 +101,20 @@ def profile(
     replays, steps: stop after this many graph replays, or this many calls of `step`.
     skip: let this many pass first, in the same unit.
     max_events: the CUPTI recorder drops and counts what comes after this many, which bounds its memory.
+    counters: also sample DRAM bytes and the activity of the SMs and tensor cores, for the first 60 ms or this many
+        seconds.
     """
     if recorder not in RECORDERS:
         raise KernelmarkError(f'recorder is {recorder!r}. Use "cupti" or "torch".')
     if replays is not None and steps is not None:
         raise KernelmarkError("A profile counts replays or steps, not both. Leave one out.")
+    if counters and recorder != "cupti":
+        raise KernelmarkError('Counters need the CUPTI recorder. Leave out recorder="torch".')
+    if not isinstance(counters, int | float) or not 0 <= counters <= _MOST_COUNTER_SECONDS:
+        raise KernelmarkError(f"counters is {counters!r}. Use True, or up to {_MOST_COUNTER_SECONDS} seconds.")
+    seconds = SHORTEST_SECONDS if counters is True else counters
     limits = {"skip": (skip, 0), "replays": (replays, 1), "steps": (steps, 1), "max_events": (max_events, 1)}
     for name, (value, least) in limits.items():
         if value is not None and (not isinstance(value, int) or value < least):
             raise KernelmarkError(f"{name} is {value!r}. Use a whole number from {least} up.")
-    return Profile(WindowPlan(recorder, skip, replays or steps, steps is not None, max_events))
+    return Profile(WindowPlan(recorder, skip, replays or steps, steps is not None, max_events, counters=seconds))

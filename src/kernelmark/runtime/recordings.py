@@ -21,6 +21,7 @@ from kernelmark.model.kinds import STEP_PREFIX, RangeKind, annotation_kind, step
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import HostRange, Trace
+from kernelmark.record.counters import SAMPLING, CounterRecorder
 from kernelmark.record.host_ranges import add_ranges
 from kernelmark.record.other_profilers import BusyError, refuse_if_busy
 from kernelmark.record.recorder import Recorder
@@ -73,6 +74,9 @@ class Recording(abc.ABC):
         profilers.before_start.append(self._on_torch_profiler)
         self._until_finished.callback(profilers.before_start.remove, self._on_torch_profiler)
 
+    def sample_counters(self) -> None:  # noqa: B027
+        """Begin to, if they were asked for."""
+
     def can_stop_here(self) -> bool:
         return True
 
@@ -101,14 +105,20 @@ class Recording(abc.ABC):
 
 
 class CuptiRecording(Recording):
-    def __init__(self, session: Session, max_events: int, on_torch_profiler: Callable[[], None]) -> None:
+    def __init__(
+        self, session: Session, max_events: int, on_torch_profiler: Callable[[], None], counters: float = 0
+    ) -> None:
         super().__init__(session, on_torch_profiler)
+        self._counters: CounterRecorder | None = None
         self._launches: list[SeenLaunch] = []
         self._max_events = max_events
         self._distributed = host.distributed_info()
         self._eager: EagerLabels | None = None
         profilers, held = session.profilers, self._until_stopped
         with self._starting():
+            if counters:
+                with warn_on_failure(SAMPLING):
+                    self._counters = self._until_finished.enter_context(contextlib.closing(CounterRecorder(counters)))
             self._recorder = Recorder(max_events)
             held.callback(self._recorder.stop)
             self._activity = HostActivity(session, max_events)
@@ -118,6 +128,11 @@ class CuptiRecording(Recording):
             profilers.launch_recorders.append(self._note)
             held.callback(profilers.launch_recorders.remove, self._note)
         held.callback(when_imported("torch", self._label_eager))
+
+    def sample_counters(self) -> None:
+        if self._counters is not None:
+            with warn_on_failure(SAMPLING):
+                self._counters.start()
 
     def _label_eager(self) -> None:
         if (options := self._session.options()) and (options.modules or options.ops):
@@ -140,6 +155,9 @@ class CuptiRecording(Recording):
 
     def _collect(self) -> Trace:
         trace = self._recorder.finish()
+        if self._counters is not None:
+            with warn_on_failure(SAMPLING):
+                trace.warnings += self._counters.add_to(trace)
         rows = self._host_ranges(trace)
         if self._eager is not None:
             with warn_on_failure("Labelling eager work"):
@@ -194,11 +212,13 @@ class TorchRecording(Recording):
         return torch_traces.join_torch_trace(trace)
 
 
-def start(session: Session, recorder: str, max_events: int, on_torch_profiler: Callable[[], None]) -> Recording:
+def start(
+    session: Session, recorder: str, max_events: int, on_torch_profiler: Callable[[], None], counters: float
+) -> Recording:
     if recorder == "torch":
         return TorchRecording(session, on_torch_profiler)
     try:
-        return CuptiRecording(session, max_events, on_torch_profiler)
+        return CuptiRecording(session, max_events, on_torch_profiler, counters)
     except BusyError:
         raise
     except KernelmarkError as error:

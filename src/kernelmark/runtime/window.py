@@ -37,6 +37,8 @@ class WindowPlan:
     """With nothing to skip, wait for a replay all the same."""
     keep_skipped: bool = False
     """Record the first skipped replays too, as the result for a program that ends before the window."""
+    counters: float = 0
+    """For how many seconds to sample them."""
 
 
 class WindowListener(Protocol):
@@ -55,8 +57,11 @@ class WindowListener(Protocol):
 class Window(abc.ABC):
     """Open from creation until `close`. A failure warns, is kept in `failure`, and never reaches the job."""
 
-    def __init__(self, session: Session, recorder: str, max_events: int, listener: WindowListener) -> None:
+    def __init__(
+        self, session: Session, recorder: str, max_events: int, listener: WindowListener, counters: float
+    ) -> None:
         self._session = session
+        self._counters = counters
         self._recorder = recorder
         self._max_events = max_events
         self._listener = listener
@@ -99,7 +104,9 @@ class Window(abc.ABC):
         self._process, self._lock = os.getpid(), threading.RLock()
 
     def _start(self) -> None:
-        self._recording = recordings.start(self._session, self._recorder, self._max_events, self._on_torch_profiler)
+        self._recording = recordings.start(
+            self._session, self._recorder, self._max_events, self._on_torch_profiler, self._counters
+        )
         self._listener.on_start()
 
     def _on_torch_profiler(self) -> None:
@@ -184,7 +191,7 @@ class CountedWindow(Window):
         self._stop_at: int | None = None
         self._warm_up: Recording | None = None
         self._warm_up_result: Labelled | None = None
-        super().__init__(session, plan.recorder, plan.max_events, listener)
+        super().__init__(session, plan.recorder, plan.max_events, listener, plan.counters)
         if not plan.skip and not plan.from_first_replay:
             self._guarded(self._start)
 
@@ -227,6 +234,8 @@ class CountedWindow(Window):
             self._warm_up_result = None
             self._stop_at = None if self._plan.count is None else self._seen + self._plan.count
             super()._start()
+            if self._recording is not None:
+                self._recording.sample_counters()
 
     def _end_warm_up(self) -> None:
         warm_up, self._warm_up = self._warm_up, None

@@ -173,12 +173,14 @@ class Agent:
         if not self._counts_replays():
             self._open_step_window()
             return
+        from kernelmark.record.counters import SHORTEST_SECONDS
         from kernelmark.runtime.window import CountedWindow, WindowPlan
 
         settings = self._settings
         skip = settings.skip if settings.skip is not None else 0 if settings.signal else WARM_UP_REPLAYS
         count = settings.replays or DEFAULT_COUNT
-        plan = WindowPlan(settings.recorder, skip, count, from_first_replay=True, keep_skipped=True)
+        seconds = SHORTEST_SECONDS if settings.counters else 0
+        plan = WindowPlan(settings.recorder, skip, count, from_first_replay=True, keep_skipped=True, counters=seconds)
         self._window = CountedWindow(session, plan, self)
         self._prepare_for_exit()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import shutil
 import time
@@ -23,6 +24,7 @@ from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Ints, RangeKind, Trace
 from kernelmark.record import journal
 from kernelmark.record.bare_bodies import correlate_bare_bodies
+from kernelmark.record.counters import SAMPLING, SHORTEST_SECONDS, CounterRecorder
 from kernelmark.record.graph_history import GraphHistory
 from kernelmark.record.journal_folders import (
     POLL_SECONDS,
@@ -52,6 +54,10 @@ def collect(folder: Path, settings: Settings) -> None:
     """Returns once the program has ended and every journal has been reported and deleted."""
     written: list[Path] = []
     next_check, give_up_at = 0.0, float("inf")
+    # The counters are the whole device's, so this process can sample them, for the first journal to fill.
+    counters = None
+    with warn_on_failure(SAMPLING):
+        counters = CounterRecorder(SHORTEST_SECONDS) if settings.counters else None
     while (running := is_running(settings.root_process)) or journals_in(folder):
         now = time.monotonic()
         if not running:
@@ -59,9 +65,14 @@ def collect(folder: Path, settings: Settings) -> None:
         for each in journals_in(folder):
             if has_finished(each) or not is_running(process_of(each)) or now > give_up_at:
                 with warn_on_failure("Profiling"):
-                    _report(each, settings, written)
+                    _report(each, settings, written, counters)
+                counters = None if written else counters
                 shutil.rmtree(each)
             elif not running or (now >= next_check and _has_enough(each, settings)):
+                if counters is not None and running:
+                    with warn_on_failure(SAMPLING):
+                        counters.start()
+                        time.sleep(counters.seconds / 2)
                 request_stop(each)
         if now >= next_check:
             # A check reads all that there is so far, so checks get rarer as they get longer.
@@ -164,25 +175,30 @@ def _cut_to_steps(labelled: Labelled, label: Label, chosen: Ints) -> Labelled:
 
 
 def _short_window(labelled: Labelled, label: Label, settings: Settings) -> Labelled:
-    """For a program that ended during the warm-up: its last steps, or all of it if it has too few."""
+    """The last steps, or all of the recording if it has too few."""
     whole, count = np.flatnonzero(labelled.steps.whole), settings.steps or DEFAULT_COUNT
     if settings.replays is None and settings.seconds is None and len(whole) > count:
         return _cut_to_steps(labelled, label, whole[-count:])
     return labelled
 
 
-def _report(folder: Path, settings: Settings, written: list[Path]) -> None:
+def _report(folder: Path, settings: Settings, written: list[Path], counters: CounterRecorder | None) -> None:
     if not journal.gpu_record_count(folder):
         return
     recorded = read_journal(folder)
     if cut := _choose_window(*recorded, settings):
-        labelled = cut()
+        # The counters were sampled during the last steps.
+        last = recorded[0] if counters is None else _short_window(*recorded, settings)
+        labelled = cut() if last is recorded[0] else last
     else:
         labelled = _short_window(*recorded, settings)
         if journal.gpu_record_count(folder) > _MOST_EVENTS:
             labelled.warnings.append(f"The recording stopped at its limit of {_MOST_EVENTS:,} GPU events.")
         elif any((settings.skip, settings.replays, settings.steps, settings.seconds)):
             labelled.warnings.append("The program ended before the window was full, so this may include its warm-up.")
+    if counters is not None:
+        with warn_on_failure(SAMPLING), contextlib.closing(counters):
+            labelled.warnings += counters.add_to(labelled.trace)
     rank = labelled.trace.header.get("distributedInfo", {}).get("rank")
     path = output.path_for(settings, rank, written, process_of(folder))
     written.append(path)

@@ -102,6 +102,8 @@ def _collect(folder: Path, settings: Settings) -> None:
     if journals_in(folder):
         from kernelmark.runtime.run.collector import collect
 
+        for name in _HOOKS:
+            os.environ.pop(name, None)  # To sample counters, this process uses the driver itself.
         collect(folder, settings)
     if not (folder / _ROOT_IS_PYTHON).exists() and not output.any_written(settings):
         output.say(f"nothing was profiled. {os.environ.get(_OBSTACLE, 'No process ran anything on a GPU.')}")

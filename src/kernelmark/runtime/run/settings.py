@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     monitor: tuple[str, int] | None = None
     """The host and the first port."""
     fold: bool = False
+    counters: bool = False
 
 
 def from_environment() -> Settings:

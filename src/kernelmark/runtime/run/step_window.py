@@ -18,6 +18,7 @@ from kernelmark.model import fields, units
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Trace
+from kernelmark.record.counters import SHORTEST_SECONDS
 from kernelmark.record.recorder import MOST_EVENTS
 from kernelmark.runtime.recordings import Recording
 from kernelmark.runtime.run.settings import DEFAULT_COUNT, Settings
@@ -53,6 +54,9 @@ _SERVER_PHASE = _Length(DEFAULT_COUNT, 0.4)
 _BACK_TO_BACK_SECONDS = 100e-6
 """A loop that launches faster than this waits for nothing, and may be over before its first step has run."""
 
+_SAMPLED_STEPS = 4
+"""How many steps of the true length the counters cover. A watched step may take twice as long."""
+
 _SPARE_STEPS = 3
 """The first step under CUPTI is slow, and the boundaries seen here may lie in the middle of the trace's steps."""
 
@@ -82,7 +86,7 @@ class StepWindow(Window):
         self._labelled_steps = 0
         """How many were recorded before costly labels were turned off; 0 if they never were."""
         self._recorded_boundaries_ns: list[int] = []
-        super().__init__(session, settings.recorder, MOST_EVENTS, listener)
+        super().__init__(session, settings.recorder, MOST_EVENTS, listener, 0)
         if calls is not None:
             self._held.enter_context(calls.listen(self._on_call))
 
@@ -114,10 +118,12 @@ class StepWindow(Window):
             return
         self._boundaries.append(time.perf_counter())
         self._recorded_boundaries_ns.append(time.time_ns())
+        if len(self._boundaries) >= _SPARE_STEPS:
+            self._recording.sample_counters()
         if not self._has_recorded_enough() or not self._recording.can_stop_here():
             return
         steps, seconds = self._phase
-        may_go_on = not self._labelled_steps and self._settings.seconds is None
+        may_go_on = not self._labelled_steps and self._settings.seconds is None and not self._settings.counters
         if may_go_on and self._recording.end_costly_labels(_TOLERATED_LABEL_COST * seconds):
             self._labelled_steps, self._boundaries = steps, self._boundaries[-1:]
         else:
@@ -144,6 +150,9 @@ class StepWindow(Window):
     def _start(self) -> None:
         if self._recording is not None:
             return
+        if self._settings.counters:
+            steps, seconds = self._phase if self._boundaries else (0, 0)
+            self._counters = max(_SAMPLED_STEPS * seconds / max(steps, 1), SHORTEST_SECONDS)
         super()._start()
         self._boundaries = []
         if self._settings.seconds is not None and self._recording is not None and self._recorder == "cupti":

@@ -1,0 +1,147 @@
+"""Sampling the hardware counters during a part of a recording."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+import numpy as np
+
+from kernelmark.cuda import driver
+from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.counters import CounterSamples
+from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.text import counted
+from kernelmark.model.trace import Trace
+from kernelmark.record import cupti
+from kernelmark.record.pm_sampling import DeviceSampler, PmSamplingError
+
+SAMPLING = "Sampling the hardware counters"
+MOST_SAMPLES = 30_000
+"""CUPTI must decode them all at once, in 14 kB each: after a batch that fills its room, it loses the rest."""
+SHORTEST_SECONDS = 0.06
+"""This gives samples of 2 µs."""
+_BUFFER_BYTES = 512 << 20
+"""Where the GPU writes them. Were it to fill up, nothing could be decoded, so it has room for a late stop."""
+_FIRST_CUPTI = 26
+_METRICS = (
+    "dram__bytes_read.sum",
+    "dram__bytes_write.sum",
+    "sm__cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "sm__pipe_tensor_cycles_active_realtime.avg.pct_of_peak_sustained_elapsed",
+)
+_FIXES = {
+    "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES": (
+        "This user may not read them. Run as root or with CAP_SYS_ADMIN (docker run --cap-add SYS_ADMIN), or load the "
+        "driver with NVreg_RestrictProfilingToAdminUsers=0."
+    ),
+    "CUPTI_ERROR_OUT_OF_MEMORY": (
+        "The samples overflowed their buffer, as when a busy machine delays the end of sampling. Try a quieter one."
+    ),
+    "CUPTI_ERROR_HARDWARE_BUSY": "Another profiler has them. Stop Nsight, or run `dcgmi profile --pause`.",
+}
+_ANY_FIX = "They need a Turing or later GPU without MIG or vGPU, and no other profiler, such as Nsight or DCGM."
+
+
+def _explained(error: PmSamplingError) -> KernelmarkError:
+    return KernelmarkError(f"{error}. {_FIXES.get(error.result, _ANY_FIX)}")
+
+
+class CounterRecorder:
+    """For the devices that this process uses, or else the first. Creating it takes about a second."""
+
+    def __init__(self, seconds: float) -> None:
+        """Sampling lasts for `seconds`, or for `SHORTEST_SECONDS`, from `start`."""
+        cuda, library = driver.load(), cupti.load()
+        if library.version < _FIRST_CUPTI:
+            raise KernelmarkError(f"{library.path} cannot sample counters. That takes the CUPTI of CUDA 12.8 or later.")
+        cuda.call("cuInit", 0)
+        self.seconds = max(seconds, SHORTEST_SECONDS)
+        self._interval_ns = round(self.seconds * 1e9 / MOST_SAMPLES)
+        self._samplers: dict[int, DeviceSampler] = {}
+        self._over = threading.Event()
+        self._stopper = threading.Thread(target=self._stop_in_time, name="kernelmark-counters", daemon=True)
+        self._failure: Exception | None = None
+        self._started_ns = self._stopped_ns = 0
+        try:
+            with contextlib.ExitStack() as held:
+                for device in cuda.devices_in_use() or [0]:
+                    self._samplers[device] = DeviceSampler(library, device, _METRICS, self._interval_ns, _BUFFER_BYTES)
+                    held.callback(self._samplers[device].close)
+                self._held = held.pop_all()
+        except PmSamplingError as error:
+            raise _explained(error) from error
+
+    def start(self) -> None:
+        """Only the first call does anything."""
+        if not self._started_ns:
+            self._started_ns = time.monotonic_ns()
+            for sampler in self._samplers.values():
+                sampler.start()
+            self._stopper.start()
+
+    def _stop_in_time(self) -> None:
+        self._over.wait(self.seconds)
+        try:
+            for sampler in self._samplers.values():
+                sampler.stop()
+        except KernelmarkError as error:
+            self._failure = error
+        self._stopped_ns = time.monotonic_ns()
+
+    def _stop(self) -> None:
+        self._over.set()
+        if self._stopper.is_alive():
+            self._stopper.join()
+
+    def close(self) -> None:
+        self._stop()
+        self._held.close()
+
+    def add_to(self, trace: Trace) -> list[str]:
+        """Once the recorded work has run. Gives warnings. The trace's base time must be on the wall clock."""
+        self._stop()
+        if self._failure is not None:
+            raise self._failure
+        if not self._stopped_ns:
+            return ["The recording ended before the counters were sampled. Let the program run for longer."]
+        gpu, zero_ns = trace.gpu, trace.header["baseTimeNanoseconds"] + trace.origin_ns
+        devices = np.array([-1 if track.device is None else track.device for track in trace.tracks], np.int64)
+        sampled = np.zeros(len(gpu), np.bool_)
+        for device, sampler in self._samplers.items():
+            own = np.flatnonzero((devices[gpu.track] == device) & gpu.timed)
+            start = gpu.start[own].astype(np.int64)
+            end = start + gpu.duration[own]
+            try:
+                samples = self._read(sampler, device, zero_ns, np.sort(start), np.sort(end))
+            except PmSamplingError as error:
+                raise _explained(error) from error
+            if len(samples.start):
+                trace.counters.append(samples)
+                sampled[own] = (start >= samples.start[0]) & (end <= samples.start[-1] + samples.duration[-1])
+        if not (missed := int(np.count_nonzero(~np.isin(gpu.signature, gpu.signature[sampled])))):
+            return []
+        return [
+            f"There are no counters for {counted(missed, 'GPU event')}, since nothing like them ran in the "
+            f"{self.seconds * 1000:,.0f} ms that were sampled. km.profile(counters=SECONDS) samples for longer."
+        ]
+
+    def _read(self, sampler: DeviceSampler, device: int, zero_ns: int, starts: Ints, ends: Ints) -> CounterSamples:
+        """The samples during which some event ran. `starts` and `ends` are each sorted."""
+
+        def wanted(times: Ints) -> Bools:
+            begin, end = (times - zero_ns).T
+            running: Bools = np.searchsorted(starts, end) > np.searchsorted(ends, begin, "right")
+            # The first sample has no true start.
+            running &= (end > begin) & (end - begin < 4 * self._interval_ns)
+            return running
+
+        taken = (self._stopped_ns - self._started_ns) // self._interval_ns
+        times, values = sampler.read(min(2 * taken + 100, MOST_SAMPLES), wanted)
+        begin, end = (times - zero_ns).T
+        begin = np.maximum(begin, np.maximum.accumulate(np.append(begin[:1], end))[:-1])
+        sound = (end > begin) & np.isfinite(values).all(axis=1)
+        duration, values = (end - begin)[sound], np.maximum(values[sound], 0)
+        values[:, 2:] *= duration[:, None] / 100
+        return CounterSamples(device, begin[sound], duration, *np.rint(values).astype(np.int64).T)
