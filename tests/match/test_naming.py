@@ -3,8 +3,10 @@
 import pytest
 
 from kernelmark.api.loading import load
+from kernelmark.api.result import Result
 from kernelmark.match.groups import numbered
 from kernelmark.match.join import label_trace
+from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import Labels, Scope
 from tests.match import simulate as sim
 from tests.support.environment import DATA
@@ -76,6 +78,13 @@ def test_pieces_of_one_size_are_one_variant():
     labelled = program.run(small[1:] + large * 3 + small)
     assert labelled.replays.group_names[:3] == ["size 2, piece 2", "size 2, piece 3", "size 8, piece 1"]
     assert [labelled.groups_named(name) for name in ("size 8", "graph 1", "Net")] == [[2, 3, 4], [2], [*range(6)]]
+
+
+def test_a_mistyped_graph_is_answered_with_the_sizes_in_order():
+    program = Program()
+    result = Result(program.run(pieces(program, 16) + pieces(program, 2)))
+    with pytest.raises(KernelmarkError, match="one of: 'size 2', 'size 16'"):
+        result.report(graph="size 3")
 
 
 def test_a_model_may_be_captured_both_whole_and_in_pieces():

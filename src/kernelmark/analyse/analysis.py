@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +26,7 @@ from kernelmark.analyse.waits import IdleTime
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Labelled, ReplayGroup
 from kernelmark.model.launches import launch_calls
-from kernelmark.model.text import listed
+from kernelmark.model.text import listed, natural_order
 from kernelmark.model.trace import Bools, Ints
 
 EAGER_WORK = "eager work"
@@ -130,7 +130,8 @@ class Analysis:
         found = [part for part in self.graphs if part.name == name] or self.graphs_named(name)
         if len(found) > 1:
             cause = "several graphs" if name is None else f"several graphs named {name!r}"
-            raise KernelmarkError(f"{self.labelled.trace.name} has {cause}. Name one of: {_names(found)}.")
+            names = _names(part.name for part in found)
+            raise KernelmarkError(f"{self.labelled.trace.name} has {cause}. Name one of: {names}.")
         return found[0]
 
     def graphs_named(self, name: str | None) -> list[Part]:
@@ -144,9 +145,8 @@ class Analysis:
             raise KernelmarkError(
                 f"{trace} has no whole replay of a graph. Profile at least one replay from its start."
             )
-        raise KernelmarkError(
-            f"{trace} has no whole replay of a graph named {name!r}. Name one of: {_names(self.graphs)}."
-        )
+        passes = _names(self.group_of(part).variant for part in self.graphs)
+        raise KernelmarkError(f"{trace} has no whole replay of a graph named {name!r}. Name one of: {passes}.")
 
     @cached_property
     def amounts(self) -> Amounts:
@@ -245,5 +245,5 @@ class Analysis:
         return communication.communication(self.labelled.trace, self.collectives, folded=folded)
 
 
-def _names(graphs: list[Part]) -> str:
-    return listed([repr(part.name) for part in graphs], 20)
+def _names(graphs: Iterable[str]) -> str:
+    return listed([repr(name) for name in sorted(set(graphs), key=natural_order)], 20)
