@@ -64,7 +64,7 @@ def test_the_users_names_and_fields_win():
     graphs = [program.capture("ab", [4 * size, 64], name=name, batch=size) for size, name in ((2, "small"), (8, None))]
     labelled = program.run(graphs)
     assert labelled.replays.group_names == ["small", "batch 8"]
-    assert [(g.model, g.size_name, g.size) for g in labelled.groups] == [("Net", "batch", 2), ("Net", "batch", 8)]
+    assert [(g.model, g.size) for g in labelled.groups] == [("Net", 2), ("Net", 8)]
 
 
 def pieces(program, size):

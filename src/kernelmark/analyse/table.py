@@ -213,11 +213,7 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
 def _rows(part: Part, duration: Ints, placed: Placement, work: EventWork, hidden: Ints) -> list[TimeRow]:
     """One for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
     tree, size, (amounts, limits, measured) = placed.tree, len(placed.tree), work
-
-    def total(own: NDArray[Any]) -> NDArray[Any]:
-        rolled = tree.roll_up(own)
-        rolled[0] = own[0]
-        return rolled
+    total = tree.row_totals
 
     def by_row(values: NDArray[Any]) -> NDArray[Any]:
         return total(np.bincount(placed.node, values, size))

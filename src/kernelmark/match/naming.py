@@ -110,7 +110,7 @@ def _group(name: str, graph: Graph, outline: _Outline, several: bool) -> ReplayG
     if outline.size or outline.piece:
         group = replace(group, model=f"{outline.title} {outline.phase}".strip())
     if outline.size:
-        group = replace(group, size=math.prod(outline.size.dims), size_name=outline.size.name)
+        group = replace(group, size=math.prod(outline.size.dims))
     if outline.piece:
         group = replace(group, variant=_spelled(replace(outline, piece=None), with_title=several))
     return group

@@ -23,8 +23,6 @@ class ReplayGroup:
     """Shared by the pieces of one size, which run one after another. For any other graph, the group's name."""
     size: int | None = None
     """What differs among the variants of `model`, such as the batch size."""
-    size_name: str = "size"
-    """The user's field that holds `size`, if there is one."""
     piece: int | None = None
     """Counts from 1, in the order of capture."""
     aliases: tuple[str, ...] = ()
