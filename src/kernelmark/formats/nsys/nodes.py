@@ -41,7 +41,8 @@ def find_origins(trace: Trace, time: Ints, thread: Ints, node: Ints, original: I
     events = np.flatnonzero((gpu.graph_id > 0) & (gpu.node_id >= 0)).astype(np.int32)
     if not len(events):
         return
-    origins = NodeOrigins(filled(size), [], filled(size), filled(size), (gpu.node_id >= 0) & (gpu.correlation <= 0))
+    no_fields = np.broadcast_to(np.int32(-1), size)
+    origins = NodeOrigins(filled(size), [], filled(size), no_fields, (gpu.node_id >= 0) & (gpu.correlation <= 0))
     if origins.in_body.any():
         for replayed in split_by(events, per_process(trace, gpu.graph_id[events], gpu.track[events])):
             _tie_bodies(trace, replayed, origins.in_body[replayed])
