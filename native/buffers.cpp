@@ -53,6 +53,11 @@ KmBuffer* km::reclaim_buffer(const uint8_t* data, size_t valid_bytes) {
   return nullptr;
 }
 
+void km::forget_lent_buffers() {
+  const std::lock_guard lock(mutex);
+  lent = nullptr;
+}
+
 bool km_buffers_lent() {
   const std::lock_guard lock(mutex);
   return lent != nullptr;

@@ -18,6 +18,8 @@ namespace km {
 void lend_buffer(uint8_t** data, size_t* size, size_t bytes);
 // Null for a buffer that we did not lend, such as one that an earlier profiler left with CUPTI.
 KmBuffer* reclaim_buffer(const uint8_t* data, size_t valid_bytes);
+// Gives up on those that CUPTI holds, which it has handed to another profiler.
+void forget_lent_buffers();
 
 }  // namespace km
 

@@ -32,6 +32,7 @@ bool enqueue(KmBuffer* buffer) {
 }  // namespace
 
 void km_queue_open(km::NextRecord next_record, size_t buffer_bytes, size_t capacity) {
+  km::forget_lent_buffers();
   step_to_next = next_record;
   bytes_per_buffer = buffer_bytes;
   const std::lock_guard lock(mutex);

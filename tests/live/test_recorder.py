@@ -151,12 +151,29 @@ def test_work_that_is_still_running_is_recorded_and_another_threads_capture_goes
     assert result.warnings == []
 
 
+def test_replays_that_follow_at_once_are_left_out_and_change_no_time(cuda):
+    stream = cuda.stream()
+    with cuda.unwatched(stream) as made:
+        for grid in range(1, 6):
+            cuda.launch(stream, grid, cycles=200_000)
+    executable, recording = cuda.instantiate(made[0]), recorder.Recorder()
+    for replay in range(20):
+        if replay == 3:
+            recording.stop()
+        cuda.replay(executable, stream)
+    cuda.call("cuCtxSynchronize")
+    trace = recording.finish()
+    assert (len(trace.gpu), len(trace.calls)) == (15, 3)
+    assert ((trace.gpu.start + trace.gpu.duration)[:-2] < trace.gpu.start[2:]).all()
+
+
 def test_work_that_does_not_end_is_not_waited_for(cuda, monkeypatch):
     monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.02)
     with pytest.warns(km.KernelmarkWarning, match="still on the GPU 0.02 seconds after"), km.profile() as result:
         launch_slow_kernel(cuda, cuda.stream(), 0.5)
     assert result._labelled.trace.partial
     cuda.call("cuCtxSynchronize")
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 10)
     assert len(labels(profile(cuda, chain(cuda)))) == 3
 
 
@@ -250,3 +267,41 @@ def test_a_thread_that_launches_while_holding_the_gil_does_not_deadlock():
         for thread in threads:
             thread.join()
     assert result.report().to_dict()["gpu"]["events"] == 2 * count
+
+
+def test_a_buffer_that_never_came_back_does_not_hold_up_the_next_profile(fake):
+    cuda = Cuda()
+    profile(cuda, chain(cuda))
+    fake.profiler._lend(ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t())
+    assert profile(cuda, chain(cuda)).warnings == []
+
+
+def test_a_launch_whose_own_record_came_too_late_is_left_out(fake):
+    cuda, recording = Cuda(), recorder.Recorder()
+    cuda.launch(cuda.stream(), 1)
+    recording.stop()
+    write = fake.profiler._write
+    fake.profiler._write = lambda kind, **values: kind == layouts.DRIVER or write(kind, **values)
+    cuda.launch(cuda.stream(), 2)
+    trace = recording.finish()
+    assert [trace.signatures[at].grid for at in trace.gpu.signature] == [(1, 1, 1)]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::kernelmark.KernelmarkWarning")
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_graph_that_ends_in_a_conditional_node_must_be_waited_for(waits):
+    cuda = Cuda()
+    stream = cuda.stream()
+    with capture(cuda, stream) as watched:
+        cuda.launch(stream, 1)
+        with cuda.conditional(stream) as body:
+            cuda.launch(body, 2, cycles=100_000_000)
+    with km.profile() as result:
+        with watched.replaying():
+            cuda.replay(watched.executable, stream)
+        if waits:
+            cuda.call("cuCtxSynchronize")
+    cuda.call("cuCtxSynchronize")
+    assert any("ends in a conditional node" in warning for warning in result.warnings) != waits
+    assert not waits or len(result._labelled.trace.gpu) == 2

@@ -40,8 +40,11 @@ class BufferQueue:
         library.km_buffers_lent.restype = c_bool
         # torch.profiler leaves CUPTI counting CPU cycles, and sets that clock again whenever it starts.
         cupti.call("cuptiActivityRegisterTimestampCallback", library.km_now)
-        library.km_queue_open(cupti.library.cuptiActivityGetNextRecord, c_size_t(BUFFER_BYTES), c_size_t(MOST_QUEUED))
         cupti.call("cuptiActivityRegisterCallbacks", library.km_buffer_requested, library.km_buffer_completed)
+        if self.any_lent:
+            # To a launch that was under way as the last recording ended. The queue is closed, so this discards it.
+            cupti.flush(forced=True)
+        library.km_queue_open(cupti.library.cuptiActivityGetNextRecord, c_size_t(BUFFER_BYTES), c_size_t(MOST_QUEUED))
 
     @property
     def any_lent(self) -> bool:

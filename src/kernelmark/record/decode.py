@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kernelmark.cuda.demangle import demangle
 from kernelmark.model.kinds import call_kinds
-from kernelmark.model.trace import UNTIMED, Calls, GpuEvents, Ints, Signature, Trace, Track
+from kernelmark.model.trace import UNTIMED, Bools, Calls, GpuEvents, Ints, Signature, Trace, Track
 from kernelmark.model.transfers import memcpy_signature, memset_signature
 from kernelmark.record import layouts
 
@@ -138,8 +138,32 @@ class Decoder:
         # The runtime's call into the driver has the same correlation, and would look like a second launch.
         direct = np.flatnonzero(~np.isin(driver.correlation, runtime.correlation))
         self.trace.calls = _join([runtime, _take(driver, direct)])
-        self.trace.gpu = _join(self._gpu or [GpuEvents()])
+        gpu = _join(self._gpu or [GpuEvents()])
+        # Unless the program has synchronised, CUPTI gives a body's records twice, and once with no times.
+        doubles = _in_body(gpu) & ~gpu.timed
+        self.trace.gpu = _take(gpu, np.flatnonzero(~doubles)) if doubles.any() else gpu
         return self.trace
+
+
+def drop_later_work(trace: Trace, until: int, *, has_all_calls: bool) -> None:
+    """Drops the calls that began after `until`, and the work that they launched. Correlation ids count up."""
+    gpu, calls, later = trace.gpu, trace.calls, trace.calls.start > until
+    first_later = calls.correlation[later].min(initial=np.iinfo(np.int64).max)
+    if has_all_calls and not later.all():
+        # A launch that is under way as recording ends leaves its work's records, but none of its own.
+        first_later = min(first_later, calls.correlation[~later].max() + 1)
+    dropped, in_body = gpu.correlation >= first_later, _in_body(gpu)
+    for graph in np.unique(gpu.graph_id[in_body]).tolist():
+        if (own := dropped & gpu.timed & (gpu.graph_id == graph)).any():
+            dropped |= in_body & (gpu.graph_id == graph) & (gpu.start >= gpu.start[own].min())
+    if dropped.any() or later.any():
+        trace.gpu, trace.calls = _take(gpu, np.flatnonzero(~dropped)), _take(calls, np.flatnonzero(~later))
+
+
+def _in_body(gpu: GpuEvents) -> Bools:
+    """The records of a conditional node's body have no correlation."""
+    found: Bools = (gpu.correlation == 0) & (gpu.graph_id > 0)
+    return found
 
 
 def trace_header(origin_ns: int, driver_version: int, cupti_version: int, devices: list[str]) -> dict[str, Any]:

@@ -13,13 +13,16 @@ from kernelmark.model.text import counted
 from kernelmark.model.trace import Trace
 from kernelmark.record import cupti, other_profilers
 from kernelmark.record.buffers import BufferQueue
-from kernelmark.record.decode import Decoder, trace_header
+from kernelmark.record.decode import Decoder, drop_later_work, trace_header
 
 MOST_EVENTS = 20_000_000
 """About 0.8 GB of columns."""
 
 PATIENCE_SECONDS = 10.0
 """How long `finish` waits for work that is still on the GPU. It may be a collective that waits for this very thread."""
+_OVERRUN_SECONDS = 0.25
+"""How long recording may go on after `stop`. A replay that is not recorded overwrites the end stamps of the replay
+before it, if CUPTI has yet to read them. So the last one to be recorded must be one that we leave out."""
 _POLL_SECONDS = 0.001
 
 
@@ -36,6 +39,7 @@ class Recorder:
         self._most_events = most_events
         self._decoder = Decoder(self._process, self._origin_ns, self.cupti.call_names, ctypes.string_at, most_events)
         self._failure: Exception | None = None
+        self._stopped_ns: int | None = None
         self._buffers = BufferQueue(self.cupti)
         self._worker = threading.Thread(target=self._decode_all, name="kernelmark-decoder", daemon=True)
         self._worker.start()
@@ -43,7 +47,6 @@ class Recorder:
             self.cupti.take_dropped()
             self.cupti.set_recording(True)
         except BaseException:
-            self.stop()
             self._collect(0)
             raise
 
@@ -57,23 +60,27 @@ class Recorder:
                 self._failure = error
 
     def stop(self) -> None:
-        """Later work is not recorded. This is quick, and safe in the middle of a capture."""
-        if os.getpid() == self._process:
-            try:
-                self.cupti.set_recording(False)
-            except KernelmarkError as error:
-                self._failure = self._failure or error
+        """Later work is left out. Call `finish` soon, since CUPTI records until then."""
+        self._stopped_ns = self._stopped_ns or time.time_ns()
+
+    def _wait_for_buffers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.cupti.flush(forced=False)
+        while self._buffers.any_lent and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self.cupti.flush(forced=False)
 
     def _collect(self, patience: float) -> list[str]:
         """Takes back every buffer, and returns what was lost.
 
         It asks CUPTI and not the GPU: to synchronise would break another thread's capture, and could wait for ever."""
-        notes, deadline = [], time.monotonic() + patience
+        notes = []
         try:
-            self.cupti.flush(forced=False)
-            while self._buffers.any_lent and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-                self.cupti.flush(forced=False)
+            try:
+                self._wait_for_buffers(min(patience, _OVERRUN_SECONDS))
+            finally:
+                self.cupti.set_recording(False)
+            self._wait_for_buffers(patience)
             if self._buffers.any_lent:
                 notes.append(
                     f"Work was still on the GPU {patience:g} seconds after the profile ended, so its events have no "
@@ -97,6 +104,9 @@ class Recorder:
         if self._failure is not None:
             raise self._failure
         trace = self._decoder.finish()
+        if self._stopped_ns is not None:
+            has_all_calls = not notes and not self._decoder.over_limit
+            drop_later_work(trace, self._stopped_ns - self._origin_ns, has_all_calls=has_all_calls)
         devices = self._driver.device_names()
         trace.header = trace_header(self._origin_ns, self._driver.version, self.cupti.version, devices)
         if self._decoder.over_limit:

@@ -19,8 +19,8 @@ from kernelmark.model.errors import KernelmarkError, warn_on_failure, warn_once
 from kernelmark.model.fields import STEP_KIND
 from kernelmark.model.kinds import STEP_PREFIX, RangeKind, annotation_kind, step_kind
 from kernelmark.model.labelled import Labelled
-from kernelmark.model.labels import Fields
-from kernelmark.model.trace import HostRange, Trace
+from kernelmark.model.labels import CONDITIONAL, Fields
+from kernelmark.model.trace import CallKind, HostRange, Trace
 from kernelmark.record.counters import SAMPLING, CounterRecorder
 from kernelmark.record.host_ranges import add_ranges
 from kernelmark.record.other_profilers import BusyError, refuse_if_busy
@@ -163,6 +163,7 @@ class CuptiRecording(Recording):
             with warn_on_failure("Labelling eager work"):
                 rows += self._eager.ranges(trace)
                 trace.warnings += self._eager.warnings
+        trace.warnings += _unawaited_bodies(trace, self._launches)
         add_ranges(trace, list(map(_with_step_kind, rows)), self._recorder.cupti.thread_id)
         if distributed := host.distributed_info() or self._distributed:
             trace.header["distributedInfo"] = distributed
@@ -179,6 +180,22 @@ class CuptiRecording(Recording):
 
     def label(self, trace: Trace) -> Labelled:
         return join(self._session.captures.registry, trace, self._launches, same_clock=True)
+
+
+def _unawaited_bodies(trace: Trace, launches: list[SeenLaunch]) -> list[str]:
+    """CUPTI holds its buffers for a graph's own nodes, but not for a conditional body that is still running."""
+    calls = trace.calls
+    waits = calls.start[calls.kind == CallKind.SYNCHRONIZE]
+    awaited = trace.header["baseTimeNanoseconds"] + int(waits.max(initial=0))
+    for captured in {launch.captured for launch in launches if launch.start_ns > awaited and launch.captured}:
+        graph = captured.graph
+        conditionals = {at for at, node in enumerate(graph.nodes) if node.type == CONDITIONAL}
+        if conditionals and conditionals - {source for source, _ in graph.edges}:
+            return [
+                f"Graph {graph.name!r} ends in a conditional node, so the last kernels of its body may be missing. "
+                "Synchronize before the profile ends."
+            ]
+    return []
 
 
 def _with_step_kind(row: HostRange) -> HostRange:
