@@ -400,7 +400,7 @@ class FakeCupti:
         self.enabled, self.dropped, self.opened = set(), 0, False
         self._buffer, self._size, self._used = c_void_p(), c_size_t(), 0
         self._names = [ctypes.create_string_buffer(name.encode()) for name in _CALLS]
-        cuda.taps.append(self._record)
+        cuda.taps.append(self._record_under_lock)
         self.library = Library(self)
         self.library.cuptiActivityGetNextRecord = _Next(self.cuptiActivityGetNextRecord)
 
@@ -452,6 +452,10 @@ class FakeCupti:
         at = at + self.sizes[get(at, "I")[0]] if at else buffer
         put(record, "Q", at)
         return 0 if at < buffer + valid_bytes else 12
+
+    def _record_under_lock(self, call, events):
+        with self.library.lock:
+            self._record(call, events)
 
     def _record(self, call, events):
         if layouts.DRIVER not in self.enabled:

@@ -47,7 +47,7 @@ class Recorder:
             self.cupti.take_dropped()
             self.cupti.set_recording(True)
         except BaseException:
-            self._collect(0)
+            self.close()
             raise
 
     def _decode_all(self) -> None:
@@ -62,6 +62,11 @@ class Recorder:
     def stop(self) -> None:
         """Later work is left out. Call `finish` soon, since CUPTI records until then."""
         self._stopped_ns = self._stopped_ns or time.time_ns()
+
+    def close(self) -> None:
+        """Gives CUPTI up without a result. It does nothing after `finish`."""
+        if self._worker.is_alive():
+            self._collect(0)
 
     def _wait_for_buffers(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -121,6 +121,7 @@ class CuptiRecording(Recording):
                     self._counters = self._until_finished.enter_context(contextlib.closing(CounterRecorder(counters)))
             self._recorder = Recorder(max_events)
             held.callback(self._recorder.stop)
+            self._until_finished.callback(self._recorder.close)
             self._activity = HostActivity(session, max_events)
             held.callback(self._activity.stop)
             profilers.range_recorders.append(self._add_range)
