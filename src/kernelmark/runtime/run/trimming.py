@@ -19,10 +19,11 @@ _Columns = TypeVar("_Columns", GpuEvents, Calls, Ranges)
 def whole_steps(labelled: Labelled, label: Callable[[Trace], Labelled], count: int | None) -> Labelled:
     """The last `count` whole steps, or all but the first, which the profiler's own start has slowed.
 
-    Nothing is cut where those steps would not be found again in what is left, or from a trace that is a file."""
+    Nothing is cut where most steps are partial, where the chosen ones would not be found again in what is left, or
+    from a trace that is a file."""
     whole = np.flatnonzero(labelled.steps.whole)
     wanted = len(whole) - 1 if count is None else min(count, len(whole))
-    if labelled.trace.source is not None or wanted < 1:
+    if labelled.trace.source is not None or wanted < 1 or 2 * len(whole) < len(labelled.steps):
         return labelled
     # The step at an edge may not count as whole once its neighbour has gone, and then it takes one more.
     for chosen in whole[-wanted:], whole[-wanted - 1 :], whole[-wanted - 2 : -1], whole[-wanted - 2 :]:
