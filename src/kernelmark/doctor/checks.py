@@ -49,6 +49,7 @@ def run_checks() -> Iterator[Check]:
     else:
         yield Check("torch", "note", "not installed", "km.graph needs it. CuPy and cuda-python programs use km.watch.")
     yield _native_library(cuda is not None)
+    yield _metrics()
     yield from _variables()
     if cuda is None:
         yield from _libraries([], None)
@@ -71,6 +72,13 @@ def _native_library(has_driver: bool) -> Check:
         effect = "Until then km.profile uses torch.profiler, and `kernelmark run` takes only PyTorch programs."
         return Check("native library", "problem" if has_driver else "note", str(error), effect)
     return Check("native library", "ok", str(native.path()))
+
+
+def _metrics() -> Check:
+    if version := _version_of("prometheus-client"):
+        return Check("metrics", "ok", f"prometheus-client {version}")
+    fix = "For `kernelmark run --monitor`, run: pip install 'kernelmark[metrics]'"
+    return Check("metrics", "note", "prometheus-client is not installed", fix)
 
 
 def _variables() -> Iterator[Check]:
@@ -123,8 +131,11 @@ def _self_tests(has_torch: bool) -> Iterator[Check]:
     else:
         yield Check("subscriber", "ok", "no other tool holds CUPTI")
     yield _outcome("CUPTI recorder", ours)
+    if "passed" in ours:
+        yield _outcome("counters", _in_child("counters"))
     if has_torch:
         yield _outcome("torch.profiler", _in_child("torch"))
+        yield _outcome("monitor", _in_child("monitor"))
 
 
 def _outcome(name: str, found: dict[str, Any]) -> Check:
@@ -132,7 +143,7 @@ def _outcome(name: str, found: dict[str, Any]) -> Check:
         return Check(name, "note", found["skipped"])
     if "error" in found:
         return Check(name, "problem", found["error"], "Fix the problems above, and check that nvidia-smi shows a GPU.")
-    return Check(name, "ok", f"captured, replayed and labelled {found['events']} events by {found['matched_by']}")
+    return Check(name, "ok", found["passed"])
 
 
 def _in_child(test: str) -> dict[str, Any]:

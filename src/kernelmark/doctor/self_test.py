@@ -1,4 +1,4 @@
-"""A tiny capture, replay and match, in a process of its own. Prints what it found as one line of JSON."""
+"""Tries one feature on a tiny graph, in a process of its own. Prints what it found as one line of JSON."""
 
 from __future__ import annotations
 
@@ -7,20 +7,24 @@ import ctypes
 import importlib
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
 from kernelmark.cuda import driver, libraries, native
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labelled import Match
+from kernelmark.model.text import counted
 from kernelmark.record import cupti, locate, other_profilers
 from kernelmark.runtime.capturing import graph, watch
 from kernelmark.runtime.marks import mark
+from kernelmark.runtime.monitor import monitor
 from kernelmark.runtime.profiling import profile
 
 _SCOPES = ("first", "second/inner", "third")
-_REPLAYS = 2
+_REPLAYS, _SAMPLED_REPLAYS = 2, 10
 _MULTIPLE_SUBSCRIBERS = 39
 
 
@@ -83,7 +87,34 @@ def _end_to_end(recorder: str, found: dict[str, Any]) -> None:
     labels = [attribution.table[row].text if row >= 0 else None for row in attribution.label[events].tolist()]
     if labels != [*_SCOPES] * _REPLAYS:
         raise KernelmarkError(f"Expected the labels {[*_SCOPES] * _REPLAYS}, got {labels}. {' '.join(result.warnings)}")
-    found |= {"events": len(labels), "matched_by": Match(attribution.match[events][0]).name.lower().replace("_", " ")}
+    matched_by = Match(attribution.match[events][0]).name.lower().replace("_", " ")
+    found["passed"] = f"captured, replayed and labelled {len(labels)} events by {matched_by}"
+
+
+def _counters(found: dict[str, Any]) -> None:
+    replay = _capture_with_driver()
+    with warnings.catch_warnings(record=True) as said, profile(counters=True) as result:
+        for _replay in range(_SAMPLED_REPLAYS):
+            replay()
+    if samples := sum(len(each.start) for each in result._labelled.trace.counters):
+        found["passed"] = f"took {counted(samples, 'sample')} of DRAM bytes and of SM and tensor-core activity"
+    else:
+        found["skipped"] = " ".join(str(each.message) for each in said) or "no sample was taken"
+
+
+def _monitor(found: dict[str, Any]) -> None:
+    if (torch := _torch_with_gpu()) is None:
+        found["skipped"] = "it times PyTorch's graphs, and this build of torch sees no GPU"
+        return
+    with monitor(every=1) as timers:
+        replay = _capture_with_torch(torch)
+        for _replay in range(_SAMPLED_REPLAYS):
+            replay()
+            torch.cuda.synchronize()
+    timed = {row["label"] for row in timers.report().to_dict()["rows"]}
+    if timers.warnings or not timed.issuperset(_SCOPES):
+        raise KernelmarkError(f"Expected times for {list(_SCOPES)}, got {sorted(timed)}. {' '.join(timers.warnings)}")
+    found["passed"] = f"timed {len(_SCOPES)} scopes inside a graph"
 
 
 def _subscriber(found: dict[str, Any]) -> None:
@@ -101,13 +132,19 @@ def _subscriber(found: dict[str, Any]) -> None:
         library.cuptiUnsubscribe(handle)
 
 
+_TESTS: dict[str, Callable[[dict[str, Any]], None]] = {
+    "cupti": partial(_end_to_end, "cupti"),
+    "torch": partial(_end_to_end, "torch"),
+    "subscriber": _subscriber,
+    "counters": _counters,
+    "monitor": _monitor,
+}
+
+
 def main(test: str) -> None:
     found: dict[str, Any] = {}
     try:
-        if test == "subscriber":
-            _subscriber(found)
-        else:
-            _end_to_end(test, found)
+        _TESTS[test](found)
     except Exception as error:
         found["error"] = str(error) or type(error).__name__
     print(json.dumps(found | {"libcupti": libraries.loaded("libcupti")}))
