@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 
-def loaded(prefix: str) -> list[str]:
-    """The paths of the loaded libraries whose file name starts with `prefix`. Empty where there is no /proc."""
+def loaded(*prefixes: str) -> list[str]:
+    """The paths of the loaded libraries whose file name has one of these beginnings. This takes milliseconds."""
     try:
         lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     except OSError:
         return []
-    paths = (line[line.index("/") :] for line in lines if f"/{prefix}" in line)
-    return list(dict.fromkeys(path for path in paths if Path(path).name.startswith(prefix)))
+    paths = (line[line.index("/") :] for prefix in prefixes for line in lines if f"/{prefix}" in line)
+    return list(dict.fromkeys(path for path in paths if Path(path).name.startswith(prefixes)))

@@ -22,9 +22,8 @@ class BusyError(KernelmarkError):
 
 def injected_tool() -> str | None:
     """The name of the NVIDIA tool that started this process, if one did."""
-    for prefix, tool in _INJECTED.items():
-        if libraries.loaded(prefix):
-            return tool
+    for library in libraries.loaded(*_INJECTED):
+        return next(tool for prefix, tool in _INJECTED.items() if os.path.basename(library).startswith(prefix))
     path = os.environ.get("CUDA_INJECTION64_PATH")
     if path and path == os.environ.get("KERNELMARK_LIBRARY"):
         return None if os.environ.get(EXEMPT) == str(os.getpid()) else "`kernelmark run`"

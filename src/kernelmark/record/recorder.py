@@ -11,7 +11,7 @@ from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Trace
-from kernelmark.record import cupti, other_profilers
+from kernelmark.record import cupti
 from kernelmark.record.buffers import BufferQueue
 from kernelmark.record.decode import Decoder, drop_later_work, trace_header
 
@@ -27,13 +27,12 @@ _POLL_SECONDS = 0.001
 
 
 class Recorder:
-    """Starts on creation."""
+    """Starts on creation. No other profiler may be active."""
 
     def __init__(self, most_events: int = MOST_EVENTS) -> None:
         self._driver = driver.load()
         self.cupti = cupti.load()
         self.cupti.check_version()
-        other_profilers.refuse_if_busy()
         self._origin_ns = time.time_ns()
         self._process = os.getpid()
         self._most_events = most_events

@@ -12,7 +12,7 @@ from kernelmark.adapters.patches import Patches
 
 _SWITCH_SECONDS = 50e-6
 """How long a thread may keep the GIL from another that wants it. The default is 5 ms."""
-_WORK_SECONDS, _REST_SECONDS = 0.001, 0.001
+_WORK_SECONDS, _LONGEST_REST_SECONDS = 0.001, 0.02
 
 
 def shorten_switch_interval(patches: Patches) -> None:
@@ -32,14 +32,14 @@ def resting(until: threading.Event) -> Iterator[None]:
     """Makes this thread sleep for half of the time, until somebody waits for it.
 
     Beside a thread that never rests, a step of a hundred launches waits a hundred times for the GIL."""
-    rest_at = time.perf_counter() + _WORK_SECONDS
+    woke = time.perf_counter()
 
     def on_call(*_: object) -> None:
-        nonlocal rest_at
-        if time.perf_counter() > rest_at:
-            if until.wait(_REST_SECONDS):
+        nonlocal woke
+        if (worked := time.perf_counter() - woke) > _WORK_SECONDS:
+            if until.wait(min(worked, _LONGEST_REST_SECONDS)):
                 sys.setprofile(None)
-            rest_at = time.perf_counter() + _WORK_SECONDS
+            woke = time.perf_counter()
 
     sys.setprofile(on_call)
     try:

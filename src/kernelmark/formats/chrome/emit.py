@@ -26,7 +26,8 @@ UNDRAWN = "M"
 
 _SKIP = b"%.0a"
 """In a template, takes a number and writes nothing."""
-_STEP_EVENTS = 1 << 13
+_STEP_EVENTS = 1 << 9
+"""One `%` holds the GIL for all of these, and a server may be waiting for it."""
 
 
 def base_time_ns(trace: Trace) -> int:
@@ -52,7 +53,7 @@ def arrow_template(thread: ThreadId, *, on_gpu: bool) -> bytes:
 def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> Iterator[bytes]:
     """`offset` is what to add to a start to get its `ts`.
 
-    Slices that differ in their numbers alone share a template, and one `%` fills thousands of them."""
+    Slices that differ in their numbers alone share a template, and one `%` fills hundreds of them."""
 
     def template(kind: int, thread: int, timed: bool, linked: bool, *has: bool) -> bytes:
         (category, name, args), (pid, tid) = block.kinds[kind], threads[thread]
