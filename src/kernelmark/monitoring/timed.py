@@ -182,7 +182,7 @@ class TimedGraphs:
         self.jitter = random.Random(0).randint
         """The program's own random numbers must stay as they are."""
         self.live: dict[int, TimedGraph] = {}
-        """By the `id` of the framework's graph."""
+        """By the key that the framework's adapter gives each."""
         self.failure: str | None = None
         """As text, since a traceback would keep the program's graph alive."""
         self._labels = labels

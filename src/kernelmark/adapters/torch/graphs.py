@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from kernelmark.monitoring.timed import TimedGraph
 
 CudaGraph = Any
+key_of = hash
+"""Tells live graphs apart. `id` would run every audit hook, such as filelock's, which adds microseconds to a launch."""
 
 
 class GraphHooks:
@@ -44,9 +46,9 @@ class GraphHooks:
         self._capturing: weakref.WeakKeyDictionary[CudaGraph, TorchCapture] = weakref.WeakKeyDictionary()
         self._labelled: weakref.WeakKeyDictionary[CudaGraph, Captured] = weakref.WeakKeyDictionary()
         self._not_instantiated: set[int] = set()
-        """The ids of kept graphs whose first replay will instantiate them."""
+        """The keys of kept graphs whose first replay will instantiate them."""
         self.monitored: dict[int, TimedGraph] = {}
-        """By id, the graphs that a monitor times. A second hook on `replay` would double the cost of each launch."""
+        """By key, the graphs that a monitor times. A second hook on `replay` would double the cost of each launch."""
         self.replay_due: Function = lambda replay, timed, graph: replay(graph)
         self.capture_hooks = SharedPatches(self._install_capture_hooks)
         self.replay_hooks = SharedPatches(self._install_replay_hooks)
@@ -120,11 +122,11 @@ class GraphHooks:
             captured.add_executable(driver.load().exec_id(executable))
             self._registry.announce_executable(captured)
         elif captured.kept_graph():
-            self._not_instantiated.add(id(graph))
-            weakref.finalize(graph, self._not_instantiated.discard, id(graph)).atexit = False
+            self._not_instantiated.add(key_of(graph))
+            weakref.finalize(graph, self._not_instantiated.discard, key_of(graph)).atexit = False
 
     def _instantiated(self, graph: CudaGraph) -> None:
-        self._not_instantiated.discard(id(graph))
+        self._not_instantiated.discard(key_of(graph))
         if (captured := self._labelled.get(graph)) is not None:
             with warn_on_failure("Labelling a graph that was instantiated again"):
                 kept = captured.kept_graph and captured.kept_graph()
@@ -141,10 +143,10 @@ class GraphHooks:
         profiler, observers = torch.autograd.profiler, self._profilers.observers
 
         def replay_labelled(graph: CudaGraph) -> object:
-            if self._not_instantiated and id(graph) in self._not_instantiated:
+            if self._not_instantiated and key_of(graph) in self._not_instantiated:
                 self._before_first_replay(graph)
             launch = replay
-            if self.monitored and (timed := self.monitored.get(id(graph))) is not None:
+            if self.monitored and (timed := self.monitored.get(key_of(graph))) is not None:
                 timed.launches += 1
                 if timed.launches >= timed.due:
                     launch = partial(self.replay_due, replay, timed)
@@ -170,7 +172,7 @@ class GraphHooks:
             if (unfinished := self._capturing.pop(graph, None)) is not None:
                 unfinished.abandon()
             self._labelled.pop(graph, None)
-            self._not_instantiated.discard(id(graph))
+            self._not_instantiated.discard(key_of(graph))
             return result
 
         return forget_labels

@@ -95,10 +95,10 @@ class OutermostCalls:
         patches.callback(setattr, torch.nn.Module, "_compiled_call_impl", None)
 
     def _call_outermost(self, module: Any, /, *args: Any, **kwargs: Any) -> object:
-        if id(module) in self._on_gpu or runs_on_gpu(module, (*args, *kwargs.values())):
+        if (call := id(module)) in self._on_gpu or runs_on_gpu(module, (*args, *kwargs.values())):
             self.saw_a_module = True
-            self._on_gpu.add(id(module))
-            self._tell(id(module))
+            self._on_gpu.add(call)
+            self._tell(call)
         self._inside = True
         try:
             return module._call_impl(*args, **kwargs)

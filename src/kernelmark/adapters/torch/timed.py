@@ -15,7 +15,7 @@ import torch
 
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import private
-from kernelmark.adapters.torch.graphs import CudaGraph, GraphHooks
+from kernelmark.adapters.torch.graphs import CudaGraph, GraphHooks, key_of
 from kernelmark.cuda import driver as cuda
 from kernelmark.cuda import timers
 from kernelmark.cuda.timers import GraphCopy
@@ -83,8 +83,8 @@ class TimingHooks:
             why_whole = "the program keeps the graph and may edit it"
         elif member is None:
             why_whole = "this release of PyTorch does not show its executable"
-        self._members[self._graphs.add(id(graph), captured, copy, executable, why_whole)] = member
-        weakref.finalize(graph, self._graphs.remove, id(graph)).atexit = False
+        self._members[self._graphs.add(key_of(graph), captured, copy, executable, why_whole)] = member
+        weakref.finalize(graph, self._graphs.remove, key_of(graph)).atexit = False
         self._added()
 
     def _replay_due(self, replay: Function, timed: TimedGraph, graph: CudaGraph) -> object:
@@ -123,14 +123,14 @@ class TimingHooks:
 
     def _forgetting(self, method: Function) -> Function:
         def forget_timers(graph: CudaGraph, *args: object, **kwargs: object) -> object:
-            self._graphs.remove(id(graph))
+            self._graphs.remove(key_of(graph))
             return method(graph, *args, **kwargs)
 
         return forget_timers
 
     def _exposing(self, get_executable: Function) -> Function:
         def raw_cuda_graph_exec(graph: CudaGraph) -> object:
-            if (timed := self._graphs.live.get(id(graph))) is not None:
+            if (timed := self._graphs.live.get(key_of(graph))) is not None:
                 with self._graphs.off_on_failure():
                     timed.time_whole("the program took its executable and may change it")
             return get_executable(graph)
