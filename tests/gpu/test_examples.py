@@ -7,7 +7,7 @@ import pytest
 
 import kernelmark as km
 from tests.support.environment import ROOT
-from tests.support.live import events_of, python
+from tests.support.live import check_demo, events_of, python
 
 pytestmark = pytest.mark.gpu
 EXAMPLES = ROOT / "examples"
@@ -37,7 +37,7 @@ def check_block(path):
 
 def test_the_demo(tmp_path):
     assert "live" in python("-m", "kernelmark", "demo", cwd=tmp_path).stderr
-    check_block(tmp_path / "kernelmark-demo" / "labelled.json.gz")
+    check_demo(tmp_path / "kernelmark-demo")
 
 
 def test_the_transformer_block(tmp_path):

@@ -1,13 +1,16 @@
 """`doctor` and `demo`."""
 
 import json
+import re
 
 import pytest
 
 import kernelmark as km
 from kernelmark.cuda import driver
 from kernelmark.doctor import checks, self_test
-from tests.support.live import events_of
+from tests.support.environment import ROOT
+from tests.support.fake_counters import FakeCounters
+from tests.support.live import check_demo
 
 
 @pytest.fixture
@@ -41,6 +44,26 @@ def test_doctors_self_test_passes(cuda, capsys):
     )
 
 
+def tried(test, capsys):
+    self_test.main(test)
+    return checks._outcome(test, json.loads(capsys.readouterr().out))
+
+
+@pytest.mark.parametrize(
+    ("denied", "status", "words"), [(False, "ok", "of DRAM bytes"), (True, "note", "CAP_SYS_ADMIN")]
+)
+def test_doctor_tries_the_counters(fake, capsys, denied, status, words):
+    FakeCounters(fake).denied = denied
+    check = tried("counters", capsys)
+    assert (check.status, words in check.detail) == (status, True), check
+
+
+def test_doctor_tries_the_monitor(torch, capsys, monkeypatch):
+    monkeypatch.setattr(self_test, "_torch_with_gpu", lambda: torch)
+    monkeypatch.setattr(torch, "zeros", lambda size, device: torch.ones(size, device=torch.test_device))
+    assert tried("monitor", capsys)[1:3] == ("ok", "timed 3 scopes inside a graph")
+
+
 def test_doctor_names_a_crash_and_a_mismatched_libcupti(fake, cli, monkeypatch):
     answers = {"cupti": {"libcupti": ["/lib/libcupti.so.12"], "runtime_major": 13, "error": "it crashed"}}
     monkeypatch.setattr(checks, "_in_child", lambda test: answers.get(test, {"skipped": "no GPU"}))
@@ -49,9 +72,16 @@ def test_doctor_names_a_crash_and_a_mismatched_libcupti(fake, cli, monkeypatch):
     assert "problem CUPTI recorder  it crashed" in text
 
 
-def test_the_demo_without_a_gpu_says_so_and_labels_every_kernel(cli, no_driver, tmp_path, monkeypatch):
+def test_the_demo_without_a_gpu_tells_the_story_from_step_to_advice(cli, no_driver, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     answer = cli("demo")
-    assert (answer.status, "a real recording" in answer.err, "attention" in answer.out) == (0, True, True)
-    found = {event.label for event in events_of(km.load("kernelmark-demo/labelled.json.gz"))}
-    assert found == {f"block/{name}" for name in ("qkv_proj", "attention", "out_proj", "mlp/up", "mlp/down")}
+    assert (answer.status, "a real recording" in answer.err) == (0, True)
+    assert "aten::item (train.py:79) holds the host" in answer.out
+    check_demo(tmp_path / "kernelmark-demo")
+
+
+def test_the_readme_opens_with_lines_of_the_demos_report(cli, no_driver, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = " ".join(cli("demo").out.split())
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    assert [line for line in shown.splitlines() if " ".join(line.split()).strip(".") not in printed] == []

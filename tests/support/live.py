@@ -99,6 +99,17 @@ def signatures_of_last_graph():
     return [(node.type, node.name, node.grid, node.block, node.bytes) for node in graph.nodes], graph.edges
 
 
+def check_demo(folder):
+    """The findings name the program's faults and their lines, and the raw trace gives the same scopes."""
+    result, lines = km.load(folder / "labelled.json.gz"), (folder / "train.py").read_text().splitlines()
+    found = {each["kind"]: each["source"] for each in result.report().to_dict()["findings"]}
+    for kind, code in ("misaligned_gemm", "self.head("), ("unfused_optimizer", "optimizer.step()"):
+        assert code in lines[int(found[kind].rpartition(":")[2]) - 1]
+    scopes = {event.label for event in events_of(result)}
+    assert scopes >= {"GPT/head", "GPT/blocks.1/attention/qkv"}
+    assert scopes == {event.label for event in events_of(km.load(folder / "raw.json.gz", folder / "labels.json"))}
+
+
 def python(*args, cwd, status=0, env=None):
     child = subprocess.run(
         [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=280

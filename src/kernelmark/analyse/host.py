@@ -25,6 +25,8 @@ _COPY_TO_SYNC_NS = 50_000
 """A framework's blocking copy is a copy and then, within this time, a synchronising call."""
 _OPS = *OP_KINDS, RangeKind.BACKWARD
 _LAUNCHES = CallKind.KERNEL_LAUNCH, CallKind.MEMSET, CallKind.HOST_LAUNCH
+_AS_CALLED = {"aten._local_scalar_dense.default": "aten::item"}
+"""Our own recordings hold no composite ops, and nobody knows this one by the op inside it."""
 
 CauseKind = Literal[
     "gc", "data_loader", "sync", "launch", "call", "op", "python", "range", "unknown", "gaps", "queued", "missing"
@@ -251,7 +253,11 @@ class Host:
         ops, name = own.of_kinds(RangeKind.OP, RangeKind.COMPOSITE_OP), trace.calls.name[syncs.rows].astype(np.int32)
         _overwrite(name, ops.outermost_at(since), trace.ranges.name[ops.rows])
         source = self._sampled_source(thread, since, syncs.end)
-        return self._numbered(lambda name, at: IdleCause("sync", trace.names[name], self._sources[at]), name, source)
+
+        def describe(name: int, source: int) -> IdleCause:
+            return IdleCause("sync", _AS_CALLED.get(text := trace.names[name], text), self._sources[source])
+
+        return self._numbered(describe, name, source)
 
     def _numbered(self, describe: Callable[..., IdleCause], *columns: Ints) -> Ints:
         values, which = distinct_values(*columns)

@@ -13,19 +13,18 @@ _FOLDER = Path("kernelmark-demo")
 
 @click.command()
 def command() -> None:
-    """Label a transformer block: live on a GPU, else from a recording.
+    """Profile the training of a small GPT: live on a GPU, else from a recording.
 
     The files go into the folder kernelmark-demo, and replace those of an earlier demo.
     """
     from kernelmark.api.result import load
-    from kernelmark.demo.source import write_inputs
+    from kernelmark.demo.source import LABELLED, PROGRAM, RAW, write_files
 
-    raw, labels, labelled = (_FOLDER / name for name in ("raw.json.gz", "labels.json", "labelled.json.gz"))
-    say(write_inputs(raw, labels))
-    result = load(raw, labels)
-    result.export(labelled)
+    say(write_files(_FOLDER))
+    result = load(_FOLDER / LABELLED)
     result.export(page := _FOLDER / "report.html")
     show(str(result.report()))
     show_warnings(result.warnings)
     say(f"Wrote {page} for a browser.")
-    say(f"Wrote {raw} and {labelled}. Open both in https://ui.perfetto.dev to compare.")
+    say(f"Wrote {_FOLDER / RAW} and {_FOLDER / LABELLED}. Open both in https://ui.perfetto.dev to compare.")
+    say(f"Wrote the program, {_FOLDER / PROGRAM}. Its flags --workers, --vocabulary and --fused follow the advice.")

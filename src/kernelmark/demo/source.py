@@ -1,9 +1,11 @@
-"""Gets the demo's raw trace and label file."""
+"""Gets the demo's files: from a run of its program, or else from the recording of one."""
 
 from __future__ import annotations
 
 import gzip
 import importlib
+import subprocess
+import sys
 import tempfile
 from importlib import resources
 from pathlib import Path
@@ -11,6 +13,9 @@ from pathlib import Path
 from kernelmark.cuda import driver
 from kernelmark.formats.output import atomic_output
 from kernelmark.model.errors import KernelmarkError
+
+PROGRAM, RAW, LABELS, LABELLED = "train.py", "raw.json.gz", "labels.json", "labelled.json.gz"
+_SHIPPED = resources.files("kernelmark.demo")
 
 
 def _why_not_live() -> str | None:
@@ -24,18 +29,25 @@ def _why_not_live() -> str | None:
     return None if torch.cuda.is_available() else "PyTorch sees no GPU here"
 
 
-def write_inputs(trace: Path, labels: Path) -> str:
+def write_files(folder: Path) -> str:
     """Returns a sentence that says where they came from."""
+    _write(folder / PROGRAM, _SHIPPED.joinpath(PROGRAM).read_bytes())
     if reason := _why_not_live():
-        for name, path in ("block.trace.json.gz", trace), ("block.labels.json.gz", labels):
-            with atomic_output(path) as file:
-                file.write(gzip.decompress(resources.files("kernelmark.demo").joinpath(name).read_bytes()))
-        return f"{reason}, so this is a real recording of a transformer block that ships with kernelmark."
-    from kernelmark.demo import live
+        for name in RAW, LABELS, LABELLED:
+            _write(folder / name, gzip.decompress(_SHIPPED.joinpath(f"{name.removesuffix('.gz')}.gz").read_bytes()))
+        return f"{reason}, so this is a real recording of `kernelmark run {PROGRAM}` that ships with kernelmark."
+    with tempfile.TemporaryDirectory() as scratch:
+        raw, labels, labelled = (Path(scratch, name.removesuffix(".gz")) for name in (RAW, LABELS, LABELLED))
+        arguments = "run", "--steps", "10", "-o", labelled, folder / PROGRAM, "--raw", raw, labels
+        child = subprocess.run([sys.executable, "-m", "kernelmark", *arguments], capture_output=True, text=True)
+        if child.returncode or not labelled.exists():
+            last_line = child.stderr.strip().rpartition("\n")[2]
+            raise KernelmarkError(f"The demo's program was not profiled: {last_line} Run `kernelmark doctor`.")
+        for name, path in (RAW, raw), (LABELS, labels), (LABELLED, labelled):
+            _write(folder / name, path.read_bytes())
+    return f"This is `kernelmark run {PROGRAM}`, live on this machine's GPU."
 
-    with tempfile.TemporaryDirectory() as folder:
-        exported = Path(folder, "trace.json")
-        gpu = live.record(exported, labels)
-        with atomic_output(trace) as file:
-            file.write(exported.read_bytes())
-    return f"Captured and profiled a transformer block live, on this {gpu}."
+
+def _write(path: Path, text: bytes) -> None:
+    with atomic_output(path) as file:
+        file.write(text)
