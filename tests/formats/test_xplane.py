@@ -51,6 +51,24 @@ def test_labels_in_graphs_agree_with_a_run_without_graphs():
     assert ("loops", "layers", "while", "down") in dict(pairs)
 
 
+def test_a_layer_has_the_flops_of_its_three_products():
+    rows = {row.label: row for row in km.load(XPLANE).report().rows}
+    up = rows["train_step/Net/block0/up"]
+    assert up.flops_per_s * up.sum_ns / 1e9 == pytest.approx(5 * 3 * 2 * 1024 * 256 * 1024)
+    assert (up.bound, rows["train_step/Net/block0/ln2"].flops_per_s) == ("memory", None)
+    assert "far from its limit, at 4% of the memory peak" in " ".join(str(km.load(XPLANE).report()).split())
+
+
+def test_a_library_call_has_work_only_where_all_its_kernels_are_known():
+    graphed, eager = (
+        {row.label: row for row in km.load(OTHER_PROFILERS / f"{name}.xplane.pb.gz").report().rows}
+        for name in ("jax_loops", "jax_loops_no_graphs")
+    )
+    up = eager["loops/layers/while/up"]
+    assert up.flops_per_s * up.sum_ns / 1e9 == pytest.approx(3 * 3 * 2 * 512 * 1024 * 1024)
+    assert (up.bound, graphed["loops/layers/while/up"].flops_per_s) == ("compute", None)
+
+
 def test_kernels_that_do_not_fit_the_module_get_only_the_function(tmp_path):
     # A kernel's name has an underscore where its instruction's has a dot.
     content = gzip.decompress(XPLANE.read_bytes()).replace(b"gemm_fusion_dot_54", b"gemm_fusion_dot_65")

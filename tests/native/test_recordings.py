@@ -77,4 +77,6 @@ def test_a_flax_training_step(recorded):
     assert sum(each.ns for each in in_blocks) >= 0.9 * sum(each.ns for each in step)
     up = {(each.fields["op"], each.fields.get("autograd_phase")) for each in step if each.label.endswith("block1/up")}
     assert {("dot_general", None), ("dot_general", "backward")} <= up
+    (row,) = (row for row in result.report().rows if row.label.endswith("block1/up"))
+    assert row.flops_per_s * row.sum_ns / 1e9 == pytest.approx(8 * 3 * 2 * 1024 * 256 * 1024)
     assert re.search(r"\n      attn .*\n        value ", str(result.report()))

@@ -30,7 +30,7 @@ _LEAST_BUSY = 0.3
 """A short kernel that reaches less than this share of both peaks has too little work to get up to speed."""
 _NEAR_PEAK = 0.5
 
-USES_TF32 = re.compile(r"tf32|tensorop|nvjet|xf32", re.IGNORECASE)
+USES_TF32 = re.compile(r"tf32|tensorop|nvjet|xf32|gemm_fusion", re.IGNORECASE)
 
 
 @dataclass

@@ -6,7 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
-from kernelmark.model import fields
+from kernelmark.model import fields, xla
 from kernelmark.model.labels import Fields
 
 _SPELLINGS = {
@@ -92,6 +92,9 @@ def product(known: Fields) -> Product | None:
 
 def from_shapes(known: Fields, amount: str) -> int | None:
     """FLOPs or bytes, for the few ops where the inputs' shapes settle them."""
+    if xla.HLO_OP in known:
+        work = known.get(xla.HLO_FLOPS if amount == fields.FLOPS else xla.HLO_BYTES)
+        return work if type(work) is int and 0 <= work < 2**63 else None
     if found := product(known):
         return found.flops if amount == fields.FLOPS else found.moved_bytes
     if amount == fields.FLOPS or not _POINTWISE.fullmatch(op_of(known)):

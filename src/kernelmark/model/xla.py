@@ -13,6 +13,8 @@ from kernelmark.model.text import scope_name
 
 HLO_OP = "hlo_op"
 """The field for the name of the compiled instruction."""
+HLO_FLOPS, HLO_BYTES = "hlo_flops", "hlo_bytes"
+"""The work of that instruction. Each of its kernels carries all of it."""
 
 _FUNCTION = re.compile(r"^(p?jit|pmap)\([^/]*\)(/jit\(main\))?(/|$)")
 _TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.DOTALL)

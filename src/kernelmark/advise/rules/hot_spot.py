@@ -19,6 +19,8 @@ from kernelmark.model.units import percent, time
 _MOST_GRAPHS = 16
 _AT_LIMIT = 0.25
 """The best kernels leave about this share of a peak unused."""
+_FAR_FROM_LIMIT = 0.3
+"""Below this share, something other than that peak holds the scope back."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -39,7 +41,10 @@ def check(subject: Subject) -> Finding | None:
     line = _main(subject, events, SOURCE, most=1)
     source = line[0] if line else None
     if hot.bound in ("memory", "compute") and hot.of_peak is not None and hot.headroom_ns is not None:
-        text += f". It is {hot.bound}-bound, at {percent(hot.of_peak, 1)} of that peak"
+        if hot.of_peak < _FAR_FROM_LIMIT:
+            text += f". It is far from its limit, at {percent(hot.of_peak, 1)} of the {hot.bound} peak"
+        else:
+            text += f". It is {hot.bound}-bound, at {percent(hot.of_peak, 1)} of that peak"
         if hot.headroom_ns < _AT_LIMIT * hot.sum_ns and hot.of_peak > 1 - _AT_LIMIT:
             text += ": about as fast as this GPU goes. Only less work or a narrower dtype would help."
             return Finding("hot_spot", text, hot.label, 0, source)

@@ -14,7 +14,7 @@ import numpy as np
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.health import recording_warnings
 from kernelmark.formats.tables import TraceTables
-from kernelmark.formats.xplane.hlo import Module
+from kernelmark.formats.xplane.hlo import Instruction, Module
 from kernelmark.formats.xplane.pairing import ModuleSchedule, NodeMatch, NodeRecord
 from kernelmark.model import xla
 from kernelmark.model.arrays import Ints, distinct, filled, split_by
@@ -150,9 +150,14 @@ class XlaProfile:
                 if schedule is None or pairs is None:
                     unnamed[schedule is None].append(key.name)
                     continue
-                for same in split_by(events, gpu.node_id[events]):
-                    pairing = pairs.get(int(gpu.node_id[same[0]])) or schedule.by_name(kernels[gpu.signature[same[0]]])
-                    origins.fields[same], origins.in_body[same] = self._shared(key, pairing), pairing.in_body
+                nodes = split_by(events, gpu.node_id[events])
+                pairings = [
+                    pairs.get(int(gpu.node_id[same[0]])) or schedule.by_name(kernels[gpu.signature[same[0]]])
+                    for same in nodes
+                ]
+                in_doubt = {one for each in pairings if len(set(each.instructions)) > 1 for one in each.instructions}
+                for same, pairing in zip(nodes, pairings, strict=True):
+                    origins.fields[same], origins.in_body[same] = self._shared(key, pairing, in_doubt), pairing.in_body
         trace.origins = origins
         for lacking, names in unnamed.items():
             modules = listed(list(dict.fromkeys(names)), 3)
@@ -173,9 +178,13 @@ class XlaProfile:
         ops = (self._ops.get(int(launch)) if launch >= 0 else None for launch in nearest)
         return [op and trace.field_sets[op[1]].get(xla.HLO_OP) for op in ops]
 
-    def _shared(self, program: Program, pairing: NodeMatch) -> int:
+    def _shared(self, program: Program, pairing: NodeMatch, in_doubt: set[Instruction]) -> int:
+        """An instruction in doubt may have further kernels, so its work cannot be credited to those that are known."""
         each = [instruction.fields for instruction in sorted(pairing.instructions, key=lambda one: one.name)]
-        return self._field_set(program, xla.shared_fields(each) if each else {})
+        shared = xla.shared_fields(each) if each else {}
+        if not in_doubt.isdisjoint(pairing.instructions):
+            shared = {key: value for key, value in shared.items() if key not in (xla.HLO_FLOPS, xla.HLO_BYTES)}
+        return self._field_set(program, shared)
 
 
 def _fullest_replay(gpu: GpuEvents, events: Ints) -> Ints:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelmark.formats.xplane.messages import parse, text
+from kernelmark.formats.xplane.sizes import size_fields
 from kernelmark.model import xla
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.labels import Fields
@@ -24,7 +25,7 @@ class Instruction:
     name: str
     opcode: str
     fields: Fields
-    """From `xla.op_fields`, with `HLO_OP` and the source line."""
+    """From `xla.op_fields`, with `HLO_OP`, the source line and the sizes."""
     content: tuple[bytes, ...] | None = None
     """For one that XLA compiles itself. Equal ones get the same kernel, which is named after one of them."""
     kernel_names: list[str] = field(default_factory=list)
@@ -45,6 +46,7 @@ class Module:
         self.sequences: list[list[Instruction]] = []
         """Those of the entry computation, and of each loop, branch and call."""
         self._computations = {each.id: each.instructions for each in proto.computations}
+        self._shapes = {each.id: each.shape for all_of_it in self._computations.values() for each in all_of_it}
         self._schedule = {each.key: each.value.instruction_ids for each in proto.schedule.sequences}
         self._source = functools.cache(self._users_line)
         self._read: dict[int, list[Instruction]] = {}
@@ -66,6 +68,8 @@ class Module:
         # A fusion that holds a library call only slices its operands.
         library = next((each for each in parts if _LIBRARY_CALL.match(each.custom_call_target)), None)
         fields = self._fields(proto if library is None else library, fused) | {xla.HLO_OP: name}
+        if proto.opcode not in _CONTROL_FLOW:
+            fields |= size_fields(proto, fused, self._shapes)
         made = Instruction(name, text(proto.opcode), fields, calls_library=library is not None)
         opcodes = sorted(each.opcode for each in parts if each.opcode not in _NO_WORK)
         if (fused or proto.opcode in _SEVERAL_KERNELS) and b"custom-call" not in opcodes:

@@ -1,0 +1,109 @@
+"""The shapes, FLOPs and bytes of a compiled XLA instruction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from kernelmark.formats.xplane.messages import parse
+from kernelmark.model import fields, xla
+from kernelmark.model.labels import Fields
+
+_TYPES = {
+    1: ("bool", 1),
+    2: ("int8", 1),
+    3: ("int16", 2),
+    4: ("int32", 4),
+    5: ("int64", 8),
+    6: ("uint8", 1),
+    7: ("uint16", 2),
+    8: ("uint32", 4),
+    9: ("uint64", 8),
+    10: ("float16", 2),
+    11: ("float32", 4),
+    12: ("float64", 8),
+    16: ("bfloat16", 2),
+    19: ("float8_e5m2", 1),
+    20: ("float8_e4m3fn", 1),
+}
+"""By PrimitiveType: the name, and the bytes of an element."""
+_OF_UNKNOWN_SIZE = {
+    *(b"slice", b"dynamic-slice", b"dynamic-update-slice", b"gather", b"scatter", b"select-and-scatter"),
+    *(b"custom-call", b"convolution", b"ragged-dot", b"scaled-dot", b"sort"),
+}
+"""These touch only a part of their operands, or do work that their shapes do not show."""
+_MOST_SHAPES, _MOST_DIMENSIONS = 8, 32
+
+
+class _DotDimensions(msgspec.Struct):
+    lhs_contracting_dimensions: list[int]
+
+
+class _GemmConfig(msgspec.Struct):
+    dot_dimension_numbers: _DotDimensions
+
+
+class _BackendConfig(msgspec.Struct):
+    gemm_backend_config: _GemmConfig
+
+
+def size_fields(instruction: Any, fused: Sequence[Any], shapes: Mapping[int, bytes]) -> Fields:
+    """`shapes` has every instruction's, by id. The shapes that are given are a product's operands, if there is one."""
+
+    def operands(of: Any) -> list[Any]:
+        return [parse("Shape", shapes.get(number, b"")) for number in of.operand_ids]
+
+    parts = fused or [instruction]
+    products = [(each, dimensions) for each in parts if (dimensions := _contracted(each)) is not None]
+    shown = operands(products[0][0] if products else instruction)[:_MOST_SHAPES]
+    if not shown or not all(map(_is_tensor, shown)):
+        return {}
+    found: Fields = {
+        fields.SHAPES: [list(each.dimensions) for each in shown],
+        fields.DTYPES: [_TYPES[each.element_type][0] for each in shown],
+    }
+    if not (fused or products) or sum(each.opcode in _OF_UNKNOWN_SIZE for each in parts) > _calls(products):
+        return found
+    # The last result of a library call is its workspace.
+    moved = [*operands(instruction), *_results(instruction)[: 1 if _calls(products) else None]]
+    if not all(map(_is_tensor, moved)):
+        return found
+    flops = 0
+    for product, dimensions in products:
+        left, result = [*operands(product), None][0], _results(product)[0]
+        if left is None or not (_is_tensor(left) and _is_tensor(result)):
+            return found
+        inner = (size for at, size in enumerate(left.dimensions) if at in dimensions)
+        flops += 2 * math.prod(result.dimensions) * math.prod(inner)
+    moved_bytes = sum(math.prod(each.dimensions) * _TYPES[each.element_type][1] for each in moved)
+    return found | ({xla.HLO_FLOPS: flops, xla.HLO_BYTES: moved_bytes} if max(flops, moved_bytes) < 2**63 else {})
+
+
+def _contracted(instruction: Any) -> Sequence[int] | None:
+    """The dimensions of a product's first operand that are summed over. None for any other instruction."""
+    if instruction.opcode == b"dot":
+        return list(instruction.dot_dimension_numbers.lhs_contracting_dimensions)
+    if not instruction.custom_call_target.startswith(b"__cublas$"):
+        return None
+    try:
+        config = msgspec.json.decode(instruction.backend_config, type=_BackendConfig, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return config.gemm_backend_config.dot_dimension_numbers.lhs_contracting_dimensions
+
+
+def _calls(products: Sequence[tuple[Any, object]]) -> int:
+    return sum(each.opcode == b"custom-call" for each, _ in products)
+
+
+def _results(instruction: Any) -> list[Any]:
+    shape = parse("Shape", instruction.shape)
+    return list(shape.tuple_shapes) or [shape]
+
+
+def _is_tensor(shape: Any) -> bool:
+    sizes = shape.dimensions
+    return shape.element_type in _TYPES and len(sizes) <= _MOST_DIMENSIONS and min(sizes, default=0) >= 0
