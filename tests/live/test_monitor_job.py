@@ -14,8 +14,9 @@ import pytest
 
 import kernelmark as km
 from tests.support.environment import ROOT, missing, need_module
+from tests.support.live import REAL, python
 
-JOB = f"""
+ON_THE_FAKE = f"""
 import os, sys, time
 sys.path.insert(0, {str(ROOT)!r})
 import pytest, torch
@@ -31,7 +32,8 @@ for monitor in [each for each in gc.get_objects() if type(each).__name__ == "Job
 session.disable()
 fake_torch.install(pytest.MonkeyPatch(), fake)
 agent.start()
-
+"""
+JOB = f"""{ON_THE_FAKE}
 class Layer(torch.nn.Module):
     def __init__(self, op):
         super().__init__()
@@ -133,6 +135,46 @@ def test_prometheus_scrapes_a_job_and_the_example_alert_fires_for_the_layer_that
     assert f"port {port}" in said
     assert re.search(r"scope +median.*p99", said)
     assert km.load(tmp_path / "out.json").report().monitored_launches > 1000
+
+
+SIGNALLED = """
+import os, signal, time, torch
+model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh())
+x = torch.ones(4, device="cuda" if torch.cuda.is_available() else "cpu").tanh()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    model(x)
+for turn in range(200):
+    if turn == 100:
+        os.kill(os.getpid(), signal.SIGUSR2)
+    graph.replay()
+    torch.cuda.synchronize()
+    time.sleep(0.002)
+"""
+
+
+@pytest.mark.parametrize("machine", ["fake", REAL])
+def test_a_signal_opens_a_window_beside_the_monitor(tmp_path, machine):
+    need_module("torch")
+    need_module("prometheus_client")
+    (tmp_path / "job.py").write_text(ON_THE_FAKE + SIGNALLED if machine == "fake" else SIGNALLED)
+    flags = "--monitor", 0, "--signal", "USR2", "--replays", 5, "-o", "out.json"
+    python("-m", "kernelmark", "run", *flags, "job.py", cwd=tmp_path)
+    reports = [km.load(path).report() for path in tmp_path.glob("out*.json")]
+    events = {report.monitored_launches: report.to_dict()["gpu"]["events"] for report in reports}
+    assert (events.keys(), events[None]) == ({None, 200}, 5 * 2)
+
+
+def test_a_worker_with_no_rank_takes_the_next_free_port(tmp_path):
+    need_module("torch")
+    need_module("prometheus_client")
+    (tmp_path / "worker.py").write_text(ON_THE_FAKE + SIGNALLED.replace("range(200)", "range(10)"))
+    (tmp_path / "job.py").write_text(
+        "import socket, subprocess, sys\n"
+        "with socket.create_server(('127.0.0.1', int(sys.argv[1]))):\n"
+        "    subprocess.run([sys.executable, 'worker.py'], check=True)\n"
+    )
+    said = python("-m", "kernelmark", "run", "--monitor", port := free_port(), "job.py", port, cwd=tmp_path).stderr
+    assert port < int(re.search(r"port (\d+), at /metrics", said)[1]) < port + 64
 
 
 def test_a_taken_port_is_refused_before_the_job_starts(cli):
