@@ -31,7 +31,7 @@ _AS_CALLED = {"aten._local_scalar_dense.default": "aten::item"}
 CauseKind = Literal[
     "gc", "data_loader", "sync", "launch", "call", "op", "python", "range", "unknown", "gaps", "queued", "missing"
 ]
-"""See docs/results.md."""
+"""See docs/report.md."""
 NOT_THE_HOSTS = "gaps", "queued", "missing"
 
 

@@ -1,1 +1,1 @@
-"""Joining GPU events with labels. `join.label_trace` is the way in; docs/matching.md explains the rules."""
+"""Joining GPU events with labels. `join.label_trace` is the way in; docs/matching.md gives the limits."""

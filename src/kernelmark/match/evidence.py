@@ -34,6 +34,7 @@ class Evidence:
 
 
 def convincing(fit: Fit, slack: int, evidence: Evidence) -> bool:
+    """The first rule that applies decides. A record that is out of order counts as both missing and extra."""
     missing, extra, matched = fit.missing + slack, fit.extra + slack, fit.matched - slack
     size = fit.pattern.size
     if evidence.identified:
