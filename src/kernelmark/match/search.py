@@ -15,9 +15,9 @@ from kernelmark.match.fit import Fit
 NO_NODE = -1
 _FORBIDDEN = 1 << 40
 
-Progress = tuple[int, ...]
+ChainPositions = tuple[int, ...]
 """How much of each chain is behind us."""
-State = tuple[Progress, int, int, tuple[int, ...]]
+State = tuple[ChainPositions, int, int, tuple[int, ...]]
 """The progress, the nodes lost and the records skipped so far, and the entries left in the present tie."""
 
 
@@ -138,14 +138,14 @@ class Search:
             if self.skippable[entry] and skipped < self.may_skip:
                 yield (progress, lost, skipped + 1, rest), entry, NO_NODE
 
-    def _between(self, before: Progress, after: Progress) -> Iterator[int]:
+    def _between(self, before: ChainPositions, after: ChainPositions) -> Iterator[int]:
         for chain, first, stop in zip(self.chains, before, after, strict=True):
             yield from chain[first:stop]
 
-    def _lost_between(self, before: Progress, after: Progress) -> int:
+    def _lost_between(self, before: ChainPositions, after: ChainPositions) -> int:
         return sum(cost[b] - cost[a] for cost, a, b in zip(self.cost_up_to, before, after, strict=True) if a != b)
 
-    def _running_bodies(self, progress: Progress) -> Iterator[int]:
+    def _running_bodies(self, progress: ChainPositions) -> Iterator[int]:
         """The conditional nodes that have begun, and on which nothing begun depends."""
         for index, place, vertex in self.bodies:
             if progress[index] == place:

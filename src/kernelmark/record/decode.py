@@ -15,7 +15,7 @@ from kernelmark.model.trace import UNTIMED, Bools, Calls, GpuEvents, Ints, Signa
 from kernelmark.model.transfers import memcpy_signature, memset_signature
 from kernelmark.record import layouts
 
-Records = NDArray[np.void]
+RecordArray = NDArray[np.void]
 _Key = TypeVar("_Key", bound=Hashable)
 _Columns = TypeVar("_Columns", GpuEvents, Calls)
 
@@ -103,12 +103,12 @@ class Decoder:
         if parts:
             self._gpu.append(parts[0] if len(parts) == 1 else _take(_join(parts), np.argsort(np.concatenate(places))))
 
-    def _times(self, records: Records) -> tuple[Ints, Ints]:
+    def _times(self, records: RecordArray) -> tuple[Ints, Ints]:
         start, end = records["start"], records["end"]
         timed = (start > 0) & (end >= start)
         return np.where(timed, start - self._origin_ns, 0), np.where(timed, end - start, UNTIMED)
 
-    def _gpu_columns(self, kind: int, records: Records) -> GpuEvents:
+    def _gpu_columns(self, kind: int, records: RecordArray) -> GpuEvents:
         keys = np.stack([records[name] for name in _SIGNATURE_FIELDS[kind]], axis=1, dtype=np.uint64)
         graph_id = records["graphId"].astype(np.int32)
         return GpuEvents(
@@ -121,7 +121,7 @@ class Decoder:
             fields=np.full(len(records), -1, np.int8),
         )
 
-    def _call_columns(self, kind: int, records: Records) -> Calls:
+    def _call_columns(self, kind: int, records: RecordArray) -> Calls:
         callbacks, which = np.unique(records["cbid"], return_inverse=True)
         names = [self._call_names[kind, callback] for callback in callbacks.tolist()]
         return Calls(

@@ -14,7 +14,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints, Trace
 from kernelmark.record import layouts
 from kernelmark.record.cupti import call_name
-from kernelmark.record.decode import Decoder, Records, trace_header
+from kernelmark.record.decode import Decoder, RecordArray, trace_header
 
 _HEADER = struct.Struct("=4sIQ")
 _FORMAT = b"KMLG", 1
@@ -78,8 +78,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         # In this order, whatever one log refers to in another is there.
         self._gpu, self._calls = _read(folder / "gpu"), _read(folder / "calls")
-        self.events: Records = _read(folder / "events").view(_EVENT)
-        self.ranges: Records = _read(folder / "ranges").view(_RANGE)
+        self.events: RecordArray = _read(folder / "events").view(_EVENT)
+        self.ranges: RecordArray = _read(folder / "ranges").view(_RANGE)
         self._text = _read(folder / "text").tobytes()
         ((self._cupti_version, self.process, self._origin_ns),) = self.of_kind(EventKind.PROCESS, "type", "id", "other")
 

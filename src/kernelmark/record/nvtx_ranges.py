@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelmark.formats.nvtx import parse_range
 from kernelmark.formats.tables import TraceTables
-from kernelmark.formats.xplane.hlo import Module
+from kernelmark.formats.xplane.hlo import HloModule
 from kernelmark.model import xla
 from kernelmark.model.arrays import Bools, Ints, distinct_values, gather
 from kernelmark.model.fields import OP, SCOPES
@@ -23,7 +23,7 @@ _XLA_MODULE = re.compile(r"XlaModule:#.*?hlo_module=([^,#]*),program_id=")
 _XLA_COMPILE = "XlaCompile"
 
 
-def add_nvtx_ranges(trace: Trace, journal: Journal, modules: Iterable[Module]) -> Bools:
+def add_nvtx_ranges(trace: Trace, journal: Journal, modules: Iterable[HloModule]) -> Bools:
     """Row for row. `modules` are what XLA compiled. Returns which ranges lie in one of those."""
     ranges, tables = journal.ranges, TraceTables()
     offsets, text_of = np.unique(ranges["name"], return_inverse=True)
@@ -62,7 +62,7 @@ def while_xla_compiles(trace: Trace) -> Bools:
     return compiling
 
 
-def _refined(known: Fields, namesakes: list[Module]) -> Fields:
+def _refined(known: Fields, namesakes: list[HloModule]) -> Fields:
     """A range has only what the ops of a fusion have in common. The module knows which is the main one.
 
     A range names its module, but a function that was compiled for several shapes has several of that name."""

@@ -16,7 +16,7 @@ from kernelmark.adapters.torch.op_costs import Operand, costs_of
 from kernelmark.model import fields
 from kernelmark.model.labels import Fields
 
-Node = Any
+FxNode = Any
 """A node of an FX graph."""
 RawChain = tuple[tuple[str, str], ...]
 """From the outside in: the expression by which the traced code reached each module, and its class."""
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
     source: str | None = None
 
 
-def origin_of(node: Node) -> Origin:
+def origin_of(node: FxNode) -> Origin:
     meta = node.meta
     if _INHERITED in meta:
         return Origin(*meta[_INHERITED])
@@ -54,7 +54,7 @@ def origin_of(node: Node) -> Origin:
     return Origin(modules, function, lines[-1] if lines else None)
 
 
-def hand_down(replaced: Sequence[Node], made: Iterable[Node]) -> None:
+def hand_down(replaced: Sequence[FxNode], made: Iterable[FxNode]) -> None:
     """A rewrite, such as padding a GEMM, drops the modules of backward nodes and of patterns with several nodes."""
     origins = {origin_of(node) for node in _matching(_HEAVY, replaced) or _working(replaced)}
     chains = [origin.modules for origin in origins]
@@ -88,7 +88,7 @@ def describe(scheduled: Any) -> dict[str, Any]:
     }
 
 
-def _sizes(scheduled: Any, members: list[Any], heavy: list[Node], nodes: list[Node]) -> Fields:
+def _sizes(scheduled: Any, members: list[Any], heavy: list[FxNode], nodes: list[FxNode]) -> Fields:
     """Shapes, FLOPs and bytes. Code for dynamic shapes runs with many, so it gets none."""
     if len(heavy) == 1 and hasattr(op := heavy[0].target, "_schema"):
         arguments, result = _operand(list(heavy[0].args)), _operand(heavy[0])
@@ -134,7 +134,7 @@ def _is_static(value: object) -> bool:
 
 def _operand(value: Any) -> Any:
     """An argument or a result of a node, as `OpCosts` takes it."""
-    if isinstance(value, torch.fx.Node):
+    if isinstance(value, torch.fx.FxNode):
         value = value.meta.get("val")
     if isinstance(value, list | tuple):
         return list(map(_operand, value))
@@ -143,7 +143,7 @@ def _operand(value: Any) -> Any:
     return Operand() if isinstance(value, torch.Tensor | torch.SymInt) else value
 
 
-def _nodes_behind(member: Any) -> list[Node]:
+def _nodes_behind(member: Any) -> list[FxNode]:
     origins = [node for node in member.node.get_origins() if node.op == "call_function"]
     if not member.is_extern():
         return origins
@@ -154,7 +154,7 @@ def _nodes_behind(member: Any) -> list[Node]:
     return [node for node in origins if node.target == op] or _matching(_HEAVY, origins) or origins
 
 
-def _working(nodes: Sequence[Node], *, or_all: bool = True) -> list[Node]:
+def _working(nodes: Sequence[FxNode], *, or_all: bool = True) -> list[FxNode]:
     found = [
         node
         for node in dict.fromkeys(nodes)
@@ -163,24 +163,24 @@ def _working(nodes: Sequence[Node], *, or_all: bool = True) -> list[Node]:
     return list(nodes) if or_all and not found else found
 
 
-def _matching(pattern: re.Pattern[str], nodes: Sequence[Node]) -> list[Node]:
+def _matching(pattern: re.Pattern[str], nodes: Sequence[FxNode]) -> list[FxNode]:
     return [node for node in nodes if pattern.fullmatch(str(node.target))]
 
 
-def _largest(nodes: list[Node]) -> list[Node]:
+def _largest(nodes: list[FxNode]) -> list[FxNode]:
     """Of elementwise ops, casts and the small operands that get broadcast are not what a kernel is for."""
     nodes = [node for node in nodes if not _COPIES.fullmatch(str(node.target))] or nodes
     sizes = list(map(_elements, nodes))
     return [node for node, size in zip(nodes, sizes, strict=True) if size == max(sizes)]
 
 
-def _elements(node: Node) -> int:
+def _elements(node: FxNode) -> int:
     # Turning a symbolic size into a number would make the compiler specialise on it. Its hint does not.
     shape = getattr(node.meta.get("val"), "shape", ())
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape)
 
 
-def _op(nodes: list[Node]) -> str | None:
+def _op(nodes: list[FxNode]) -> str | None:
     ops = list(dict.fromkeys(str(node.meta.get("original_aten") or node.target) for node in nodes))
     if len(ops) <= 1:
         return _only(ops)

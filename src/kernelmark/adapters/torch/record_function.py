@@ -27,7 +27,7 @@ from kernelmark.adapters.torch import private
 from kernelmark.cuda import native
 from kernelmark.model.errors import KernelmarkError, warn_once
 
-Listener = Callable[[str, bool], None]
+OpListener = Callable[[str, bool], None]
 """Takes a call's description, and whether the call has ended."""
 
 OP_ROW, NODE_ROW, SCOPE_ROW = range(3)
@@ -87,7 +87,7 @@ def _function(library: ctypes.CDLL, name: str, returns: Any, *takes: Any) -> Any
 class Callbacks:
     """One per process. Ops are seen only while `installed` is held."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: OpListener) -> None:
         """Create it on a new thread, where the trial ops meet none of the program's modes and profilers."""
         self._library = library = native.load()
         torch_library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_python.so"))
@@ -130,7 +130,7 @@ class Callbacks:
         _function(self._library, "km_ops_add_callbacks", None)()
         patches.callback(_function(self._library, "km_ops_remove_callbacks", None))
 
-    def _configure(self, layout: _Layout | None, listener: Listener) -> None:
+    def _configure(self, layout: _Layout | None, listener: OpListener) -> None:
         if layout is None:
             raise KernelmarkError("It stores an op's arguments in a way that kernelmark does not know.")
         self.codes.clear()
@@ -214,7 +214,7 @@ def _only_makes_a_tensor(schema: Any) -> bool:
     return not schema.is_mutable and any(result.alias_info is not None for result in schema.returns)
 
 
-def load(listener: Listener) -> Callbacks | None:
+def load(listener: OpListener) -> Callbacks | None:
     """None, after a warning, where ops cannot be seen."""
     apis = private.KEY_SET, private.PARSE_KEY, private.KEYS_OF_TENSOR, private.OPS_WITH_KERNEL, private.ALL_SCHEMAS
     if not all(api.get() for api in apis):

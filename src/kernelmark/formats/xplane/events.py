@@ -14,7 +14,7 @@ import numpy as np
 from kernelmark.formats.chrome.numbers import whole_number
 from kernelmark.formats.health import recording_warnings
 from kernelmark.formats.tables import TraceTables
-from kernelmark.formats.xplane.hlo import Instruction, Module
+from kernelmark.formats.xplane.hlo import HloModule, Instruction
 from kernelmark.formats.xplane.pairing import ModuleSchedule, NodeMatch, NodeRecord
 from kernelmark.model import xla
 from kernelmark.model.arrays import Ints, distinct, filled, split_by
@@ -57,7 +57,7 @@ class _EventRows:
 class XlaProfile:
     """Give it each line's events, and then ask for the trace."""
 
-    def __init__(self, name: str, module_of: Callable[[Program], Module | None]) -> None:
+    def __init__(self, name: str, module_of: Callable[[Program], HloModule | None]) -> None:
         self._name = name
         self._module_of = functools.cache(module_of)
         self._tables = TraceTables()

@@ -37,7 +37,7 @@ class Instruction:
     """All that a loop, a branch or a call can run."""
 
 
-class Module:
+class HloModule:
     def __init__(self, serialized: bytes) -> None:
         """From an HloModuleProto. Raises `messages.DecodeError`."""
         self._proto = proto = parse("HloModule", serialized)

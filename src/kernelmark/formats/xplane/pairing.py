@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.formats.xplane.hlo import Instruction, Module
+from kernelmark.formats.xplane.hlo import HloModule, Instruction
 from kernelmark.model.arrays import Bools, Ints
 
 
@@ -36,7 +36,7 @@ class NodeMatch(NamedTuple):
 
 
 class ModuleSchedule:
-    def __init__(self, module: Module, kernels: Collection[str]) -> None:
+    def __init__(self, module: HloModule, kernels: Collection[str]) -> None:
         """`kernels` has the names of all the module's kernels that ran."""
         instructions = module.instructions.values()
         owners = {name: each for each in instructions for name in each.kernel_names}

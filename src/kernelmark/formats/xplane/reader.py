@@ -10,7 +10,7 @@ from typing import Any
 from kernelmark.formats.inputs import Input
 from kernelmark.formats.stream import read_bytes
 from kernelmark.formats.xplane.events import Program, XlaProfile
-from kernelmark.formats.xplane.hlo import Module
+from kernelmark.formats.xplane.hlo import HloModule
 from kernelmark.formats.xplane.messages import DecodeError, parse, text
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.progress import Progress, silent
@@ -41,9 +41,9 @@ def _read(file: Input, space: Any, progress: Progress) -> Trace:
         name: stats["Hlo Proto"] for each in planes for name, stats in each.kinds.values() if "Hlo Proto" in stats
     }
 
-    def module_of(program: Program) -> Module | None:
+    def module_of(program: Program) -> HloModule | None:
         found = modules.get(f"{program.name}({program.id})")
-        return Module(parse("HloProto", found).hlo_module) if isinstance(found, bytes) else None
+        return HloModule(parse("HloProto", found).hlo_module) if isinstance(found, bytes) else None
 
     profile, stage = XlaProfile(file.name, module_of), f"Reading {os.path.basename(file.name)}"
     lines = [(plane, line) for plane in planes for line in plane.lines]

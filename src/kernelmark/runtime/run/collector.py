@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from kernelmark.adapters.jax import module_files
-from kernelmark.formats.xplane.hlo import Module
+from kernelmark.formats.xplane.hlo import HloModule
 from kernelmark.match.host import HostView
 from kernelmark.match.join import label_trace
 from kernelmark.match.origins import nodes_inside
@@ -47,7 +47,7 @@ _MOST_EVENTS = 3_000_000
 _CHECK_SECONDS = 0.25
 _NEVER = 1 << 62
 
-Label = Callable[[Trace], Labelled]
+LabelTrace = Callable[[Trace], Labelled]
 
 
 def collect(folder: Path, settings: Settings) -> None:
@@ -80,7 +80,7 @@ def collect(folder: Path, settings: Settings) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def read_journal(folder: Path) -> tuple[Labelled, Label]:
+def read_journal(folder: Path) -> tuple[Labelled, LabelTrace]:
     """All that it holds, and what labels a part of that."""
     read = journal.Journal(folder)
     trace, labels = read.trace(), Labels(source="the program's NVTX ranges")
@@ -103,8 +103,8 @@ def read_journal(folder: Path) -> tuple[Labelled, Label]:
 
 
 @functools.cache
-def _read_module(path: Path) -> Module:
-    return Module(path.read_bytes())
+def _read_module(path: Path) -> HloModule:
+    return HloModule(path.read_bytes())
 
 
 def _has_enough(folder: Path, settings: Settings) -> bool:
@@ -116,7 +116,7 @@ def _has_enough(folder: Path, settings: Settings) -> bool:
     return True
 
 
-def _choose_window(labelled: Labelled, label: Label, settings: Settings) -> Callable[[], Labelled] | None:
+def _choose_window(labelled: Labelled, label: LabelTrace, settings: Settings) -> Callable[[], Labelled] | None:
     """What cuts out the window that the settings ask for, or None if the recording does not hold it."""
     calls, skip = labelled.trace.calls, settings.skip
     launched = np.sort(calls.start[labelled.replays.call[labelled.replays.call >= 0]]).tolist()
@@ -157,13 +157,13 @@ def _choose_steps(labelled: Labelled, settings: Settings) -> Ints:
     return warm[: count if len(warm) >= count else 0]
 
 
-def _cut(labelled: Labelled, label: Label, since: int, until: int) -> Labelled:
+def _cut(labelled: Labelled, label: LabelTrace, since: int, until: int) -> Labelled:
     # The body of a conditional node has no launch call, but its replay has.
     call = np.where(labelled.replay >= 0, gather(labelled.replays.call, labelled.replay), launch_calls(labelled.trace))
     return label(trimming.launched_between(labelled.trace, since, until, call))
 
 
-def _cut_to_steps(labelled: Labelled, label: Label, chosen: Ints) -> Labelled:
+def _cut_to_steps(labelled: Labelled, label: LabelTrace, chosen: Ints) -> Labelled:
     call = launch_calls(labelled.trace)
     launched, step = labelled.trace.calls.start[call[call >= 0]], labelled.step[call >= 0]
     until = int(launched[launched > launched[step == chosen[-1]].max()].min(initial=_NEVER))
@@ -174,7 +174,7 @@ def _cut_to_steps(labelled: Labelled, label: Label, chosen: Ints) -> Labelled:
     return cut
 
 
-def _short_window(labelled: Labelled, label: Label, settings: Settings) -> Labelled:
+def _short_window(labelled: Labelled, label: LabelTrace, settings: Settings) -> Labelled:
     """The last steps, or all of the recording if it has too few."""
     whole, count = np.flatnonzero(labelled.steps.whole), settings.steps or DEFAULT_COUNT
     if settings.replays is None and settings.seconds is None and len(whole) > count:
