@@ -68,10 +68,9 @@ def llama_step():
 
 
 def under_ncu():
-    from transformers import LlamaForCausalLM  # noqa: F401
-
-    input()  # The other process has finished with the GPU.
     step = llama_step()
+    print("ready", flush=True)
+    input()
     start = time.perf_counter()
     with torch.cuda.profiler.profile():
         step()
@@ -80,7 +79,7 @@ def under_ncu():
 
 
 def start_ncu():
-    """It loads its libraries, and then waits for a line."""
+    """It builds its model, and then waits for a line."""
     if not (ncu := shutil.which("ncu")):
         return None
     command = [ncu, *NCU, "--csv", "--metrics", ",".join(METRICS), sys.executable, "-m", __spec__.name, "under-ncu"]
@@ -89,17 +88,18 @@ def start_ncu():
 
 def beside_ncu(theirs):
     """The ten longest kinds of kernel in one eager step. Both times leave out the program's start."""
-    print(file=theirs.stdin, flush=True)
-    from transformers import LlamaForCausalLM  # noqa: F401  # While ncu works.
-
-    lines = list(csv.reader(theirs.communicate()[0].splitlines()))
+    step = llama_step()
+    for line in theirs.stdout:
+        if line == "ready\n":
+            break
+    lines = list(csv.reader(theirs.communicate("\n")[0].splitlines()))
     if theirs.returncode:
         raise SystemExit(f"ncu failed: {lines[-5:]}")
     theirs_seconds = next(float(line[1]) for line in lines if line[:1] == ["seconds"])
     read, tensor = (np.array([float(x[-1].replace(",", "")) for x in lines if name in x]) for name in METRICS)
     print(f"  ncu took {theirs_seconds:.1f} s for {len(read)} kernels", flush=True)
 
-    step, start = llama_step(), time.perf_counter()
+    start = time.perf_counter()
     with km.profile(counters=0.15) as profile:
         step()
         torch.cuda.synchronize()
@@ -126,9 +126,8 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["under-ncu"]:
         under_ncu()
     else:
-        peer = start_ncu()
         known_sizes()
-        if peer is None:
+        if (peer := start_ncu()) is None:
             print("  ncu is not on the PATH")
         else:
             beside_ncu(peer)
