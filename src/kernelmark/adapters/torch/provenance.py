@@ -134,7 +134,7 @@ def _is_static(value: object) -> bool:
 
 def _operand(value: Any) -> Any:
     """An argument or a result of a node, as `OpCosts` takes it."""
-    if isinstance(value, torch.fx.FxNode):
+    if isinstance(value, torch.fx.Node):
         value = value.meta.get("val")
     if isinstance(value, list | tuple):
         return list(map(_operand, value))
