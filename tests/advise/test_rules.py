@@ -133,3 +133,14 @@ def test_the_advice_on_whole_programs():
     assert gpt.findings[0].stake_ns / gpt.steps.count == pytest.approx(saved, rel=0.1)
     assert ("misaligned_gemm", "GPT/lm_head") in [(each.kind, each.label) for each in with_workers.findings]
     assert "one CUDA graph can hold the whole step" in llama.findings[0].text
+
+
+def test_the_passes_in_an_optimizers_closure_are_not_its_own_work():
+    made, adam = Made(), "Optimizer.step#Adam.step"
+    graph = made.graph("g", [f"{adam}/Net", adam, f"{adam}/Net", adam, adam, adam])
+    lines = "net.py:1", "loss.py:1", "net.py:1", "clip.py:1", "train.py:9", "train.py:9"
+    fields = {node: {"source": line} for node, line in enumerate(lines)}
+    fields[2]["autograd_phase"] = "backward"
+    made.replay(graph, [(node * 100 * US, 100 * US) for node in range(6)], fields=fields)
+    (found,) = (each for each in made.report(peaks=H200).findings if each.kind == "unfused_optimizer")
+    assert ("runs as 2 kernels (200 µs)" in found.text, found.stake_ns, found.source) == (True, 120 * US, "train.py:9")

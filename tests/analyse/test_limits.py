@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+import kernelmark as km
 from kernelmark.analyse.peaks import published_peaks
 from kernelmark.model.errors import KernelmarkError
-from tests.support.environment import RECORDINGS
+from tests.support.environment import DATA, RECORDINGS
 from tests.support.made import Made, by_label
 
 PEAKS = {"memory": 1e12, "bfloat16": 100e12, "float32": 10e12, "tf32": 50e12}
@@ -96,3 +97,8 @@ def test_users_peaks_replace_the_published_ones(cli):
 def test_a_wrong_peak_is_refused(peaks, cause):
     with pytest.raises(KernelmarkError, match=cause):
         Made().report(peaks=peaks)
+
+
+def test_a_copy_from_the_host_is_not_held_against_the_peak_of_device_memory():
+    rows = km.load(DATA / "advice" / "pageable_batch.fixed.json.gz").report("kernel").rows
+    assert [(row.bound, row.of_peak) for row in rows if "HtoD" in row.label] == [(None, None)]

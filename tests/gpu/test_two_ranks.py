@@ -88,6 +88,7 @@ dist.destroy_process_group()
 
 
 def test_a_rank_whose_host_is_late_is_the_straggler(tmp_path, two_ranks):
+    """This needs the GPU to itself."""
     (tmp_path / "late.py").write_text(LATE)
     python(*two_ranks, "late.py", cwd=tmp_path)
     report = km.report_ranks(tmp_path / "ranks", jobs=1)

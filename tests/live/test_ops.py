@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 
@@ -137,7 +138,11 @@ def test_an_op_that_fails_raises_its_own_error(torch, x):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-def test_ctrl_c_inside_the_callback_reaches_the_program(torch, x, monkeypatch, at_end):
+def test_ctrl_c_inside_the_callback_reaches_the_program(torch, x, monkeypatch, request, at_end):
+    # A shell starts a background job with SIGINT ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     ops, calls = session.torch.labels.ops, []
     describe = ops.describe
 

@@ -19,6 +19,7 @@ from kernelmark.analyse.peaks import MEMORY, TF32, Peaks
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Ints
+from kernelmark.model.transfers import crosses_a_link
 
 Bound = Literal["memory", "compute", "latency"]
 BOUNDS: tuple[Bound, ...] = "memory", "compute", "latency"
@@ -62,7 +63,8 @@ def limits(labelled: Labelled, amounts: Amounts, measured: Measured | None, peak
     )
     compute[tf32] = flops[tf32] / per_ns([TF32])[device[tf32], 0]
     memory = moved / per_ns([MEMORY])[device, 0]
-    # Where a peak that matters is not known, this is NaN.
+    memory[np.array(list(map(crosses_a_link, trace.signatures)))[trace.gpu.signature]] = np.nan
+    # Where a peak that matters is not known, this is NaN. That of a link never is.
     compute[flops == 0], memory[moved == 0] = 0, 0
     if measured is not None:
         traffic = (measured.dram_read_bytes + measured.dram_write_bytes) / per_ns([MEMORY])[device, 0]

@@ -8,6 +8,11 @@ _COPY_KINDS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "D
 _MEMORY_KINDS = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static"), 1))
 
 
+def crosses_a_link(signature: Signature) -> bool:
+    """Whether it is a copy to or from the host or another GPU."""
+    return signature.type == "memcpy" and any(route in signature.name for route in ("Hto", "toH", "PtoP"))
+
+
 def memcpy_signature(kind: int, source: int, target: int, size: int) -> Signature:
     route = " -> ".join(_MEMORY_KINDS.get(memory, "Unknown") for memory in (source, target))
     return Signature("memcpy", f"Memcpy {_COPY_KINDS.get(kind, 'Unknown')} ({route})", bytes=size)

@@ -6,7 +6,9 @@ Give the optimizer `fused=True`.
 
 from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
+from kernelmark.advise.ops import Op
 from kernelmark.advise.subject import Subject
+from kernelmark.model.fields import SOURCE
 from kernelmark.model.text import counted
 from kernelmark.model.units import time
 
@@ -15,7 +17,7 @@ _FUSED_SHARE = 0.3, 0.5
 
 
 def check(subject: Subject) -> Finding | None:
-    ops = [op for op in subject.work.ops if _OPTIMIZERS.intersection(op.path)]
+    ops = _without_closure([op for op in subject.work.ops if _OPTIMIZERS.intersection(op.path)])
     if not ops or any(op.runs("FusedAdam") or op.runs("FusedOptimizer") or op.runs("triton_") for op in ops):
         return None
     old = sum(op.time_ns for op in ops)
@@ -24,3 +26,11 @@ def check(subject: Subject) -> Finding | None:
     return subject.work.advise(
         "unfused_optimizer", [found], lambda _: f"runs as {kernels} ({time(old)}). Give the optimizer fused=True."
     )
+
+
+def _without_closure(ops: list[Op]) -> list[Op]:
+    """`step(closure)` runs the model's own passes before the update, as it does under Lightning."""
+    backward = [at for at, op in enumerate(ops) if op.is_backward]
+    if not backward:
+        return ops
+    return [op for op in ops[backward[-1] + 1 :] if op.known.get(SOURCE) == ops[-1].known.get(SOURCE)]
