@@ -13,6 +13,7 @@ from kernelmark.formats.drawing import Drawing, DrawnEvent
 from kernelmark.formats.perfetto import wire
 from kernelmark.formats.perfetto.sorter import SliceSorter
 from kernelmark.formats.perfetto.tracks import Identities, TrackTree
+from kernelmark.model.collector import collector_paused
 from kernelmark.model.trace import Ints
 from kernelmark.timeline.slices import SliceBlock
 
@@ -30,6 +31,7 @@ class Pftrace:
         self._count = 0
         file.write(wire.opening())
 
+    @collector_paused()
     def add(self, drawing: Drawing, offset: int, title: str | None = None) -> None:
         self._count += 1
         with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
@@ -88,7 +90,10 @@ class _Packets:
 
     def _launch_flows(self, arrow: int) -> bytes:
         """A flow joins two slices, so a launch has one for each of its GPU events, numbered as the event is."""
-        return b"".join(wire.flows(self._first_flow + self._drawing.launched_by(arrow).astype(np.int64)))
+        events = self._drawing.launched_by(arrow)
+        if len(events) == 1:
+            return wire.flow(self._first_flow + events.item())
+        return b"".join(wire.flows(self._first_flow + events.astype(np.int64)))
 
     def _block(self, block: SliceBlock) -> bytes:
         encode = self._bodies
