@@ -49,9 +49,9 @@ def medians(result, **options):
 
 @pytest.fixture
 def fake_torch(fake, monkeypatch):
+    torch = need_module("torch")
     from tests.support import fake_torch
 
-    torch = need_module("torch")
     monkeypatch.setattr(torch, "test_device", "cpu", raising=False)
     fake_torch.install(monkeypatch, fake)
     return torch
