@@ -62,7 +62,7 @@ def current_context(driver: Driver) -> int:
 
 @contextlib.contextmanager
 def beside_captures(driver: Driver) -> Iterator[None]:
-    """Without this, an allocation on this thread would break a capture on another."""
+    """Without this, allocating or asking about an event on this thread would break a capture on another."""
     mode = c_int(_RELAXED)
     driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 CudaGraph = Any
 key_of = hash
-"""Tells live graphs apart. `id` would run every audit hook, such as filelock's, which adds microseconds to a launch."""
+"""Tells live graphs apart. `id` would run every audit hook, such as filelock's, at each launch."""
 
 
 class GraphHooks:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -16,13 +15,12 @@ from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Patches, SharedPatches
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch.capture import LabelHooks
-from kernelmark.cuda import driver
+from kernelmark.cuda import driver, timers
 
 _MODULE_CALLER = private.Api("torch", "nn.Module._wrapped_call_impl", "module calls do not mark steps")
 _BACKWARD_PASS = private.Api("torch", "_C._current_graph_task_id", None)
 _COMPILER_COUNTERS = "torch._dynamo.utils"
 _COMPILER_WRAPPERS = ("compile_wrapper", "_fn")
-_RELAXED_CAPTURE_MODE = 2
 
 
 def gpu_in_use() -> bool:
@@ -143,17 +141,6 @@ def _caller_of_compiled_function() -> Hashable:
     return id(caller.f_code), caller.f_lasti
 
 
-@contextlib.contextmanager
-def _beside_captures() -> Iterator[None]:
-    """Outside this, asking about an event breaks a capture that another thread has begun."""
-    mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-    driver.load().call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        driver.load().call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-
 class StepTimer:
     """Times steps with CUDA events. The host's clock would not do, since the host may run far ahead of the GPU."""
 
@@ -167,7 +154,7 @@ class StepTimer:
 
     def durations_ns(self) -> list[int]:
         """Of the steps that the GPU has finished. This never waits."""
-        with _beside_captures():
+        with timers.beside_captures(driver.load()):
             done = list(itertools.takewhile(lambda event: event.query(), self._events))
             pairs = [pair for pair in itertools.pairwise(done) if pair[0].device == pair[1].device]
             return [round(start.elapsed_time(end) * 1e6) for start, end in pairs]

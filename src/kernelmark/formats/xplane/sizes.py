@@ -8,28 +8,29 @@ from typing import Any
 
 import msgspec
 
+from kernelmark.analyse.op_sizes import ELEMENT_BYTES, dtype_name
 from kernelmark.formats.xplane.messages import parse
 from kernelmark.model import fields, xla
 from kernelmark.model.labels import Fields
 
 _TYPES = {
-    1: ("bool", 1),
-    2: ("int8", 1),
-    3: ("int16", 2),
-    4: ("int32", 4),
-    5: ("int64", 8),
-    6: ("uint8", 1),
-    7: ("uint16", 2),
-    8: ("uint32", 4),
-    9: ("uint64", 8),
-    10: ("float16", 2),
-    11: ("float32", 4),
-    12: ("float64", 8),
-    16: ("bfloat16", 2),
-    19: ("float8_e5m2", 1),
-    20: ("float8_e4m3fn", 1),
+    1: "bool",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "uint8",
+    7: "uint16",
+    8: "uint32",
+    9: "uint64",
+    10: "float16",
+    11: "float32",
+    12: "float64",
+    16: "bfloat16",
+    19: "float8_e5m2",
+    20: "float8_e4m3fn",
 }
-"""By PrimitiveType: the name, and the bytes of an element."""
+"""By PrimitiveType."""
 _OF_UNKNOWN_SIZE = {
     *(b"slice", b"dynamic-slice", b"dynamic-update-slice", b"gather", b"scatter", b"select-and-scatter"),
     *(b"custom-call", b"convolution", b"ragged-dot", b"scaled-dot", b"sort"),
@@ -63,7 +64,7 @@ def size_fields(instruction: Any, fused: Sequence[Any], shapes: Mapping[int, byt
         return {}
     found: Fields = {
         fields.SHAPES: [list(each.dimensions) for each in shown],
-        fields.DTYPES: [_TYPES[each.element_type][0] for each in shown],
+        fields.DTYPES: [_TYPES[each.element_type] for each in shown],
     }
     if not (fused or products) or sum(each.opcode in _OF_UNKNOWN_SIZE for each in parts) > _calls(products):
         return found
@@ -78,7 +79,7 @@ def size_fields(instruction: Any, fused: Sequence[Any], shapes: Mapping[int, byt
             return found
         inner = (size for at, size in enumerate(left.dimensions) if at in dimensions)
         flops += 2 * math.prod(result.dimensions) * math.prod(inner)
-    moved_bytes = sum(math.prod(each.dimensions) * _TYPES[each.element_type][1] for each in moved)
+    moved_bytes = sum(map(_bytes, moved))
     return found | ({xla.HLO_FLOPS: flops, xla.HLO_BYTES: moved_bytes} if max(flops, moved_bytes) < 2**63 else {})
 
 
@@ -102,6 +103,10 @@ def _calls(products: Sequence[tuple[Any, object]]) -> int:
 def _results(instruction: Any) -> list[Any]:
     shape = parse("Shape", instruction.shape)
     return list(shape.tuple_shapes) or [shape]
+
+
+def _bytes(shape: Any) -> int:
+    return int(math.prod(shape.dimensions)) * ELEMENT_BYTES[dtype_name(_TYPES[shape.element_type]) or ""]
 
 
 def _is_tensor(shape: Any) -> bool:
