@@ -10,13 +10,13 @@ import functools
 import itertools
 import os
 import re
-import sys
 import sysconfig
 import threading
 import time
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from kernelmark.adapters import frames
 from kernelmark.capture.values import plain_text
 from kernelmark.cuda import native
 from kernelmark.model import fields
@@ -54,7 +54,7 @@ class StackSampler:
         before_ns = woke_ns = time.time_ns()
         handover_ns = 0
         while self._room > 0:
-            lines = {ident: _program_line(frame) for ident, frame in sys._current_frames().items()}
+            lines = {ident: _program_line(frame) for ident, frame in frames.current_frames().items()}
             now_ns = time.time_ns()
             if self._end_ns is not None:
                 return
@@ -98,13 +98,12 @@ def host_thread(thread: threading.Thread) -> HostThread:
     return HostThread(thread.ident or 0, thread.native_id or 0)
 
 
-def _program_line(frame: FrameType | None) -> _Line | None:
+def _program_line(innermost: FrameType) -> _Line | None:
     """The frame itself is not kept, since that would keep its tensors alive."""
-    while frame is not None:
+    for frame in frames.outward(innermost):
         code = frame.f_code
         if is_program(code.co_filename, frame.f_globals.get("__name__")):
             return code, frame.f_lineno or code.co_firstlineno
-        frame = frame.f_back
     return None
 
 

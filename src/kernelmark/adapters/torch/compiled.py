@@ -6,11 +6,11 @@ import contextlib
 import functools
 import json
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from kernelmark.adapters import frames
 from kernelmark.adapters.options import options_of
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import private
@@ -107,10 +107,10 @@ class CompiledHooks:
 
     def pause_for_calls_under_way(self) -> None:
         """A profile can begin inside a compiled call, at a replay, and go on after it."""
-        for innermost in sys._current_frames().values():
-            for frame, _ in traceback.walk_stack(innermost):
+        for innermost in frames.current_frames().values():
+            for frame in frames.outward(innermost):
                 is_wrapper = frame.f_code.co_name in _WRAPPERS and frame not in self._open_calls
-                if is_wrapper and _SET_ON_THE_WAY_IN in frame.f_locals:
+                if is_wrapper and _SET_ON_THE_WAY_IN in frames.locals_of(frame):
                     self._pause(frame)
 
     def _pause(self, wrapper: FrameType) -> None:

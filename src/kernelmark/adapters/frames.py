@@ -1,0 +1,43 @@
+"""Reading the frames of other threads.
+
+Python 3.11 makes a frame's object on demand, and may collect garbage while it does. A collection can hand the GIL to
+the frame's own thread, which then frees what is being read, and the process crashes. So on 3.11 each read holds off
+the collector.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+from kernelmark.cuda import native
+
+
+@functools.cache
+def _without_collection() -> Callable[[Callable[..., Any], tuple[object, ...]], Any]:
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3, ctypes.py_object, ctypes.py_object)
+    api = ctypes.pythonapi
+    call = signature(("km_call_without_collection", native.load()))
+    return functools.partial(call, api.PyGC_Disable, api.PyGC_Enable, api.PyObject_CallObject)
+
+
+def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
+    if sys.version_info[:2] != (3, 11):
+        return read
+    return lambda *arguments: _without_collection()(read, arguments)
+
+
+current_frames: Callable[[], dict[int, FrameType]] = _guarded(sys._current_frames)
+locals_of: Callable[[FrameType], dict[str, Any]] = _guarded(attrgetter("f_locals"))
+_caller_of: Callable[[FrameType], FrameType | None] = _guarded(attrgetter("f_back"))
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = _caller_of(frame)
