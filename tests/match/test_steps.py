@@ -156,6 +156,32 @@ def test_tokens_are_the_steps_of_several_generations_and_prefill_is_a_kind():
     assert program.steps() == ("repetition", {"eager": [154] * 4, "decode": [214] * 32})
 
 
+@pytest.mark.parametrize("model", ["graph", "modules", "kernels"])
+@pytest.mark.parametrize("check", [False, True], ids=["copies", "kernels"])
+def test_the_small_waits_inside_a_step_are_no_steps(model, check):
+    program = Program()
+    graph = program.graph("decode", ["model"])
+    for _ in range(10):
+        program.launch(graph) if model == "graph" else program.model(modules=model == "modules")
+        for _ in range(7):
+            if check:
+                program.kernel("equal", US)
+            program.download()
+    assert len(program.labelled().steps) == 10
+
+
+@pytest.mark.parametrize("prefills", [0.2, 0.4])
+def test_prefills_are_steps_although_their_sampler_runs_other_kernels(prefills):
+    program, rng = Program(), random.Random(0)
+    decode, kinds = program.graph("decode", ["model"]), [rng.random() < prefills for _ in range(100)]
+    for is_prefill in kinds:
+        program.model(modules=True) if is_prefill else program.launch(decode)
+        program.kernel(f"sample {is_prefill}", path="Sampler", fields={"class": "Sampler"})
+        program.download()
+    found = {name: len(times) for name, times in program.steps()[1].items()}
+    assert found == {"eager": sum(kinds), "decode": kinds.count(False)}
+
+
 def test_eager_steps_of_other_sizes_are_other_kinds():
     program = Program()
     for size in "1", "8", "1", "1", "8", "1":

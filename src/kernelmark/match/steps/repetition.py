@@ -11,13 +11,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelmark.match.steps.sequence import LaunchSequence, fingerprints, sums_between
-from kernelmark.model.arrays import Bools, Ints, split_by
+from kernelmark.model.arrays import Bools, Ints, distinct, split_by
 
 LEAST_STEPS = 3
 _NEARLY_ALL = 0.9
 _REGULAR = 0.7
 """The share of launches that must recur. The rest leaves room for a prefill, or for a size that came only once."""
 _MOST_PERIODS_TRIED = 24
+_SMALL_PART = 0.25
+"""A loop with less of the GPU time than this, and with no model in it, only serves the program's main loop."""
 
 
 def repeating_cuts(sequence: LaunchSequence) -> Ints | None:
@@ -84,19 +86,29 @@ class _Periods:
         """Whether the same modules or graphs run in each period, or else the host waits for a result in each."""
         sequence, usual = self._sequence, self._in_every_period(cuts)
 
-        def mostly_usual(wanted: Bools) -> bool:
+        def mostly(usual: Bools, wanted: Bools) -> bool:
             return bool(np.median(sums_between(wanted & usual, cuts) - _REGULAR * sums_between(wanted, cuts)) >= 0)
 
         certain, time = sequence.in_module | sequence.of_known_graph, sequence.gpu_time
-        if (
-            mostly_usual(certain)
-            and 2 * sums_between(time * (certain & usual), cuts).sum() > sums_between(time, cuts).sum()
-        ):
+        total = sums_between(time, cuts).sum()
+        if mostly(usual, certain) and 2 * sums_between(time * (certain & usual), cuts).sum() > total:
             return True
+        if (sums_between(sequence.awaited, cuts) > 0).mean() < _NEARLY_ALL:
+            return False
+        # A server also waits for each small copy of its inputs, or for each request's token.
+        runs_a_model = (sums_between(sequence.in_module | (sequence.replay >= 0), cuts) > 0).mean() >= _REGULAR
+        if not runs_a_model and sums_between(time * usual, cuts).sum() < _SMALL_PART * total:
+            return False
         # Layers may wait too, as experts' routers do. Where modules are known, they tell a layer from a pass.
-        return bool((sums_between(sequence.awaited, cuts) > 0).mean() >= _NEARLY_ALL) and mostly_usual(
-            sequence.in_module
-        )
+        return mostly(self._of_a_usual_module(cuts), sequence.in_module)
+
+    def _of_a_usual_module(self, cuts: Ints) -> Bools:
+        """For each launch, whether most periods run its module. Prefill and decode give one module different jobs."""
+        module = self._sequence.module
+        launches = cuts[0] + np.flatnonzero(module[cuts[0] : cuts[-1]] >= 0)
+        first = distinct(np.searchsorted(cuts, launches, "right"), module[launches])[0]
+        periods = np.bincount(module[launches[first]], minlength=module.max() + 2)
+        return (periods >= _REGULAR * (len(cuts) - 1))[module]
 
     def fills_the_trace(self, cuts: Ints) -> bool:
         """The layers of a single pass have other work before and after them, which the steps of a loop lack."""

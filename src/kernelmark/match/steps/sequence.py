@@ -130,12 +130,18 @@ class LaunchSequence:
         return list(map(frozenset, scopes))
 
     @cached_property
+    def module(self) -> Ints:
+        """Equal for eager work of one known module, which tells one layer from the next; otherwise -1."""
+        attribution, numbers = self.labelled.attribution, dict[tuple[str, ...], int]()
+        of_label = [
+            numbers.setdefault(label.path, len(numbers)) if fields.CLASS in label.fields else -1
+            for label in attribution.table
+        ]
+        return np.where(self.replay < 0, np.array([*of_label, -1], np.int32)[attribution.label[self.event]], -1)
+
+    @cached_property
     def in_module(self) -> Bools:
-        """Eager work of a known module, which tells one layer from the next."""
-        attribution = self.labelled.attribution
-        known = np.array([fields.CLASS in label.fields for label in attribution.table] + [False])
-        found: Bools = known[attribution.label[self.event]] & (self.replay < 0)
-        return found
+        return self.module >= 0
 
     @cached_property
     def of_known_graph(self) -> Bools:
