@@ -59,6 +59,15 @@ def test_graphs_are_named_by_the_dimensions_that_differ(shapes, names, sizes):
     assert (labelled.replays.group_names, [each.size for each in labelled.groups]) == (names, sizes)
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 1, 0]])
+def test_graphs_of_one_batch_size_are_told_apart_by_a_later_tensor(order):
+    program = Program()
+    for batch, length in (8, 1024), (8, 2048), (4, 1024):
+        program.labels.graphs[program.capture("ab", [batch, 64])].nodes[1].fields["shapes"] = [[batch, length]]
+    names = ["size 8x1024", "size 8x2048", "size 4x1024"]
+    assert program.names(order) == [names[at] for at in order]
+
+
 def test_the_users_names_and_fields_win():
     program = Program()
     graphs = [program.capture("ab", [4 * size, 64], name=name, batch=size) for size, name in ((2, "small"), (8, None))]

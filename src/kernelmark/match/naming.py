@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import compress, takewhile
 from typing import Any, NamedTuple
@@ -206,15 +207,30 @@ def _find_sizes(family: list[_Outline]) -> None:
             for each in family:
                 each.size = _Size(key, (each.numbers[key],))
             return
+    varying = _varying_dimensions(family)
+    if not (dimensions := next(varying, [])):
+        return
+    # A server may capture each batch size for several lengths of its cache, which only attention's tensors show.
+    if not _tell_apart(dimensions):
+        later = ([*dimensions, dimension] for tensor in varying for dimension in tensor)
+        dimensions = next(filter(_tell_apart, later), dimensions)
+    for each, dims in zip(family, zip(*dimensions, strict=True), strict=True):
+        each.size = _Size("size", dims)
+
+
+def _tell_apart(dimensions: list[tuple[int, ...]]) -> bool:
+    return len(set(zip(*dimensions, strict=True))) == len(dimensions[0])
+
+
+def _varying_dimensions(family: list[_Outline]) -> Iterator[list[tuple[int, ...]]]:
+    """For each tensor whose shape differs among the graphs, the dimensions that do, with a value for each graph."""
     for op in family[0].shapes:
         shapes = [each.shapes.get(op) for each in family]
         for tensors in zip(*shapes, strict=False) if all(isinstance(each, list) for each in shapes) else ():
             if all(_is_shape(each) and len(each) == len(tensors[0]) for each in tensors) and (
                 varying := [dim for dim in zip(*tensors, strict=True) if len(set(dim)) > 1]
             ):
-                for each, dims in zip(family, zip(*varying, strict=True), strict=True):
-                    each.size = _Size("size", dims)
-                return
+                yield varying
 
 
 def _is_shape(value: Any) -> bool:
