@@ -227,3 +227,24 @@ def test_unsteady_waits_do_not_leak_into_the_gpus_work(seed):
     found = diff(loop(steps=7, seed=seed, jitter=0.3, graphed=False), loop(steps=7, seed=seed + 9))
     assert (found.steps[0].work.before_ns, found.steps[0].work.after_ns) == pytest.approx((1000 * US,) * 2, abs=1)
     assert found.comparisons[0].summed.noise_ns < 20 * US
+
+
+def numbered_loop(name, first, norm_us):
+    made = Made()
+    for number in range(8):
+        now, scope = number * 2000 * US, name.format(first + number)
+        made.range(scope, now, 1900 * US)
+        for at, (layer, time) in enumerate(
+            [("layers.0", 500), ("layers.1", 500), ("layers.2", 500), ("norm", norm_us)]
+        ):
+            start = now + (10 + 500 * at) * US
+            made.eager(f"{scope}/{layer}", start, time * US, kernel=layer, call=(now + at * US, US))
+    return made.result()
+
+
+@pytest.mark.parametrize("name", ["Train step {}", "batch_{}", "step {} of all"])
+@pytest.mark.parametrize("first", [100, 103, 500])
+def test_a_scope_is_compared_across_ranges_that_count_the_steps(name, first):
+    found = diff(numbered_loop(name, 100, 20), numbered_loop(name, first, 40), fail_above=5)
+    assert [each.label for each in found.regressions] == [name.format("*") + "/norm"]
+    assert len(found.comparisons[0].rows) == 5

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from kernelmark.analyse.analysis import Analysis
+from kernelmark.analyse.step_numbers import without_step_numbers
 from kernelmark.api.loading import load as load_labelled
 from kernelmark.formats.inputs import identify
 from kernelmark.formats.output import StrPath
@@ -105,7 +106,12 @@ def diff(
     full: print unchanged rows too.
     """
     one, other = (side if isinstance(side, Result) else load(side) for side in (before, after))
-    return Diff(one._analysis, other._analysis, by, fail_above=fail_above, full=full)
+    return Diff(_comparable(one), _comparable(other), by, fail_above=fail_above, full=full)
+
+
+def _comparable(side: Result) -> Analysis:
+    labelled = without_step_numbers(side._labelled)
+    return side._analysis if labelled is side._labelled else Analysis(labelled)
 
 
 def report_file(trace: StrPath, labels: StrPath | None, view: View, progress: Progress) -> Report:
