@@ -144,3 +144,23 @@ def test_the_passes_in_an_optimizers_closure_are_not_its_own_work():
     made.replay(graph, [(node * 100 * US, 100 * US) for node in range(6)], fields=fields)
     (found,) = (each for each in made.report(peaks=H200).findings if each.kind == "unfused_optimizer")
     assert ("runs as 2 kernels (200 µs)" in found.text, found.stake_ns, found.source) == (True, 120 * US, "train.py:9")
+
+
+def test_a_share_of_the_eager_work_is_not_given_as_one_of_all_work():
+    made = Made()
+    made.eager("", 0, 600 * US, kernel="Memcpy HtoD (Pinned -> Device)", type="memcpy")
+    made.eager("", 600 * US, 200 * US)
+    made.chain(made.graph("g", [""]), [400 * US])
+    [text] = [each.text for each in made.report().findings if each.kind == "hot_spot"]
+    assert text == "Memcpy HtoD (Pinned -> Device) takes 75% of the eager GPU time in the trace (600 µs)."
+
+
+def test_a_saving_in_one_kind_of_step_names_that_kind():
+    made = Made()
+    large, small = made.graph("large", ["head"]), made.graph("small", ["head"])
+    for step in range(8):
+        made.range(f"ProfilerStep#{step}", 10 * step, 9)
+        graph, time, fields = (small, 10, {}) if step % 2 else (large, 840, {0: gemm(1024, 768, 50257)})
+        made.chain(graph, [time * US], call=(10 * step + 1, 5), fields=fields)
+    [text] = [each.text for each in made.report(peaks=H200).findings if each.kind == "misaligned_gemm"]
+    assert " a step of large (" in text

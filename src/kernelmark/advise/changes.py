@@ -96,9 +96,17 @@ class TypicalWork:
         place += f" (and {counted(len(by_path) - 1, 'other scope')})" if len(by_path) > 1 else ""
         saving = (least + most) / 2
         amount = f"about {time(saving)}" if most <= _ONE_FIGURE * least else f"{time(least)} to {time(most)}"
-        per = "in the trace" if self._part.unit == "trace" else f"a {self._part.unit}"
-        text = f"{place} {say(largest)} That would save {amount} {per} ({percent(saving, self._elapsed_ns)})."
+        text = f"{place} {say(largest)} That would save {amount} {self._per} ({percent(saving, self._elapsed_ns)})."
         return Finding(kind, text, "/".join(path) or None, round(saving * self._part.samples), source)
+
+    @property
+    def _per(self) -> str:
+        analysis, part = self._analysis, self._part
+        if part.unit == "trace":
+            return "in the trace"
+        if part.unit == "replay":
+            return f"a replay of {part.name}" if len(analysis.graphs) > 1 else "a replay"
+        return f"a step of {part.name}" if len(analysis.step_kinds) > 1 and part in analysis.step_kinds else "a step"
 
     def _gain(self, found: Replacement) -> Span:
         """In GPU time. The ops that go take the gaps before them along, inside a graph."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelmark.advise.finding import Finding, brief
 from kernelmark.advise.subject import Subject
+from kernelmark.analyse.analysis import EAGER_WORK
 from kernelmark.analyse.columns import sums
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.table import TimeRow, TimeTable
@@ -28,9 +29,14 @@ def check(subject: Subject) -> Finding | None:
     hot = _hot_kernel(subject) if table.by == KERNEL else _hot_scope(table)
     if hot is None or not (usual := subject.usual_ns(hot)):
         return None
-    name = f"The kernel {short_kernel(hot.label)}" if table.by == KERNEL else brief(hot.label)
+    name = short_kernel(hot.label) if table.by == KERNEL else brief(hot.label)
+    if table.by == KERNEL and not any(
+        each.name == hot.label and each.type != "kernel" for each in analysis.labelled.trace.signatures
+    ):
+        name = f"The kernel {name}"
     share = percent(usual, max(subject.usual_ns(table.summed), usual))
-    text = f"{name} takes {share} of the GPU time in {subject.where} ({time(usual)})"
+    whose = "the eager GPU time" if part.name == EAGER_WORK and analysis.graphs else "the GPU time"
+    text = f"{name} takes {share} of {whose} in {subject.where} ({time(usual)})"
     if table.by == KERNEL:
         return Finding("hot_spot", text + ".", hot.label, hot.sum_ns // 2)
     inside = analysis.grouping().under(hot.path)
