@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -162,6 +163,16 @@ def test_a_signal_opens_a_window_beside_the_monitor(tmp_path, machine):
     reports = [km.load(path).report() for path in tmp_path.glob("out*.json")]
     events = {report.monitored_launches: report.to_dict()["gpu"]["events"] for report in reports}
     assert (events.keys(), events[None]) == ({None, 200}, 5 * 2)
+
+
+@pytest.mark.parametrize("machine", ["fake", REAL])
+def test_ctrl_c_saves_the_samples_and_still_ends_by_the_signal(tmp_path, machine):
+    need_module("torch")
+    need_module("prometheus_client")
+    job = SIGNALLED.replace("os.kill(os.getpid(), signal.SIGUSR2)", "raise KeyboardInterrupt")
+    (tmp_path / "job.py").write_text(ON_THE_FAKE + job if machine == "fake" else job)
+    python("-m", "kernelmark", "run", "--monitor", 0, "-o", "out.json", "job.py", cwd=tmp_path, status=-signal.SIGINT)
+    assert km.load(tmp_path / "out.json").report().monitored_launches == 100
 
 
 def test_a_worker_with_no_rank_takes_the_next_free_port(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import contextlib
 import os
 import signal
 import sys
@@ -17,6 +16,7 @@ from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.model.errors import warn_on_failure
 from kernelmark.runtime.run import injection, output
+from kernelmark.runtime.run.exit_handler import ExitHandler
 from kernelmark.runtime.run.settings import DEFAULT_COUNT, WARM_UP_REPLAYS, Settings, from_environment
 from kernelmark.runtime.run.signals import Disposition, TerminationGuard
 from kernelmark.runtime.session import session
@@ -48,6 +48,7 @@ class Agent:
         self._replaces_last = False
         self._discarding = False
         self._termination = TerminationGuard(self._save_before_dying)
+        self._close_at_exit = ExitHandler(self._close_window)
 
     def start(self) -> None:
         settings = self._settings
@@ -191,11 +192,7 @@ class Agent:
 
     def _prepare_for_exit(self) -> None:
         self._rank = host.distributed_info().get("rank")
-        # Registered late, so that it runs before the exit handlers of the frameworks. Forked workers run none of those.
-        atexit.unregister(self._close_at_exit)
-        atexit.register(self._close_at_exit)
-        if (workers := sys.modules.get("multiprocessing.util")) is not None:
-            workers.Finalize(None, self._close_at_exit, exitpriority=100)
+        self._close_at_exit.register()
 
     def on_start(self) -> None:
         self._prepare_for_exit()
@@ -228,10 +225,9 @@ class Agent:
         if self._window is not None and not self._used_gpu:
             self._window.adopt_in_child()
 
-    def _close_at_exit(self) -> None:
+    def _close_window(self) -> None:
         if self._window is not None:
             self._window.close()
-        _keep_death_by_interrupt()
 
     def _explain_at_exit(self) -> None:
         settings, window = self._settings, self._window
@@ -249,15 +245,6 @@ class Agent:
                 "nothing was profiled, since no module, optimizer, compiled function or CUDA graph ran on a GPU. "
                 "For other PyTorch code, pass --skip 0 to record from the start."
             )
-
-
-def _keep_death_by_interrupt() -> None:
-    """After Ctrl-C, Python ends by SIGINT only if the last code that it compiled and ran ended in KeyboardInterrupt.
-
-    Writing the result imports modules, and making a dataclass or a named tuple runs such code."""
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        with contextlib.suppress(KeyboardInterrupt):
-            exec("raise KeyboardInterrupt")
 
 
 def start() -> None:

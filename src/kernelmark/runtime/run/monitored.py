@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import sys
 
 from kernelmark.adapters import host
 from kernelmark.model.errors import KernelmarkError, warn_on_failure, write_to_stderr
 from kernelmark.runtime.capturing import enable
 from kernelmark.runtime.monitor import Monitor, local_rank
 from kernelmark.runtime.run import output
+from kernelmark.runtime.run.exit_handler import ExitHandler
 from kernelmark.runtime.run.settings import Settings
 
 _PORTS_TRIED = 64
@@ -33,10 +32,7 @@ class JobMonitor(Monitor):
         if self._process == os.getpid():
             return
         self._process, self._rank = os.getpid(), host.distributed_info().get("rank")
-        atexit.register(self._save)
-        # Forked workers run no exit handlers.
-        if (workers := sys.modules.get("multiprocessing.util")) is not None:
-            workers.Finalize(None, self._save, exitpriority=100)
+        ExitHandler(self._save).register()
         first = self._first_port and self._first_port + local_rank()
         has_own = "LOCAL_RANK" in os.environ or self._process == self._settings.root_process or not first
         with warn_on_failure("Serving metrics"):
