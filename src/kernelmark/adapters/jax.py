@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.model.errors import warn_on_failure
+from kernelmark.record.journal_folders import journals_in
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 """JAX reports this for each executable, whether it was compiled or came from a cache."""
@@ -40,7 +41,7 @@ def save_compiled_modules(folder: Path) -> None:
     numbers = itertools.count()
 
     def on_event(event: str, *_: object, **__: object) -> None:
-        if event != _COMPILED or not any(folder.glob(f"{os.getpid()}-*")):
+        if event != _COMPILED or not journals_in(folder, os.getpid()):
             return
         with warn_on_failure("Reading JAX's compiled module"):
             for executable in importlib.import_module("jax.extend.backend").get_backend().live_executables():
