@@ -75,8 +75,7 @@ rank, x = dist.get_rank(), torch.ones(1024, device="cuda")
 dist.all_reduce(x)
 with km.profile() as profile:
     for _ in range(12):
-        with km.mark("write_logs"):
-            time.sleep(0.05 * rank)
+        time.sleep(0.05 * rank)
         with km.mark("scale"):
             x.mul_(0.5)
         with km.mark("sync"):
@@ -93,7 +92,8 @@ def test_a_rank_whose_host_is_late_is_the_straggler(tmp_path, two_ranks):
     python(*two_ranks, "late.py", cwd=tmp_path)
     report = km.report_ranks(tmp_path / "ranks", jobs=1)
     late = report.straggler
-    assert (late.rank, late.cause, late.host) == (1, "host", "write_logs")
+    line = LATE[: LATE.index("time.sleep")].count("\n") + 1
+    assert (late.rank, late.cause, late.host) == (1, "host", f"<module> (late.py:{line})")
     # The ranks take turns on their one GPU, so a collective can end far apart on them, and then does not line up.
     assert late.last == late.collectives >= 8
     assert report.collectives[0].wait_ns / late.last == pytest.approx(50e6, rel=0.25)

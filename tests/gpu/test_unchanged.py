@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support.environment import ROOT, need_module
 from tests.support.live import python
 
 pytestmark = pytest.mark.gpu
-SHARDS, SECONDS = 8, 200
+SHARDS, SECONDS = min(os.cpu_count(), 16), 200
 
 
 @pytest.mark.parametrize(("kind", "least"), [("ops", 600), ("modules", 100), ("models", 16)])
