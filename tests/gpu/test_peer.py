@@ -1,12 +1,12 @@
 """`kernelmark.compat` beside PyTorch 2.14's own annotations."""
 
 import contextlib
-import itertools
 
 import pytest
 
 from kernelmark import compat
 from kernelmark.cuda import driver
+from kernelmark.runtime.session import session
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("torch", ["real"], indirect=True)]
 
@@ -47,8 +47,7 @@ def test_one_capture_gives_both_the_same_mapping(torch, peer):
 
 
 def test_streams_get_the_same_lanes(torch, peer, monkeypatch):
-    monkeypatch.setattr(compat, "_lane_numbers", itertools.count(60))
-    monkeypatch.setattr(compat, "_lanes", {})
+    monkeypatch.setattr(session, "lanes", {})
     x, sides = torch.ones(512, device="cuda"), [torch.cuda.Stream(), torch.cuda.Stream()]
 
     def program(api):

@@ -12,8 +12,9 @@ from tests.support.live import events_of, python
 pytestmark = pytest.mark.gpu
 
 DDP = """
-import os, torch, torch.distributed as dist
+import gc, os, sys, torch, torch.distributed as dist
 
+gc.disable()  # Or a collection could hide that kernelmark keeps the graph, for which the last line would wait.
 os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 dist.init_process_group("nccl")
 stream, x = torch.cuda.Stream(), torch.ones(8, 64, device="cuda")
@@ -24,7 +25,7 @@ with torch.cuda.stream(stream):
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
     model(x).sum().backward()
-for _ in range(5):
+for _ in range(int(sys.argv[1])):
     graph.replay()
 torch.cuda.synchronize()
 del graph
@@ -54,15 +55,17 @@ def test_every_collective_has_the_fields_of_an_eager_trace(tmp_path, two_ranks):
         assert [pair for pair in pairs if pair[2] != pair[3]] == []
 
 
-def test_run_under_torchrun_labels_ddps_all_reduce(tmp_path, two_ranks):
+@pytest.mark.parametrize(("flags", "replays", "fewest"), [((), 60, 20), (("--skip", 0), 5, 5)], ids=["steps", "short"])
+def test_run_under_torchrun_labels_ddps_all_reduce(tmp_path, two_ranks, flags, replays, fewest):
     (tmp_path / "ddp.py").write_text(DDP)
-    python("-m", "kernelmark", "run", "-o", "t.json", *two_ranks, "ddp.py", cwd=tmp_path)
+    python("-m", "kernelmark", "run", "-o", "t.json", *flags, *two_ranks, "ddp.py", replays, cwd=tmp_path)
     for rank in 0, 1:
         events = events_of(km.load(tmp_path / f"t.rank{rank}.json"))
         found = [
             (event.fields["Collective name"], event.fields["In msg nelems"]) for event in events if "nccl" in event.name
         ]
-        assert found == [("allreduce", 64 * 65)] * 5
+        assert found == [("allreduce", 64 * 65)] * len({event.order[0] for event in events})
+        assert len(found) >= fewest
         assert "module.0" in {event.fields.get("module") for event in events}
 
 

@@ -259,6 +259,38 @@ def test_graphs_replace_the_profile_of_a_long_eager_warm_up(run):
     assert (whole_steps(labelled), len(labelled.replays), labelled.trace.unwatched_step_ns) == (5, 5, None)
 
 
+FREES_AT_ONCE = """
+import gc, weakref
+gc.disable()
+made = []
+
+def step():
+    made.append(weakref.ref(batch := x + 1))
+    model(batch)
+
+def serve(graph):
+    made.append(weakref.ref(graph))
+    loop(graph.replay, 40)
+
+loop(step, {eager_steps})
+serve(captured())
+time.sleep(0.1)
+print(sum(each() is not None for each in made))
+"""
+FAILS_TO_RECORD = """
+from kernelmark.runtime import recordings
+recordings.start = lambda *_, start=recordings.start, first=iter([0]): 1 / next(first, 1) and start(*_)
+"""
+
+
+@pytest.mark.parametrize(
+    ("prelude", "eager_steps"), [("", 3), ("", 60), (FAILS_TO_RECORD, 60)], ids=["graph", "eager first", "failure"]
+)
+def test_tensors_and_graphs_are_freed_when_the_program_drops_them(run, prelude, eager_steps):
+    """NCCL's shutdown waits for ever for a graph that holds its communicator."""
+    assert run(prelude + FREES_AT_ONCE.format(eager_steps=eager_steps))[1].stdout == "0\n"
+
+
 def test_the_jobs_own_torch_profiler_comes_first(run):
     main = """
 model(x)

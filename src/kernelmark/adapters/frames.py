@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -41,3 +41,14 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = _caller_of(frame)
+
+
+def running(functions: Container[str]) -> list[FrameType]:
+    """The frames of the functions with these names, on all threads."""
+    # In a loop's variable, this function's own frame would keep itself and its callers' locals until a collection.
+    return [
+        frame
+        for innermost in current_frames().values()
+        for frame in outward(innermost)
+        if frame.f_code.co_name in functions
+    ]

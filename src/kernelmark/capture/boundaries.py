@@ -12,7 +12,7 @@ from threading import get_ident
 
 from kernelmark.capture.stack import Frame
 from kernelmark.cuda.driver import Driver, StreamReader
-from kernelmark.model.errors import KernelmarkError
+from kernelmark.model.errors import KernelmarkError, without_frames
 
 Boundary = tuple[int | None, Sequence[int], int, Frame | None]
 """The node count; the tips of the stream that was current until now; that stream; the frame from here on.
@@ -50,7 +50,7 @@ class BoundaryLog:
         self._open_logs: dict[int, list[Boundary]] = {}
         """By thread, its entry in `other_threads` that still grows."""
         self._other_streams: dict[int, int] = {}
-        self.failure: KernelmarkError | None = None
+        self.failure: Exception | None = None
 
     @property
     def active(self) -> bool:
@@ -113,7 +113,7 @@ class BoundaryLog:
         try:
             self._count = self._driver.node_count(self.graph)
         except KernelmarkError as error:
-            self.failure = error
+            self.failure = without_frames(error)
             return False
         return True
 

@@ -51,7 +51,14 @@ def _level_of_caller() -> int:
     return level
 
 
+def without_frames(error: Exception) -> Exception:
+    """A traceback leads to the program's frames, so an error that is kept would keep their tensors and graphs."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
+
+
 def warn_of_failure(doing: str, error: Exception) -> None:
+    without_frames(error)
     cause = str(error) if isinstance(error, KernelmarkError) else f"{type(error).__name__}: {error}"
     # A hook can fail at every op, each time in other words, so an unforeseen error counts by its type.
     kind = cause if isinstance(error, KernelmarkError) else type(error).__name__

@@ -13,7 +13,7 @@ from typing import Protocol
 from kernelmark.adapters.imports import when_imported
 from kernelmark.capture.registry import Captured
 from kernelmark.model.collector import collector_paused
-from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once
+from kernelmark.model.errors import KernelmarkError, warn_of_failure, warn_once, without_frames
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Graph
 from kernelmark.record.recorder import MOST_EVENTS
@@ -169,7 +169,7 @@ class Window(abc.ABC):
         try:
             self._listener.on_result(self._result(recording))
         except NothingRecordedError as error:
-            self.failure = error
+            self.failure = without_frames(error)
         except Exception as error:
             self.failure = error
             warn_of_failure("Profiling", error)

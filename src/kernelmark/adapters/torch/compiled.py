@@ -107,11 +107,9 @@ class CompiledHooks:
 
     def pause_for_calls_under_way(self) -> None:
         """A profile can begin inside a compiled call, at a replay, and go on after it."""
-        for innermost in frames.current_frames().values():
-            for frame in frames.outward(innermost):
-                is_wrapper = frame.f_code.co_name in _WRAPPERS and frame not in self._open_calls
-                if is_wrapper and _SET_ON_THE_WAY_IN in frames.locals_of(frame):
-                    self._pause(frame)
+        for wrapper in frames.running(_WRAPPERS):
+            if wrapper not in self._open_calls and _SET_ON_THE_WAY_IN in frames.locals_of(wrapper):
+                self._pause(wrapper)
 
     def _pause(self, wrapper: FrameType) -> None:
         pauses = contextlib.ExitStack()
