@@ -154,6 +154,25 @@ def test_a_graph_saves_only_the_waits_that_the_unwatched_program_has(unwatched_n
     assert ("about 4.00 ms of idle time" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
 
 
+@pytest.mark.parametrize("marked_kinds", [False, True])
+def test_the_waits_of_a_few_long_steps_are_not_taken_off_the_median_step(marked_kinds):
+    made, now = Made(), 0
+    for step in range(20):
+        kernels, is_long = (300, True) if step % 10 == 0 else (10, False)
+        kind = {"step_kind": "prefill" if is_long else "decode"} if marked_kinds else None
+        made.range("ProfilerStep#", now, (100 * kernels + 2000) * US, fields=kind)
+        made.range("DataLoader", now, 1500 * US, RangeKind.DATA_LOADER)
+        made.eager("head", now + 1500 * US, 500 * US, call=(now + 1499 * US, US))
+        for at in range(now + 2090 * US, now := now + (100 * kernels + 2000) * US, 100 * US):
+            made.eager("net", at, 10 * US, call=(at - US, US))
+    labelled = made.labelled()
+    labelled.trace.unwatched_step_ns = 2600 * US
+    report = Result(labelled).report()
+    [text] = [finding.text for finding in report.findings if finding.kind == "launch_bound"]
+    number, unit = text.removesuffix(".").split()[-2:]
+    assert float(number) * {"ms": MS, "µs": US, "ns": 1}[unit] >= report.steps.eager_ns
+
+
 def test_waits_that_watching_caused_give_no_finding():
     assert [finding.kind for finding in launch_bound(MS).findings] == ["hot_spot"]
 

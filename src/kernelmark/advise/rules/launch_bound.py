@@ -20,10 +20,13 @@ def check(subject: Subject) -> Finding | None:
     # It is launches that watching slows, so all of its cost is taken to lie in these waits and in the launches' delay.
     slowed = waited + sum(cause.wait_ns for cause in idle.causes if cause.kind == QUEUED.kind)
     stake = round(waited * (1 - (steps.watching_ns * subject.samples if steps else 0) / (slowed or 1)))
-    if steps and steps.watching_ns and slowed > _NEARLY_ALL * idle.idle_ns:
-        # The few longer waits are then watching's too.
-        unwatched_idle = steps.median_ns - steps.watching_ns - steps.graph_ns - steps.eager_ns
-        stake = round(unwatched_idle * subject.samples * waited / slowed)
+    # The unwatched step is a median, and with several kinds of step the waits may lie in others than the median one.
+    unwatched = steps.median_ns - steps.watching_ns if steps and steps.watching_ns and len(steps.kinds) < 2 else None
+    if steps and unwatched:
+        unwatched_idle = (unwatched - steps.graph_ns - steps.eager_ns) * subject.samples
+        # Where launches are nearly all of the waits, the few longer ones are watching's too.
+        is_nearly_all = slowed > _NEARLY_ALL * idle.idle_ns
+        stake = round(unwatched_idle * waited / slowed) if is_nearly_all else min(stake, unwatched_idle)
     if not idle.launch_bound or stake <= WORTH_A_WORD * idle.span_ns:
         return None
     first, *others = idle.launch_bound
@@ -37,7 +40,6 @@ def check(subject: Subject) -> Finding | None:
     )
     if steps is None:
         return Finding("launch_bound", text + "remove that wait.", first.label, stake)
-    now = steps.median_ns - steps.watching_ns if steps.watching_ns else steps.mean_ns
-    step = "unwatched step" if steps.watching_ns else "mean step"
+    now, step = (unwatched, "unwatched step") if unwatched else (steps.mean_ns, "mean step")
     text += f"cut the {step} from {time(now)} to about {time(now - stake / subject.samples)}."
     return Finding("launch_bound", text, first.label, stake)
