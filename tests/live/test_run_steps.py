@@ -356,3 +356,27 @@ def test_labels_are_not_carried_where_steps_differ(torch, window, model, costly_
     assert has_module_ranges(seen.result)
     assert whole_steps(seen.result) >= 4
     assert (seen.result.attribution.label >= 0).all()
+
+
+def test_a_window_with_one_batch_size_of_several_names_that_size(torch, model, tmp_path):
+    graphs = {size: torch.cuda.CUDAGraph() for size in (2, 4, 8)}
+    model.layers(model.x)
+    for size, graph in graphs.items():
+        with km.graph(graph, modules=True, ops=True):
+            model.layers(model.x[:size])
+
+    def window(*sizes):
+        with km.profile() as profile:
+            for size in sizes * 3:
+                graphs[size].replay()
+                torch.cuda.synchronize()
+        profile.export(path := tmp_path / f"{sum(sizes)}.json")
+        return km.load(path)
+
+    small, middle, larger = window(2), window(4), window(4, 8)
+    assert (small._labelled.replays.group_names, larger._labelled.replays.group_names) == (
+        ["size 2"],
+        ["size 4", "size 8"],
+    )
+    assert (km.diff(small, larger).only_before, km.diff(middle, larger).only_after) == (["size 2"], ["size 8"])
+    assert "One run replays size 2 and the other size 4, so their work differs." in km.diff(small, middle).warnings

@@ -6,6 +6,7 @@ from kernelmark.api.loading import load
 from kernelmark.api.result import Result
 from kernelmark.match.groups import numbered
 from kernelmark.match.join import label_trace
+from kernelmark.match.naming import with_sizes
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import Labels, Scope
 from tests.match import simulate as sim
@@ -131,3 +132,12 @@ def test_graphs_of_one_scope_that_run_other_ops_are_not_sizes():
 
 def test_no_name_gets_two_numbers():
     assert numbered(["Linear", "Linear #2", "Linear #2", "Linear"]) == ["Linear", "Linear #2", "Linear #3", "Linear #4"]
+
+
+def test_saved_sizes_hold_when_the_other_graphs_are_left_out():
+    program = Program()
+    for modules, sizes in ("ab", (2, 4)), ("cd", (3, 5)):
+        for size in sizes:
+            program.capture(modules, [size, 64])
+    program.labels.graphs = with_sizes(program.labels).graphs[::3]
+    assert [group.size for group in program.run([0, 1]).groups] == [2, 5]

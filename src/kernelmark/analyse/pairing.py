@@ -59,6 +59,9 @@ def pair(before: Analysis, after: Analysis) -> Pairing:
         pairing.only_before, pairing.only_after = (
             [each.part.name for each in pairing.unpaired if each.side == side] for side in (0, 1)
         )
+        for one, other in pairing.pairs:
+            if len({before.group_of(one).size, after.group_of(other).size} - {None}) > 1:
+                pairing.notes.append(f"One run replays {one.name} and the other {other.name}, so their work differs.")
     if before.steps and after.steps:
         _pair_steps(before, after, (before.steps, after.steps), pairing)
     elif not pairing.pairs:

@@ -11,6 +11,7 @@ from itertools import compress, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from kernelmark.match.groups import numbered
 from kernelmark.model import fields
@@ -79,6 +80,13 @@ def graph_names(labels: Labels, counts: list[int]) -> list[str]:
     return [_new_name(graph, each, several) or graph.name for graph, each in zip(labels.graphs, outlines, strict=True)]
 
 
+def with_sizes(labels: Labels) -> Labels:
+    """Each graph then keeps its size, whichever of the others are left out."""
+    outlines = _described(labels, [0] * len(labels.graphs))[0]
+    graphs = [structs.replace(graph, size=each.size) for graph, each in zip(labels.graphs, outlines, strict=True)]
+    return structs.replace(labels, graphs=graphs)
+
+
 def _described(labels: Labels, counts: list[int]) -> tuple[list[_Outline], bool]:
     """Also whether there are several models."""
     outlines = [_outline(labels, index) for index in range(len(labels.graphs))]
@@ -119,6 +127,8 @@ def _group(name: str, graph: Graph, outline: _Outline, several: bool) -> ReplayG
 
 def _outline(labels: Labels, index: int) -> _Outline:
     outline, backward = _Outline(index, labels.graphs[index].exec_ids), Counter[bool]()
+    if size := labels.graphs[index].size:
+        outline.size = _Size(*size)
     scopes: dict[int | None, tuple[Path, bool]] = {}
     for node in labels.graphs[index].nodes:
         if node.scope not in scopes:
@@ -156,6 +166,8 @@ def _describe(outlines: list[_Outline], counts: list[int]) -> None:
     for own in passes.values():
         families = _same_code(own)
         for family in families:
+            if any(each.size for each in family):
+                continue  # These were found among more graphs than are here.
             _find_sizes(family)
             first = first or (family if family[0].size else [])
             _adopt_sizes(family, first)

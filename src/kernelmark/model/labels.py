@@ -78,6 +78,8 @@ class Graph(msgspec.Struct, omit_defaults=True):
     """Unique to this graph, across processes too. See REPLAY_MARKER."""
     notes: list[str] = []
     """What the capture could not label, and why."""
+    size: tuple[str, tuple[int, ...]] | None = None
+    """A word and the dimensions that set it apart from its model's other graphs, where those are left out."""
 
     def node_id(self, position: int) -> int:
         explicit = self.nodes[position].id

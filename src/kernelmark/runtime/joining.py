@@ -11,6 +11,7 @@ from kernelmark.adapters.profilers import SeenLaunch
 from kernelmark.capture.registry import Captured, Registry
 from kernelmark.match.join import label_trace
 from kernelmark.match.launches import find_launches
+from kernelmark.match.naming import with_sizes
 from kernelmark.match.order import record_orders
 from kernelmark.model.kinds import CallKind
 from kernelmark.model.labelled import Labelled, Match
@@ -64,7 +65,8 @@ def _only(labels: Labels, chosen: list[int]) -> Labels:
     """Some of the graphs, with the scopes that their nodes lie in."""
     if len(chosen) == len(labels.graphs):
         return labels
-    graphs = [labels.graphs[at] for at in chosen]
+    sized = with_sizes(labels) if chosen else labels
+    graphs = [sized.graphs[at] for at in chosen]
     innermost = {node.scope for graph in graphs for node in graph.nodes}
     kept = sorted({scope for inner in innermost for scope in labels.chain(inner)})
     number: dict[int | None, int | None] = {None: None, **{old: new for new, old in enumerate(kept)}}
