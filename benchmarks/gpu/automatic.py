@@ -55,6 +55,6 @@ for name, build in WORKLOADS.items():
     trials = {kind: functools.partial(capture_seconds, context, step, stream) for kind, context in CONTEXTS.items()}
     best = fastest(trials, 8)
     print(f"{name}: {best['plain'] * 1e3:.1f} ms without labels, {best['empty mode'] * 1e3:.1f} under an empty mode")
-    for kind, limit in ("modules", 1.3), ("ops", 3):
+    for kind, limit in ("modules", 1.3), ("ops", 2.5):
         ratio = best[kind] / best["plain"]
         target(ratio <= limit, f"with {kind}: {best[kind] * 1e3:.1f} ms, {ratio:.2f} times (at most {limit})")

@@ -154,13 +154,12 @@ def test_a_graph_saves_only_the_waits_that_the_unwatched_program_has(unwatched_n
     assert ("about 4.00 ms of idle time" in " ".join(report.render().split())) == (unwatched_ns == 6 * MS)
 
 
-@pytest.mark.parametrize("marked_kinds", [False, True])
-def test_the_waits_of_a_few_long_steps_are_not_taken_off_the_median_step(marked_kinds):
+@pytest.mark.parametrize("long_kind", ["prefill", "decode"])
+def test_the_waits_of_a_few_long_steps_are_not_taken_off_the_median_step(long_kind):
     made, now = Made(), 0
     for step in range(20):
-        kernels, is_long = (300, True) if step % 10 == 0 else (10, False)
-        kind = {"step_kind": "prefill" if is_long else "decode"} if marked_kinds else None
-        made.range("ProfilerStep#", now, (100 * kernels + 2000) * US, fields=kind)
+        kernels, kind = (300, long_kind) if step % 10 == 0 else (10, "decode")
+        made.range("ProfilerStep#", now, (100 * kernels + 2000) * US, fields={"step_kind": kind})
         made.range("DataLoader", now, 1500 * US, RangeKind.DATA_LOADER)
         made.eager("head", now + 1500 * US, 500 * US, call=(now + 1499 * US, US))
         for at in range(now + 2090 * US, now := now + (100 * kernels + 2000) * US, 100 * US):
