@@ -248,3 +248,22 @@ def test_a_scope_is_compared_across_ranges_that_count_the_steps(name, first):
     found = diff(numbered_loop(name, 100, 20), numbered_loop(name, first, 40), fail_above=5)
     assert [each.label for each in found.regressions] == [name.format("*") + "/norm"]
     assert len(found.comparisons[0].rows) == 5
+
+
+def test_a_prefill_is_not_compared_with_a_batch_size_that_only_the_other_run_has():
+    def server(kinds):
+        made, paths = Made(), ["net/attn", "net/mlp"]
+        graphs = {kind: made.graph(kind, paths) for kind in kinds if kind != "prefill"}
+        for number, kind in enumerate(kinds * 6):
+            now = number * 2000 * US
+            made.range(f"ProfilerStep#{number}", now, 2000 * US)
+            times = [(now + (10 + 500 * at) * US, (300 if kind == "prefill" else 500) * US) for at in range(2)]
+            if kind in graphs:
+                made.replay(graphs[kind], times, call=(now, US))
+            else:
+                for at, path in enumerate(paths):
+                    made.eager(path, *times[at], call=(now + at * US, US))
+        return made.result()
+
+    found = diff(server(["size 8", "prefill"]), server(["size 8", "size 4"]), fail_above=5)
+    assert {(each.before.name, each.after.name) for each in found.comparisons} == {("size 8", "size 8")}

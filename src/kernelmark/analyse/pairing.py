@@ -126,6 +126,8 @@ class _Traits(NamedTuple):
     summed_ns: int
     company: int
     """How many graphs are replayed in a graph's steps; 0 where that is not known."""
+    graphed: bool | None
+    """Whether it holds a replay; None in a run that has no graphs."""
 
 
 def _match(
@@ -170,7 +172,9 @@ def _unpaired(side: int, run: Analysis, parts: list[Part], paired: set[int], lik
 
 
 def _may_pair(one: _Traits, other: _Traits) -> bool:
-    """Other sizes of one model look alike, and so do a model and a piece of it."""
+    """Other sizes of one model look alike, and so do a model and a piece of it, and prefill and decode."""
+    if {one.graphed, other.graphed} == {True, False}:
+        return False
     if one.sizes and other.sizes and one.sizes != other.sizes:
         return False
     (fewer, more), (shorter, longer) = sorted((one.events, other.events)), sorted((one.summed_ns, other.summed_ns))
@@ -205,7 +209,8 @@ def _traits(side: Analysis, part: Part, company: int) -> _Traits:
     replays = np.unique(labelled.replay[events])
     sizes = {labelled.groups[group].size for group in labelled.replays.group[replays[replays >= 0]].tolist()}
     known = frozenset(size for size in sizes if size is not None)
-    return _Traits(sets, known, len(events), median(part.timing.summed), company)
+    graphed = bool((replays >= 0).any()) if side.graphs else None
+    return _Traits(sets, known, len(events), median(part.timing.summed), company, graphed)
 
 
 def _likeness(left: list[_Traits], right: list[_Traits]) -> Floats:
