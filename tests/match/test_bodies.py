@@ -68,7 +68,7 @@ def test_a_graph_without_a_conditional_claims_no_such_record():
 def test_where_bodies_have_no_correlation_a_larger_graph_is_not_taken_for_one():
     _, labels, replays, in_body = run("a?b", -1, replays=1)
     trace = sim.trace_of(replays + [sim.play(sim.chain("axyb"))] * 2)
-    trace.gpu.correlation = np.where(np.append(in_body, [False] * 8), 0, trace.gpu.correlation)
+    trace.gpu.correlation = np.where(np.pad(in_body, (0, 8)), 0, trace.gpu.correlation)
     assert label_trace(trace, labels).replays.graph.tolist() == [0, -1, -1]
 
 

@@ -14,6 +14,7 @@ from kernelmark.analyse.op_sizes import Product, op_of, product, tensors
 from kernelmark.analyse.peaks import MEMORY, Peaks
 from kernelmark.analyse.tree import Path
 from kernelmark.model import fields
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Ints, Signature
@@ -80,7 +81,7 @@ def ops_in(analysis: Analysis, events: Ints) -> list[Op]:
     labelled, gpu, amounts = analysis.labelled, analysis.gpu, analysis.amounts
     events = events[np.argsort(gpu.start[events], kind="stable")]
     start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
-    gap = np.maximum(start - np.append(start[0], np.maximum.accumulate(start + duration)[:-1]), 0)
+    gap = np.maximum(start - concatenated(start[0], np.maximum.accumulate(start + duration)[:-1]), 0)
     work = [
         np.zeros(len(events)) if each is None else each.value[events] for each in (amounts.flops, amounts.moved_bytes)
     ]

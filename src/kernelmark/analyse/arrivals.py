@@ -15,7 +15,7 @@ from kernelmark.analyse.devices import device_column
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.host import UNKNOWN
 from kernelmark.analyse.tree import Path
-from kernelmark.model.arrays import distinct_values
+from kernelmark.model.arrays import concatenated, distinct_values
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.trace import Ints, Trace
 
@@ -70,7 +70,7 @@ def arrivals(analysis: Analysis, device: int, by: str) -> Arrivals:
     start = np.minimum.reduceat(start, found.first)
     own = own[np.argsort(start[own], kind="stable")]
     start, end, kind = start[own], end[own], found.kind[own]
-    since = np.minimum(np.append(gpu.start[on_device].min(), np.maximum.accumulate(end)[:-1]), start)
+    since = np.minimum(concatenated(gpu.start[on_device].min(), np.maximum.accumulate(end)[:-1]), start)
     work = np.flatnonzero(on_device & ~found.is_collective)
     calls = np.zeros(len(own), CALL)
     calls["kind"], calls["duration"] = kind, end - start
@@ -81,7 +81,7 @@ def arrivals(analysis: Analysis, device: int, by: str) -> Arrivals:
     calls["complete"] = analysis.faults.unrecorded.within(since, start) == 0
     kinds = [each._replace(bytes=None, group_size=None) for each in found.kinds]
     # What comes before the first call depends on when the profiler started.
-    described = np.append(np.where(calls["opens"] & (len(calls) > 1), -1, kind), -1)
+    described = concatenated(np.where(calls["opens"] & (len(calls) > 1), -1, kind), -1)
     approaches = _approaches(analysis, device, by, work, start, described, kinds)
     return Arrivals(calls[np.argsort(end, kind="stable")], kinds, approaches)
 

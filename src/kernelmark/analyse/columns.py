@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmark.model.arrays import BLOCK, blocks, changes
+from kernelmark.model.arrays import BLOCK, blocks, changes, concatenated
 from kernelmark.model.trace import Bools, Ints
 
 Floats = NDArray[np.float64]
@@ -83,7 +83,7 @@ def gaps(start: Ints, duration: Ints, chosen: Bools) -> Iterator[tuple[Ints, Int
     reached = None
     for order in in_start_order(start, chosen):
         starts = start[order].astype(np.int64, copy=False)
-        until = np.maximum.accumulate(np.append(starts[0] if reached is None else reached, starts + duration[order]))
+        until = np.maximum.accumulate(concatenated(starts[0] if reached is None else reached, starts + duration[order]))
         reached = until[-1]
         yield order, starts, until
 

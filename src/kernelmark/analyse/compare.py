@@ -16,6 +16,7 @@ from kernelmark.analyse.noise import noise
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.table import Placement, thinned
 from kernelmark.analyse.tree import Path, Tree
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.fields import OP, op_name
 from kernelmark.model.trace import Ints
 
@@ -141,7 +142,7 @@ def _measure(part: Part, placed: Placement) -> tuple[Ints, Floats]:
     times = np.vstack([tree.roll_up(own), own[0], elapsed])
     times.sort(axis=1)
     count = np.bincount(placed.node, minlength=len(tree))
-    return times, np.append(tree.roll_up(count), [count[0], len(part.events)]) / part.samples
+    return times, concatenated(tree.roll_up(count), [count[0], len(part.events)]) / part.samples
 
 
 def change_of(path: Path, old: int, new: int, noise_ns: int, old_events: float, new_events: float) -> Change:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.analyse.columns import Floats
-from kernelmark.model.arrays import Bools, Ints, distinct
+from kernelmark.model.arrays import Bools, Ints, concatenated, distinct
 from kernelmark.model.counters import METRICS, CounterSamples
 from kernelmark.model.labelled import Labelled
 
@@ -97,7 +97,7 @@ def _time_before(moments: Ints, since: Ints) -> Ints:
     """For each moment, the sum of how long before it each earlier time of `since` lies."""
     ordered = np.sort(since)
     count = np.searchsorted(ordered, moments)
-    total: Ints = count * moments - np.append(0, np.cumsum(ordered))[count]
+    total: Ints = count * moments - concatenated(0, np.cumsum(ordered))[count]
     return total
 
 

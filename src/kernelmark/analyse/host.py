@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, innermost
-from kernelmark.model.arrays import Bools, Ints, distinct_values, filled, gather
+from kernelmark.model.arrays import Bools, Ints, concatenated, distinct_values, filled, gather
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.kinds import OP_KINDS, SCOPE_KINDS, CallKind, RangeKind, among
 from kernelmark.model.trace import Calls, Ranges, Trace
@@ -99,7 +99,7 @@ class _Intervals:
     def outermost_at(self, times: Ints) -> Ints:
         order = np.lexsort((-self.end, self.start))
         first = np.searchsorted(np.maximum.accumulate(self.end[order]), times, "right")
-        holds = np.append(self.start[order], np.iinfo(np.int64).max)[first] <= times
+        holds = concatenated(self.start[order], np.iinfo(np.int64).max)[first] <= times
         return gather(order, np.where(holds, first, -1))
 
 
@@ -287,5 +287,5 @@ class Host:
 def _overwrite(column: Ints, position: Ints, values: Ints) -> None:
     """With `values[position]`, where neither is -1."""
     if len(values):
-        new = np.append(values, -1)[position]
+        new = concatenated(values, -1)[position]
         np.copyto(column, new, where=new >= 0, casting="unsafe")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelmark.analyse.columns import Floats, quartiles
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.trace import Ints
 
 _DEVIATIONS = 5.0
@@ -57,7 +58,7 @@ def step_noise(kinds: Sequence[Sequence[Floats]], weights: Floats) -> Floats:
         deviation[rare] = np.maximum(deviation[rare], np.outer(level[rare], usual))
     deviation = np.maximum(deviation, level[:, None] * _LONE_STEP / (1 + (counts - 1).sum()))
     variance = deviation**2 * (1 / counts.clip(max=_MOST_STEPS)).sum(axis=1)[:, None]
-    deviations = np.append(_STEP_DEVIATIONS, np.full(len(weights) - 1, _DEVIATIONS))[:, None]
+    deviations = concatenated(_STEP_DEVIATIONS, np.full(len(weights) - 1, _DEVIATIONS))[:, None]
     noise: Floats = np.maximum(deviations * np.sqrt(weights**2 @ variance), _RUN_TO_RUN * (weights @ level)[:, None])
     return noise
 

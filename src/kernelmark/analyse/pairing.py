@@ -14,7 +14,7 @@ from kernelmark.analyse.columns import Floats, median
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.repeats import all_work, eager_per_replay, has_eager_work, in_passes, passes_per_sample
-from kernelmark.model.arrays import distinct
+from kernelmark.model.arrays import concatenated, distinct
 
 _DEFAULT_NAME = re.compile(r"^(graph|capture|step)\b|\(graph \d+\)| #\d+$")
 _WEIGHTS = 2, 1, 0.5, 0.5
@@ -109,7 +109,7 @@ def _pair_steps(before: Analysis, after: Analysis, all_steps: tuple[Part, Part],
 
 def _in_steps(side: Analysis, graph: Part) -> bool:
     labelled = side.labelled
-    return bool(np.append(labelled.steps.whole, False)[labelled.step[graph.events]].mean() >= 0.5)
+    return bool(concatenated(labelled.steps.whole, False)[labelled.step[graph.events]].mean() >= 0.5)
 
 
 def _one_graph_a_step(side: Analysis, paired: set[int]) -> bool:

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, compact, extent, firsts, narrow, positions, sums
-from kernelmark.model.arrays import BLOCK, split_by
+from kernelmark.model.arrays import BLOCK, concatenated, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Bools, GpuEvents, Ints
 
@@ -106,7 +106,7 @@ def whole_trace(gpu: GpuEvents) -> Part:
 def graph_parts(labelled: Labelled) -> list[Part]:
     """One for each graph that has a whole replay, the most costly first."""
     replays, gpu = labelled.replays, labelled.trace.gpu
-    group = narrow(np.append(np.where(replays.whole, replays.group, -1), -1))[labelled.replay]
+    group = narrow(concatenated(np.where(replays.whole, replays.group, -1), -1))[labelled.replay]
     events = positions(group >= 0)
     if len(replays.group_names) > 1:
         events = events[np.argsort(group[events], kind="stable")]
@@ -124,7 +124,7 @@ def step_part(labelled: Labelled) -> Part | None:
     whole = labelled.steps.whole
     if not whole.any():
         return None
-    events = positions(np.append(whole, False)[labelled.step])
+    events = positions(concatenated(whole, False)[labelled.step])
     part = Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step[events], int((~whole).sum()))
     part.lengths = (labelled.steps.end - labelled.steps.start)[labelled.step[part.events[firsts(part.sample)]]]
     return part

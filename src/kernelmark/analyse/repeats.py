@@ -11,6 +11,7 @@ from kernelmark.analyse.analysis import EAGER_WORK, Analysis
 from kernelmark.analyse.columns import firsts
 from kernelmark.analyse.grouping import KERNEL
 from kernelmark.analyse.parts import ALL_WORK, Part
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints
 
@@ -75,7 +76,7 @@ def _natural_samples(side: Analysis) -> Part | None:
     if not has_eager_work(side):
         return graph
     eager = eager_per_replay(side)
-    both = np.append(graph.events, eager.events), np.append(graph.sample, eager.sample)
+    both = concatenated(graph.events, eager.events), concatenated(graph.sample, eager.sample)
     return Part.of(side.gpu, ALL_WORK, "replay", *both, graph.left_out)
 
 

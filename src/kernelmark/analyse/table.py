@@ -16,7 +16,7 @@ from kernelmark.analyse.limits import Bound, Limits, row_limits
 from kernelmark.analyse.parts import Part, Unit
 from kernelmark.analyse.tree import Path, Tree, cut, fold
 from kernelmark.model import fields
-from kernelmark.model.arrays import blocks
+from kernelmark.model.arrays import blocks, concatenated
 from kernelmark.model.trace import Bools, Ints
 
 SHORT_TABLE = 20
@@ -267,7 +267,7 @@ def _split_pools(placed: Placement, pool: Ints, hidden_pools: Ints) -> Ints:
     pools, nodes = np.divmod(np.unique(pool[pool >= 0].astype(np.int64) * size + placed.node[pool >= 0]), size)
     count = sums(nodes, None, size)
     begins = firsts(pools)
-    ends = np.append(begins, len(pools))[1:]
+    ends = concatenated(begins, len(pools))[1:]
     whole = ~np.isin(pools[begins], hidden_pools)
     # Nodes are numbered depth first, so the subtree that holds the first and the last holds them all.
     for first, last, held in zip(

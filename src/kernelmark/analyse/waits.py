@@ -11,7 +11,7 @@ from kernelmark.analyse.columns import Cover, compact, gaps, sums
 from kernelmark.analyse.devices import device_events
 from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.analyse.host import Activity, Host, IdleCause
-from kernelmark.model.arrays import Bools, Ints, blocks, filled
+from kernelmark.model.arrays import Bools, Ints, blocks, concatenated, filled
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Trace, no_ints
 
@@ -110,7 +110,7 @@ class IdleTime:
     def _activity(self, thread: int, waits: Waits, cuts: Ints) -> Activity:
         """Where the trace does not show what the host did, a synchronising call before at least says where it was."""
         # Waits that touch would be joined into one, unless they are cut apart.
-        found = self._host.activity(thread, Cover(waits.begin, waits.length), np.append(cuts, waits.begin))
+        found = self._host.activity(thread, Cover(waits.begin, waits.length), concatenated(cuts, waits.begin))
         if (waits.sync >= 0).any():
             unknown = np.flatnonzero(found.cause == 0)
             sync = waits.sync[np.searchsorted(waits.begin, found.begin[unknown], "right") - 1]
@@ -123,7 +123,7 @@ class IdleTime:
         begin, steps, causes = activity.begin, len(device.steps), self.causes
         used, cause = compact(activity.cause, len(causes))
         step = np.searchsorted(device.end[:-1], begin, "right")
-        in_step = activity.length * (np.append(device.start[:-1], np.iinfo(np.int64).max)[step] <= begin)
+        in_step = activity.length * (concatenated(device.start[:-1], np.iinfo(np.int64).max)[step] <= begin)
         in_span = activity.length * ((device.start[-1] <= begin) & (begin < device.end[-1]))
         times = sums(cause.astype(np.int64) * (steps + 1) + step, in_step, len(used) * (steps + 1)).reshape(
             -1, steps + 1
@@ -150,9 +150,13 @@ def _devices(labelled: Labelled) -> Iterator[DeviceIdle]:
     for position, own, process in timed:
         whole = steps.whole & (steps.process == process)
         # A GPU that no step uses has no part in them.
-        rows = np.flatnonzero(whole) if whole.any() and np.append(whole, False)[labelled.step[own]].any() else no_ints()
+        rows = (
+            np.flatnonzero(whole) if whole.any() and concatenated(whole, False)[labelled.step[own]].any() else no_ints()
+        )
         first, last = spans[process]
-        yield DeviceIdle(position, own, rows, np.append(steps.start[rows], first), np.append(steps.end[rows], last))
+        yield DeviceIdle(
+            position, own, rows, concatenated(steps.start[rows], first), concatenated(steps.end[rows], last)
+        )
 
 
 def _gaps(labelled: Labelled, device: DeviceIdle) -> Iterator[tuple[Ints, Ints, Ints, Bools]]:
@@ -164,9 +168,9 @@ def _gaps(labelled: Labelled, device: DeviceIdle) -> Iterator[tuple[Ints, Ints, 
     replay_begin = np.full(len(labelled.replays) + 1, np.iinfo(np.int64).max)
     for events, start, until in gaps(gpu.start, gpu.duration, device.events):
         if first:
-            until, first = np.append(device.start.min(), until[1:]), False
+            until, first = concatenated(device.start.min(), until[1:]), False
         replay = labelled.replay[events]
-        entered = np.append(True, replay[1:] != replay[:-1]) & (replay >= 0)
+        entered = concatenated(True, replay[1:] != replay[:-1]) & (replay >= 0)
         np.minimum.at(replay_begin, replay[entered], start[entered])
         gap = start > until[:-1]
         yield until[:-1][gap], start[gap], events[gap], replay_begin[replay[gap]] < start[gap]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernelmark.match.nesting import Nesting
-from kernelmark.model.arrays import Bools, Ints, filled, gather, split_by
+from kernelmark.model.arrays import Bools, Ints, concatenated, filled, gather, split_by
 from kernelmark.model.kinds import OVERLAY_KINDS, SCOPE_KINDS, CallKind, RangeKind, among
 from kernelmark.model.launches import per_process
 from kernelmark.model.trace import Ranges, Trace
@@ -15,7 +15,7 @@ def backward_ranges(ranges: Ranges, parent: Ints) -> Bools:
     """The outermost range of each autograd node's run. Old traces have only the node's own."""
     engine = ranges.kind == RangeKind.BACKWARD
     node = (ranges.kind == RangeKind.BACKWARD_NODE) & (ranges.sequence >= 0)
-    backward: Bools = engine | (node & ~np.append(engine, False)[parent])
+    backward: Bools = engine | (node & ~concatenated(engine, False)[parent])
     return backward
 
 
@@ -48,14 +48,14 @@ def _forward_ops(trace: Trace, parent: Ints, is_backward: Bools) -> tuple[Ints, 
     sequence = per_process(trace, ranges.sequence + 1, ranges.track)
     numbered = (sequence > 0) & (ranges.duration >= 0)
     backward = np.flatnonzero(numbered & is_backward)
-    repeats_parent = np.append(is_backward, False)[parent] & (gather(sequence, parent) == sequence)
+    repeats_parent = concatenated(is_backward, False)[parent] & (gather(sequence, parent) == sequence)
     forward = np.flatnonzero(numbered & ~is_backward & ~repeats_parent)
     if not len(forward):
         return forward, forward
     # Ops that make no autograd node show the number that the next node will get, so the last op is the maker.
     forward = forward[np.lexsort((-ranges.duration[forward], ranges.start[forward], sequence[forward]))]
     numbers, first = np.unique(sequence[forward], return_index=True)
-    last = forward[np.append(first[1:], len(forward)) - 1]
+    last = forward[concatenated(first[1:], len(forward)) - 1]
     # Each thread counts for itself, so a number that two threads used proves nothing.
     tracks = ranges.track[forward]
     one_thread = np.minimum.reduceat(tracks, first) == np.maximum.reduceat(tracks, first)

@@ -10,7 +10,7 @@ from kernelmark.match.dag import Dag
 from kernelmark.match.graphs import Decisions
 from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import distinct, filled, gather, split_by
+from kernelmark.model.arrays import concatenated, distinct, filled, gather, split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import CONDITIONAL, Graph
 from kernelmark.model.launches import process_of
@@ -62,15 +62,15 @@ class _Bodies:
             # An updated executable's other replays are of other graphs.
             same = np.flatnonzero(launches.exec_id == launches.exec_id[rows[0]])
             place = np.searchsorted(same, rows)
-            previous = np.append(-_FOREVER, launches.last_start[same])[place]
-            following = np.append(launches.start[same], _FOREVER)[place + 1]
+            previous = concatenated(-_FOREVER, launches.last_start[same])[place]
+            following = concatenated(launches.start[same], _FOREVER)[place + 1]
         else:
-            known = np.append(decisions.choice >= 0, True)
+            known = concatenated(decisions.choice >= 0, True)
             previous = np.where(
-                known[rows - 1], np.append(launches.last_start, -_FOREVER)[rows - 1], launches.start[rows]
+                known[rows - 1], concatenated(launches.last_start, -_FOREVER)[rows - 1], launches.start[rows]
             )
             following = np.where(
-                known[rows + 1], np.append(launches.start, _FOREVER)[rows + 1], launches.last_start[rows]
+                known[rows + 1], concatenated(launches.start, _FOREVER)[rows + 1], launches.last_start[rows]
             )
         previous = np.minimum(previous, launches.start[rows])
         following = np.maximum(following, launches.last_start[rows])

@@ -9,7 +9,7 @@ import numpy as np
 from kernelmark.match.launches import GraphLaunches
 from kernelmark.match.pattern import could_leave
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import Ints, distinct, distinct_values, filled, split_by
+from kernelmark.model.arrays import Ints, concatenated, distinct, distinct_values, filled, split_by
 from kernelmark.model.attribution import Attribution, Match
 from kernelmark.model.labelled import Conditional
 from kernelmark.model.labels import CONDITIONAL, UNKNOWN_ID, Graph
@@ -23,7 +23,7 @@ def label_described_bodies(
     described = np.array([*(any(node.body_of is not None for node in graph.nodes) for graph in graphs), False])
     if not described.any():
         return
-    graph_of = np.append(graph_of_replay, -1)[launches.replay]
+    graph_of = concatenated(graph_of_replay, -1)[launches.replay]
     events = np.flatnonzero(described[graph_of] & (into.node < 0))
     for own in split_by(events, graph_of[events]):
         index = int(graph_of[own[0]])
@@ -52,7 +52,7 @@ def find_conditionals(launches: GraphLaunches, graph_of_replay: Ints, found: Att
         has_any[index] = any(node.type == CONDITIONAL for node in graphs[index].nodes)
     if not has_any.any():
         return []
-    graph_of = np.append(graph_of_replay, -1)[launches.replay]
+    graph_of = concatenated(graph_of_replay, -1)[launches.replay]
     events = np.flatnonzero(has_any[graph_of])
     return [
         conditional

@@ -8,7 +8,7 @@ from kernelmark.match import unverified
 from kernelmark.match.graphs import Decisions, GraphMatcher
 from kernelmark.match.launches import GraphLaunches, RecordSet
 from kernelmark.match.table import LabelTable
-from kernelmark.model.arrays import filled, gather
+from kernelmark.model.arrays import concatenated, filled, gather
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import RECORDED_TYPES
 
@@ -39,7 +39,7 @@ def earlier_decisions(launches: GraphLaunches, record_sets: list[RecordSet], att
     ]
     whole = found >= gather(np.clip(fullest[:-1], kernels, recorded), graph)
     whole &= np.logical_and.reduceat(launches.trace.gpu.duration[events] >= 0, offset)
-    ran, choice = np.unique(np.append(graph, -1), return_inverse=True)
+    ran, choice = np.unique(concatenated(graph, -1), return_inverse=True)
     decisions = Decisions(choice[:-1] - 1, [(index,) for index in ran[1:].tolist()], whole)
 
     # The events of look-alike graphs do not say which graphs those were, so they are found again.

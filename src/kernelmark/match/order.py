@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelmark.match.fit import Fit
 from kernelmark.match.launches import GraphLaunches
-from kernelmark.model.arrays import split_by
+from kernelmark.model.arrays import concatenated, split_by
 from kernelmark.model.labelled import Labelled, Match
 from kernelmark.model.trace import Bools, Ints
 
@@ -58,7 +58,7 @@ def record_orders(labelled: Labelled) -> dict[int, list[int]]:
     if not labelled.trace.arrival_order:
         return {}
     replays, attribution = labelled.replays, labelled.attribution
-    usable = np.append(replays.whole & (replays.graph >= 0), False)
+    usable = concatenated(replays.whole & (replays.graph >= 0), False)
     usable[labelled.replay[attribution.match != Match.NODE_ID]] = False
     events = np.flatnonzero(usable[labelled.replay])
     orders = {}

@@ -11,7 +11,7 @@ from kernelmark.match.fit import Fit
 from kernelmark.match.pattern import Pattern
 from kernelmark.match.search import NO_NODE, Budget, Found, OverBudgetError, Search, along_chain
 from kernelmark.match.windows import narrow
-from kernelmark.model.arrays import filled
+from kernelmark.model.arrays import concatenated, filled
 from kernelmark.model.trace import Bools, Ints
 
 NO_FIT = -1
@@ -50,7 +50,7 @@ class Candidates:
         self.first[row, columns] = [runs[vertices] for vertices in candidates.values()]
         self.last[row, columns] = [runs[vertices] + len(vertices) - 1 for vertices in candidates.values()]
         self.doubtful[row, columns] = doubtful
-        self.pool = np.append(self.pool, np.array(added, self.pool.dtype))
+        self.pool = concatenated(self.pool, np.array(added, self.pool.dtype))
 
 
 class Solver:

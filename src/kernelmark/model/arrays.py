@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
@@ -17,6 +17,11 @@ BLOCK = 1 << 17
 
 def blocks(length: int, size: int = BLOCK) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, length, size))
+
+
+def concatenated(first: ArrayLike, second: ArrayLike) -> NDArray[Any]:
+    """A Python int counts as 64 bits. `np.append` warns of that from NumPy 2.6 on, and is to narrow it."""
+    return np.concatenate((np.ravel(first), np.ravel(second)))
 
 
 def changes(*columns: Ints) -> Bools:
@@ -71,7 +76,7 @@ def find(keys: Ints, wanted: Ints) -> Ints:
 
 def gather(values: Ints, index: Ints) -> Ints:
     """`values[index]`, with -1 where the index is -1."""
-    return np.append(values, np.array(-1, values.dtype))[index]
+    return concatenated(values, np.array(-1, values.dtype))[index]
 
 
 def distinct_values(*columns: Ints) -> tuple[list[tuple[int, ...]], Ints]:

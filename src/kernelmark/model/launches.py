@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from kernelmark.model.arrays import Bools, Ints, blocks, changes, filled, find
+from kernelmark.model.arrays import Bools, Ints, blocks, changes, concatenated, filled, find
 from kernelmark.model.kinds import among
 from kernelmark.model.trace import CallKind, Calls, GpuEvents, Trace
 
@@ -70,14 +70,14 @@ def launch_calls(trace: Trace) -> Ints:
     if not (calls.kind == CallKind.BEGIN_CAPTURE).any():
         _pair_leftovers(trace, found, is_kernel)
     if (untimed := calls.duration < 0).any():
-        found[np.append(untimed, False)[found]] = -1
+        found[concatenated(untimed, False)[found]] = -1
     return found
 
 
 def _drop_shared(trace: Trace, found: Ints, is_kernel: Bools) -> None:
     """A kernel launch runs one kernel. Where different ones have its id, it is the launch of the one that it names."""
     calls, signature = trace.calls, trace.gpu.signature
-    events = np.flatnonzero(np.append(calls.kind == CallKind.KERNEL_LAUNCH, False)[found] & is_kernel)
+    events = np.flatnonzero(concatenated(calls.kind == CallKind.KERNEL_LAUNCH, False)[found] & is_kernel)
     last, mixed = filled(len(calls)), np.zeros(len(calls), np.bool_)
     last[found[events]] = signature[events]
     mixed[found[events[last[found[events]] != signature[events]]]] = True

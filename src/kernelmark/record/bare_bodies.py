@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.arrays import Bools, Ints, concatenated
 from kernelmark.model.labels import RECORDED_TYPES, Graph
 from kernelmark.model.launches import launch_calls
 from kernelmark.model.text import counted
@@ -34,7 +34,7 @@ def correlate_bare_bodies(trace: Trace, graphs: list[Graph], launched: Mapping[i
         first = np.flatnonzero(_after_a_wait(trace, calls.start[own], events))
         one_version = np.minimum.reduceat(versions, first) == np.maximum.reduceat(versions, first)
         run = np.searchsorted(calls.start[own[first]], gpu.start[events], "right") - 1
-        gpu.correlation[events] = np.append(np.where(one_version, calls.correlation[own[first]], 0), 0)[run]
+        gpu.correlation[events] = concatenated(np.where(one_version, calls.correlation[own[first]], 0), 0)[run]
         if len(first) < len(own):
             trace.warnings.append(
                 f"{graphs[versions[0]].name} has no work outside its conditional nodes, so its "

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from kernelmark.cuda import driver
-from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.arrays import Bools, Ints, concatenated
 from kernelmark.model.counters import CounterSamples
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
@@ -140,7 +140,7 @@ class CounterRecorder:
         taken = (self._stopped_ns - self._started_ns) // self._interval_ns
         times, values = sampler.read(min(2 * taken + 100, MOST_SAMPLES), wanted)
         begin, end = (times - zero_ns).T
-        begin = np.maximum(begin, np.maximum.accumulate(np.append(begin[:1], end))[:-1])
+        begin = np.maximum(begin, np.maximum.accumulate(concatenated(begin[:1], end))[:-1])
         sound = (end > begin) & np.isfinite(values).all(axis=1)
         duration, values = (end - begin)[sound], np.maximum(values[sound], 0)
         values[:, 2:] *= duration[:, None] / 100

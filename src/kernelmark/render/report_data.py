@@ -25,7 +25,7 @@ from kernelmark.analyse.side_by_side import side_by_side
 from kernelmark.analyse.steps import StepSummary, StepTotals, step_totals
 from kernelmark.analyse.table import TableSize, TimeRow, TimeTable
 from kernelmark.analyse.tree import Path
-from kernelmark.model.arrays import Ints
+from kernelmark.model.arrays import Ints, concatenated
 from kernelmark.model.text import natural_order
 from kernelmark.render.blocks import Block
 from kernelmark.render.columns import data_keys
@@ -133,7 +133,7 @@ class ReportData:
         labelled, name = self._analysis.labelled, self._view.graph
         if name is None:
             return self._analysis.whole
-        own = np.append(np.isin(labelled.replays.group, labelled.groups_named(name)), False)
+        own = concatenated(np.isin(labelled.replays.group, labelled.groups_named(name)), False)
         return self._analysis.whole.only(own[labelled.replay], name)
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.model.arrays import changes
+from kernelmark.model.arrays import changes, concatenated
 from kernelmark.model.trace import Trace
 from kernelmark.timeline.layout import Layout
 
@@ -40,7 +40,7 @@ def counter_tracks(trace: Trace, layout: Layout) -> Iterator[CounterTrack]:
         start, duration = samples.start[shown].astype(np.int64), samples.duration[shown]
         # A track falls to 0 after a sample that no other follows at once.
         times = np.stack([start, start + duration], axis=1)
-        kept = np.stack([np.ones(len(start), np.bool_), np.append(times[:-1, 1] < start[1:], True)], axis=1)
+        kept = np.stack([np.ones(len(start), np.bool_), concatenated(times[:-1, 1] < start[1:], True)], axis=1)
         for metric, (name, unit, scale) in COUNTER_TRACKS.items():
             rate = np.rint(getattr(samples, metric)[shown] * scale / duration).astype(np.int64)
             values = np.stack([rate, np.zeros_like(rate)], axis=1)[kept]

@@ -6,6 +6,7 @@ import heapq
 
 import numpy as np
 
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.trace import Ints
 
 _STEP = 1 << 16
@@ -15,7 +16,7 @@ def levels(start: Ints, end: Ints) -> Ints:
     """For intervals sorted by start, the lowest level on which each overlaps nothing before it."""
     level = np.zeros(len(start), np.int64)
     late = start[1:] < np.maximum.accumulate(end)[:-1]
-    involved = np.flatnonzero(np.append(late, False) | np.append(False, late))
+    involved = np.flatnonzero(concatenated(late, False) | concatenated(False, late))
     if not len(involved):
         return level
     found = []

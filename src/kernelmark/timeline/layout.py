@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmark.analyse.lanes import GpuLane, LaneKind, Lanes
-from kernelmark.model.arrays import changes, distinct, split_by
+from kernelmark.model.arrays import changes, concatenated, distinct, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Ints, Track
 from kernelmark.timeline.intervals import levels, nesting_levels
@@ -149,7 +149,7 @@ class Layout:
     def _cut(self, order: Ints) -> Iterator[Ints]:
         """Split events sorted by start at moments when no event and no replay is running."""
         gpu, size = self._labelled.trace.gpu, BATCH_EVENTS
-        replay_end = np.append(self._replay_end, np.iinfo(np.int64).min)
+        replay_end = concatenated(self._replay_end, np.iinfo(np.int64).min)
         while len(order) > size:
             head = order[:size]
             start = gpu.start[head].astype(np.int64)
@@ -258,7 +258,7 @@ def _replay_extents(labelled: Labelled) -> tuple[Ints, Ints, Ints]:
 def _tiers(start: Ints, end: Ints, replay: Ints, queue: Ints) -> Ints:
     """Deal one lane's queues to tiers, so that parallel branches and parallel replays do not mix their scopes."""
     body_end = end - np.minimum((end - start) // 2, TAIL_NS)
-    side_by_side = np.append(False, start[1:] < np.maximum.accumulate(body_end)[:-1]) & changes(replay, queue)
+    side_by_side = concatenated(False, start[1:] < np.maximum.accumulate(body_end)[:-1]) & changes(replay, queue)
     if not side_by_side.any():
         return np.zeros(len(start), np.int64)
     first, unit = distinct(replay, np.where(np.isin(replay, replay[side_by_side]), queue, 0))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelmark.model.arrays import changes
+from kernelmark.model.arrays import changes, concatenated
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Fields
 from kernelmark.model.trace import Bools, Ints
@@ -67,7 +67,7 @@ class ScopeTree:
         A span ends where the next event on its row starts, at the latest. So spans nest whatever the events do.
         """
         new_row = changes(row)
-        following = np.append(np.where(new_row[1:], np.iinfo(np.int64).max, start[1:]), np.iinfo(np.int64).max)
+        following = concatenated(np.where(new_row[1:], np.iinfo(np.int64).max, start[1:]), np.iinfo(np.int64).max)
         found = list(self._runs(self.leaf[label], changes(row, replay), end, following))
         first, finish, node = (np.concatenate(column) for column in zip(*found, strict=True))
         order = np.lexsort((self._depth[node], first))
@@ -79,7 +79,7 @@ class ScopeTree:
         first = np.arange(len(node))
         for depth in range(int(self._depth[node].max()), -1, -1):
             begins = np.flatnonzero(changes(node) | apart[first])
-            following = following[np.append(begins[1:], len(node)) - 1]
+            following = following[concatenated(begins[1:], len(node)) - 1]
             first, node, end = first[begins], node[begins], np.maximum.reduceat(end, begins)
             here = self._depth[node] == depth
             yield first[here], np.minimum(end, following)[here], node[here]

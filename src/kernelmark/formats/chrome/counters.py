@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from kernelmark.formats.chrome.emit import SEPARATOR, microseconds
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.counters import METRICS, CounterSamples
 from kernelmark.model.trace import Trace
 from kernelmark.timeline.counters import COUNTER_CATEGORY, counter_tracks
@@ -29,7 +30,7 @@ class SavedCounters(msgspec.Struct):
 def save_counters(trace: Trace, offset: int) -> list[SavedCounters]:
     saved = []
     for each in trace.counters:
-        gaps = np.append(0, each.start[1:] - (each.start + each.duration)[:-1])
+        gaps = concatenated(0, each.start[1:] - (each.start + each.duration)[:-1])
         columns = (column.tolist() for column in (gaps, each.duration, *(getattr(each, name) for name in METRICS)))
         saved.append(SavedCounters(each.device, int(each.start[0]) + offset, list(zip(*columns, strict=True))))
     return saved

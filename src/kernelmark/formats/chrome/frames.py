@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelmark.formats.chrome.source import Frames
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.trace import Ints, RangeKind, Ranges, Trace, Track
 
@@ -54,7 +55,7 @@ def add_functions(trace: Trace, frames: Frames, tracks: list[Track], name: Ints,
         trace.field_sets.append({SOURCE: f"{frame['file']}:{frame['line']}"})
     for column in (field.name for field in dataclasses.fields(Ranges)):
         old = getattr(trace.ranges, column)
-        setattr(trace.ranges, column, np.append(old, getattr(added, column)))
+        setattr(trace.ranges, column, concatenated(old, getattr(added, column)))
 
 
 def _innermost(nested: Iterator[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:

@@ -23,6 +23,7 @@ from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows,
 from kernelmark.formats.chrome.source import Source
 from kernelmark.formats.chrome.splice_points import SplicePoints, splice_points
 from kernelmark.formats.workers import work_ahead
+from kernelmark.model.arrays import concatenated
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
 from kernelmark.timeline.layout import GpuRange, Layout, PlacedRange
@@ -121,7 +122,7 @@ class Splicer:
         if self._shift:
             self._rebase(text, *ts, spliced & shifts, cuts)
         # An event's separator goes with it, and lies between the end of the one before and its start.
-        before = np.append(0, ends[:-1])
+        before = concatenated(0, ends[:-1])
         cuts.add(before[dropped], ends[dropped], _objects([b""] * int(dropped.sum())))
         rows = np.flatnonzero(parsed)
         events = []

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmark.formats.xplane.hlo import HloModule, Instruction
-from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.arrays import Bools, Ints, concatenated
 
 
 class NodeRecord(NamedTuple):
@@ -142,13 +142,13 @@ def _reachable(fits: list[Bools], passable: Bools, repeats: Bools) -> list[Ints]
     """For each node, the positions that it can have, given the nodes before it. Ends before one that has none."""
     positions = np.arange(len(passable))
     # A node follows one at or after the last instruction that cannot be passed over.
-    earliest = np.append(0, np.maximum.accumulate(np.where(passable, 0, positions))[:-1])
+    earliest = concatenated(0, np.maximum.accumulate(np.where(passable, 0, positions))[:-1])
     found, possible = [], np.ones(len(positions), np.bool_)
     for fit in fits:
         here = possible & fit
         if not here.any():
             break
         found.append(np.flatnonzero(here))
-        before = np.append(0, np.cumsum(here))
+        before = concatenated(0, np.cumsum(here))
         possible = before[positions + repeats] > before[earliest]
     return found

@@ -10,7 +10,7 @@ import numpy as np
 from kernelmark.match.steps.repetition import LEAST_STEPS, repeating_cuts
 from kernelmark.match.steps.sequence import NEVER, LaunchSequence, fingerprints
 from kernelmark.model import fields
-from kernelmark.model.arrays import Bools, Ints
+from kernelmark.model.arrays import Bools, Ints, concatenated
 from kernelmark.model.kinds import CallKind, RangeKind, among
 from kernelmark.model.steps import FoundBy
 
@@ -56,7 +56,7 @@ def _outermost(sequence: LaunchSequence, wanted: Bools) -> Ints:
     rows = np.flatnonzero(wanted & sequence.owns(ranges))
     rows = rows[np.lexsort((-ranges.duration[rows], ranges.start[rows]))]
     end = ranges.start[rows].astype(np.int64) + ranges.duration[rows]
-    return rows[end > np.maximum.accumulate(np.append(-NEVER, end))[:-1]]
+    return rows[end > np.maximum.accumulate(concatenated(-NEVER, end))[:-1]]
 
 
 def _from_step_ranges(sequence: LaunchSequence) -> Boundaries | None:
@@ -70,7 +70,7 @@ def _from_step_ranges(sequence: LaunchSequence) -> Boundaries | None:
         return None
     start = ranges.start[rows].astype(np.int64)
     end = start + ranges.duration[rows]
-    cuts = np.append(np.searchsorted(sequence.start, start), np.searchsorted(sequence.start, end[-1], "right"))
+    cuts = concatenated(np.searchsorted(sequence.start, start), np.searchsorted(sequence.start, end[-1], "right"))
     count = np.diff(cuts)
     if not len(used := np.flatnonzero(count)):
         return None
@@ -98,7 +98,7 @@ def _marked_cuts(sequence: LaunchSequence, pattern: re.Pattern[str]) -> Ints | N
     start = ranges.start[rows].astype(np.int64)
     first = np.searchsorted(sequence.start, start)
     after = np.searchsorted(sequence.start, start + ranges.duration[rows], "right")
-    time = np.append(0, np.cumsum(sequence.gpu_time))
+    time = concatenated(0, np.cumsum(sequence.gpu_time))
     # `with mark("step"): optimizer.step()` names a part of a step, and holds little of its time.
     if not (first < after).any() or 2 * (time[after] - time[first]).sum() <= time[-1]:
         return None
@@ -107,12 +107,12 @@ def _marked_cuts(sequence: LaunchSequence, pattern: re.Pattern[str]) -> Ints | N
     # Launches between two marks go with the first, so the last step gets as many as the others.
     usual = int(np.median(between)) if len(between) else 0
     last = after[-1] + usual
-    return np.append(first, last) if last <= len(sequence) else first
+    return concatenated(first, last) if last <= len(sequence) else first
 
 
 def _optimizer_cuts(sequence: LaunchSequence) -> Ints | None:
     inside = sequence.in_optimizer
-    ends = np.flatnonzero(inside & ~np.append(inside[1:], False)) + 1
+    ends = np.flatnonzero(inside & ~concatenated(inside[1:], False)) + 1
     return ends if len(ends) >= LEAST_STEPS - 1 else None
 
 
@@ -121,7 +121,7 @@ def _between_launches(sequence: LaunchSequence, found_by: FoundBy, cuts: Ints) -
     inner = np.unique(cuts)
     cuts = inner if found_by == "marks" else np.unique(np.concatenate([[0], inner, [len(sequence)]]))
     end = sequence.end(cuts[1:] - 1)
-    start = np.append(sequence.start[cuts[0]], end[:-1])
+    start = concatenated(sequence.start[cuts[0]], end[:-1])
     contents = np.diff(fingerprints(sequence.work)[cuts])
     whole = np.isin(contents, contents[(cuts[:-1] >= inner[0]) & (cuts[1:] <= inner[-1])])
     if len(start) > 1:

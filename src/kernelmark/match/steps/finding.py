@@ -9,7 +9,7 @@ import numpy as np
 from kernelmark.match.steps.boundaries import Boundaries, find_boundaries
 from kernelmark.match.steps.kinds import name_kinds
 from kernelmark.match.steps.sequence import NEVER, LaunchSequence, sums_between
-from kernelmark.model.arrays import Bools, Ints, filled, gather
+from kernelmark.model.arrays import Bools, Ints, concatenated, filled, gather
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.steps import Steps
 
@@ -27,7 +27,7 @@ def with_steps(labelled: Labelled, calls: Ints) -> Labelled:
             continue
         cuts, found_by = boundaries.cuts, found_by or boundaries.found_by
         used = np.flatnonzero(np.diff(cuts))
-        partial = ~np.append(labelled.replays.whole, True)[sequence.replay]
+        partial = ~concatenated(labelled.replays.whole, True)[sequence.replay]
         whole = boundaries.whole & (np.diff(cuts) > 0) & (sums_between(partial, cuts) == 0)
         start, end = _windows(sequence, boundaries)
         whole &= start < end
@@ -53,7 +53,7 @@ def with_steps(labelled: Labelled, calls: Ints) -> Labelled:
 def _windows(sequence: LaunchSequence, boundaries: Boundaries) -> tuple[Ints, Ints]:
     cuts = boundaries.cuts
     end = np.maximum.accumulate(np.maximum(boundaries.end, sequence.gpu_done[cuts[1:]]))
-    start = np.maximum(boundaries.start, np.append(sequence.gpu_done[cuts[0]], end[:-1]))
+    start = np.maximum(boundaries.start, concatenated(sequence.gpu_done[cuts[0]], end[:-1]))
     if cuts[0] == 0:
         # The first work that the trace has may have queued behind work that it lacks. The GPU was not idle then.
         first = int(np.flatnonzero(np.diff(cuts))[0])

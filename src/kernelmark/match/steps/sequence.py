@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from kernelmark.model import fields
-from kernelmark.model.arrays import Bools, Ints, distinct, filled, gather, split_by
+from kernelmark.model.arrays import Bools, Ints, concatenated, distinct, filled, gather, split_by
 from kernelmark.model.kinds import CallKind, RangeKind
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Calls, GpuEvents, Ranges
@@ -32,7 +32,7 @@ class LaunchSequence:
             # Work with no call goes with what ran before it. With nothing before, it was launched before the trace.
             before = np.flatnonzero(launched)[np.argsort(began[launched], kind="stable")]
             earliest = trace.ranges.start.min(initial=start[launched].min()) - 1
-            latest = np.maximum.accumulate(np.append(earliest, start[before] + 1))
+            latest = np.maximum.accumulate(concatenated(earliest, start[before] + 1))
             start[~launched] = latest[np.searchsorted(began[before], began[~launched], "right")]
         known = np.flatnonzero((call >= 0) | trace.gpu.timed[events])
         order = known[np.argsort(start[known], kind="stable")]
@@ -45,7 +45,9 @@ class LaunchSequence:
         trace, replayed = labelled.trace, np.flatnonzero(labelled.replay >= 0)
         first_of_replay = filled(len(labelled.replays))
         first_of_replay[labelled.replay[replayed[::-1]]] = replayed[::-1]
-        events = np.append(first_of_replay[first_of_replay >= 0], np.flatnonzero(labelled.replay < 0)).astype(np.int32)
+        events = concatenated(first_of_replay[first_of_replay >= 0], np.flatnonzero(labelled.replay < 0)).astype(
+            np.int32
+        )
         process = np.array([track.process for track in trace.tracks], np.int32)[trace.gpu.track[events]]
         for own, number in zip(split_by(events, process), np.unique(process).tolist(), strict=True):
             if len(sequence := cls(labelled, number, own, calls[own])):
@@ -80,7 +82,7 @@ class LaunchSequence:
         """For each position and the end, when the GPU had finished all that was launched before it."""
         gpu = self.labelled.trace.gpu
         ends = self.per_launch(np.maximum, gpu.start.astype(np.int64, copy=False) + gpu.duration, -NEVER)
-        return np.maximum.accumulate(np.append(-NEVER, ends))
+        return np.maximum.accumulate(concatenated(-NEVER, ends))
 
     @cached_property
     def group(self) -> Ints:
@@ -175,10 +177,10 @@ class LaunchSequence:
 
 def sums_between(values: Ints | Bools, cuts: Ints) -> Ints:
     """The sum of `values` from each cut to the next."""
-    return np.diff(np.append(0, np.cumsum(values, dtype=np.int64))[cuts])
+    return np.diff(concatenated(0, np.cumsum(values, dtype=np.int64))[cuts])
 
 
 def fingerprints(tokens: Ints) -> Ints:
     """Running sums of a random number per token. Stretches with the same tokens, in any order, differ by the same."""
     weights = np.random.default_rng(0).integers(-NEVER, NEVER, int(tokens.max(initial=0)) + 1)
-    return np.append(0, np.cumsum(weights[tokens]))
+    return concatenated(0, np.cumsum(weights[tokens]))

@@ -10,7 +10,7 @@ from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.columns import median
 from kernelmark.analyse.host import IdleCause
 from kernelmark.analyse.table import TimeTable
-from kernelmark.model.arrays import Ints
+from kernelmark.model.arrays import Ints, concatenated
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.kinds import RangeKind, among
@@ -114,7 +114,7 @@ def _waits(analysis: Analysis, step: int, origin: int) -> list[TimelineEvent]:
     order = np.argsort(begin)
     order = order[(steps.start[step] <= begin[order]) & (begin[order] < steps.end[step])]
     begin, length, cause = begin[order], length[order], cause[order]
-    goes_on = np.append(False, (begin[1:] == (begin + length)[:-1]) & (cause[1:] == cause[:-1]))
+    goes_on = concatenated(False, (begin[1:] == (begin + length)[:-1]) & (cause[1:] == cause[:-1]))
     heads = np.flatnonzero(~goes_on)
     columns = (begin[heads] - origin).tolist(), np.add.reduceat(length, heads).tolist(), cause[heads].tolist()
     causes = found.causes

@@ -16,7 +16,7 @@ from kernelmark.formats.xplane.hlo import HloModule
 from kernelmark.match.host import HostView
 from kernelmark.match.join import label_trace
 from kernelmark.match.origins import nodes_inside
-from kernelmark.model.arrays import gather
+from kernelmark.model.arrays import concatenated, gather
 from kernelmark.model.errors import warn_on_failure
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.labels import Labels
@@ -90,7 +90,7 @@ def read_journal(folder: Path) -> tuple[Labelled, LabelTrace]:
     history = GraphHistory(read, labels, dict(zip(offsets.tolist(), nodes, strict=True)))
     correlate_bare_bodies(trace, labels.graphs, history.launched)
     if (tuning := while_xla_compiles(trace)).any():
-        tuning &= ~np.append(in_module, False)[host.around(np.arange(len(tuning)))]
+        tuning &= ~concatenated(in_module, False)[host.around(np.arange(len(tuning)))]
         trace = trimming.without(trace, tuning, trace.ranges.kind == RangeKind.INTERNAL)
 
     def label(part: Trace) -> Labelled:

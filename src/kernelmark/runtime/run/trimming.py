@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kernelmark.model.arrays import gather
+from kernelmark.model.arrays import concatenated, gather
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Bools, Calls, GpuEvents, Ints, RangeKind, Ranges, Trace
@@ -65,7 +65,7 @@ def launched_between(trace: Trace, since: int, until: int, call: Ints | None = N
 
 def without(trace: Trace, calls: Bools, ranges: Bools) -> Trace:
     """Without some ranges, some calls and the work that those launched."""
-    gpu = _rows(trace.gpu, ~np.append(calls, False)[launch_calls(trace)])
+    gpu = _rows(trace.gpu, ~concatenated(calls, False)[launch_calls(trace)])
     return replace(trace, gpu=gpu, calls=_rows(trace.calls, ~calls), ranges=_rows(trace.ranges, ~ranges))
 
 
