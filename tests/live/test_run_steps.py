@@ -279,7 +279,12 @@ print(sum(each() is not None for each in made))
 """
 FAILS_TO_RECORD = """
 from kernelmark.runtime import recordings
-recordings.start = lambda *_, start=recordings.start, first=iter([0]): 1 / next(first, 1) and start(*_)
+
+def fail_once(*_, start=recordings.start):
+    recordings.start = start
+    raise ZeroDivisionError
+
+recordings.start = fail_once
 """
 
 

@@ -105,7 +105,7 @@ class TypicalWork:
         if part.unit == "trace":
             return "in the trace"
         if part.unit == "replay":
-            return f"a replay of {part.name}" if len(analysis.graphs) > 1 else "a replay"
+            return a_replay_of(analysis, part)
         return f"a step of {part.name}" if len(analysis.step_kinds) > 1 and part in analysis.step_kinds else "a step"
 
     def _gain(self, found: Replacement) -> Span:
@@ -179,6 +179,10 @@ class TypicalWork:
         windows = analysis.labelled.steps
         held = Cover(calls.start[blocking], calls.duration[blocking]).within(windows.start, windows.end)
         return float(np.median(held[windows.whole])) + steps.watching_ns
+
+
+def a_replay_of(analysis: Analysis, graph: Part) -> str:
+    return f"a replay of {graph.name}" if len(analysis.graphs) > 1 else "a replay"
 
 
 def _share_removed(found: Replacement) -> float:

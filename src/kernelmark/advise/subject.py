@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.advise.changes import TypicalWork
+from kernelmark.advise.changes import TypicalWork, a_replay_of
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.idle import Idle
@@ -87,7 +87,7 @@ class Subject:
     def where(self) -> str:
         """One sample of the part, in words."""
         if self.part.unit == "replay":
-            return f"a replay of {self.part.name}" if len(self.analysis.graphs) > 1 else "a replay"
+            return a_replay_of(self.analysis, self.part)
         if self.part.unit == "step":
             return "the mean step" if self.mixed else "a typical step"
         return f"all replays of {self.part.name}" if self.one_graph else "the trace"

@@ -11,7 +11,7 @@ from kernelmark.analyse.columns import Cover, compact, gaps, sums
 from kernelmark.analyse.devices import device_events
 from kernelmark.analyse.faults import may_lack_iterations
 from kernelmark.analyse.host import Activity, Host, IdleCause
-from kernelmark.model.arrays import Bools, Ints, blocks, concatenated, filled
+from kernelmark.model.arrays import Bools, Ints, blocks, changes, concatenated, filled
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Trace, no_ints
 
@@ -170,7 +170,7 @@ def _gaps(labelled: Labelled, device: DeviceIdle) -> Iterator[tuple[Ints, Ints, 
         if first:
             until, first = concatenated(device.start.min(), until[1:]), False
         replay = labelled.replay[events]
-        entered = concatenated(True, replay[1:] != replay[:-1]) & (replay >= 0)
+        entered = changes(replay) & (replay >= 0)
         np.minimum.at(replay_begin, replay[entered], start[entered])
         gap = start > until[:-1]
         yield until[:-1][gap], start[gap], events[gap], replay_begin[replay[gap]] < start[gap]

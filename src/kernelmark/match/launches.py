@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelmark.model.arrays import concatenated, distinct_rows, filled, split_by
+from kernelmark.model.arrays import changes, concatenated, distinct_rows, filled, split_by
 from kernelmark.model.labelled import Attribution, Match
 from kernelmark.model.labels import Labels
 from kernelmark.model.launches import calls_by_id, correlation_keys, launch_calls, per_process, process_of
@@ -87,7 +87,7 @@ def find_launches(trace: Trace, known: Collection[int] = ()) -> GraphLaunches:
     unexplained = concatenated(trace.calls.kind == CallKind.UNKNOWN, True)
 
     # The work is done on runs of one correlation, less those that an ordinary call accounts for.
-    runs = np.flatnonzero(concatenated(True, correlation[1:] != correlation[:-1])).astype(np.int32)
+    runs = np.flatnonzero(changes(correlation)).astype(np.int32)
     run_call = calls_by_id(trace)[runs]
     suspect = (launches_graph | unexplained)[run_call] | (gpu.graph_id[runs] > 0)
     suspect |= np.isin(correlation[runs], np.array(list(known), np.int64))

@@ -29,11 +29,7 @@ def check(subject: Subject) -> Finding | None:
     hot = _hot_kernel(subject) if table.by == KERNEL else _hot_scope(table)
     if hot is None or not (usual := subject.usual_ns(hot)):
         return None
-    name = short_kernel(hot.label) if table.by == KERNEL else brief(hot.label)
-    if table.by == KERNEL and not any(
-        each.name == hot.label and each.type != "kernel" for each in analysis.labelled.trace.signatures
-    ):
-        name = f"The kernel {name}"
+    name = _kernel_or_copy(subject, hot.label) if table.by == KERNEL else brief(hot.label)
     share = percent(usual, max(subject.usual_ns(table.summed), usual))
     whose = "the eager GPU time" if part.name == EAGER_WORK and analysis.graphs else "the GPU time"
     text = f"{name} takes {share} of {whose} in {subject.where} ({time(usual)})"
@@ -86,6 +82,11 @@ def _saving(subject: Subject, inside: Bools, events: Ints) -> int | None:
             return None
         saved += plan.elapsed_ns - plan.elapsed_if_faster(inside[graph.typical], 2)
     return saved
+
+
+def _kernel_or_copy(subject: Subject, name: str) -> str:
+    is_copy = any(each.name == name and each.type != "kernel" for each in subject.analysis.labelled.trace.signatures)
+    return short_kernel(name) if is_copy else f"The kernel {short_kernel(name)}"
 
 
 def _hot_kernel(subject: Subject) -> TimeRow | None:
