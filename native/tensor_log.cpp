@@ -8,17 +8,15 @@
 
 #include "tensor_log.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "library.h"
+#include "symbols.h"
 #include "torch_abi.h"
 
 namespace {
@@ -192,11 +190,7 @@ bool km::log_allocation(uint64_t address, uint64_t bytes) {
 
 // Takes the handle of libtorch_python. Returns the first symbol that it lacks, or null.
 KM_EXPORT const char* km_tensor_log_bind(void* library, const Layout* checked_layout, const Gpu* given_gpu) {
-  const char* missing = nullptr;
-  const auto bind = [&](auto& function, const char* symbol) {
-    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, symbol));
-    if (function == nullptr && missing == nullptr) missing = symbol;
-  };
+  km::SymbolBinder bind{library};
   bind(torch.add_callback, "_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE");
   bind(torch.remove_callback, "_ZN2at14removeCallbackEm");
   bind(torch.name, "_ZNK2at14RecordFunction4nameEv");
@@ -208,7 +202,7 @@ KM_EXPORT const char* km_tensor_log_bind(void* library, const Layout* checked_la
   bind(torch.address, "aoti_torch_get_data_ptr");
   layout = *checked_layout;
   gpu = *given_gpu;
-  return missing;
+  return bind.missing;
 }
 
 KM_EXPORT void km_tensor_log_open() {

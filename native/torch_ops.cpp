@@ -10,7 +10,6 @@
 // A program makes the same calls in every step and every layer. So a call is only hashed, which needs no GIL, and its
 // description is written when its hash is new to the thread.
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -31,6 +30,7 @@
 #include "journal.h"
 #include "library.h"
 #include "python_calls.h"
+#include "symbols.h"
 #include "torch_abi.h"
 
 namespace {
@@ -532,12 +532,7 @@ void stop_logging_in_child() {
 
 // Takes the handles of libtorch_python and of the interpreter. Returns the first symbol that they lack, or null.
 KM_EXPORT const char* km_ops_bind(void* torch_library, void* python_library) {
-  const char* missing = nullptr;
-  void* library = torch_library;
-  const auto bind = [&](auto& function, const char* symbol) {
-    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, symbol));
-    if (function == nullptr && missing == nullptr) missing = symbol;
-  };
+  km::SymbolBinder bind{torch_library};
   bind(torch.add_callback, "_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE");
   bind(torch.remove_callback, "_ZN2at14removeCallbackEm");
   bind(torch.name, "_ZNK2at14RecordFunction4nameEv");
@@ -549,7 +544,7 @@ KM_EXPORT const char* km_ops_bind(void* torch_library, void* python_library) {
   bind(torch.sizes, "aoti_torch_get_sizes");
   bind(torch.strides, "aoti_torch_get_strides");
   bind(torch.dtype, "aoti_torch_get_dtype");
-  library = python_library;
+  bind.library = python_library;
   bind(python.is_initialized, "Py_IsInitialized");
   bind(python.thread_state, "PyGILState_GetThisThreadState");
   bind(python.lock, "PyGILState_Ensure");
@@ -572,7 +567,7 @@ KM_EXPORT const char* km_ops_bind(void* torch_library, void* python_library) {
   bind(python.add_pending_call, "Py_AddPendingCall");
   bind(python.raise_in_thread, "PyThreadState_SetAsyncExc");
   pthread_atfork(nullptr, nullptr, stop_logging_in_child);
-  return missing;
+  return bind.missing;
 }
 
 // Calls `run`, and returns a copy of the last RecordFunction that ended in it. No pointer in it has been followed.

@@ -140,8 +140,7 @@ class FollowedProcess:
                     self._ended_ns = max([self._alive_ns, *(sample.time_ns for sample in new_samples)])
 
     def _take(self, message: messages.Message) -> None:
-        newest = self._newest
-        window = None if newest is None else newest.window
+        """Pass one of the job's messages on to whatever it concerns."""
         if isinstance(message, messages.Process):
             self._clock = self._clock or RunClock(message.started_ns)
             self._results.rank, self._local_rank = message.rank, message.local_rank
@@ -162,17 +161,28 @@ class FollowedProcess:
             self._batches.take(message)
         elif isinstance(message, messages.CallsTraced):
             self._were_calls_traced = True
-        elif isinstance(message, messages.CountersWanted) and newest is not None:
-            newest.start_counters(message.seconds, message.devices)
-            (self._folder / journal_folders.COUNTERS_STARTED).touch()
-        elif isinstance(message, messages.LabelsEnded) and window is not None:
-            window.labels_ended_ns = message.at_ns
-        elif isinstance(message, messages.WindowClosed) and window is not None:
-            window.closed = message
+        elif isinstance(message, messages.CountersWanted | messages.LabelsEnded | messages.WindowClosed):
+            self._take_for_window(message)
         elif self._clock is not None:
             self._clock.take(message)
-            if isinstance(message, messages.StepChosen) and window is not None and window.closed is None:
-                window.loop = self._clock.chosen
+            if isinstance(message, messages.StepChosen):
+                self._take_for_window(message)
+
+    def _take_for_window(self, message: messages.Message) -> None:
+        """Take a message that concerns the newest window."""
+        if (newest := self._newest) is None:
+            return
+        if isinstance(message, messages.CountersWanted):
+            newest.start_counters(message.seconds, message.devices)
+            (self._folder / journal_folders.COUNTERS_STARTED).touch()
+        elif (window := newest.window) is None:
+            return
+        elif isinstance(message, messages.LabelsEnded):
+            window.labels_ended_ns = message.at_ns
+        elif isinstance(message, messages.WindowClosed):
+            window.closed = message
+        elif isinstance(message, messages.StepChosen) and window.closed is None:
+            window.loop = message.loop, message.trains
 
     def _take_for_monitor(self, message: messages.Message) -> None:
         if self._monitor is None:

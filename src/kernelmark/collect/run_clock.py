@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from kernelmark.collect.compiler_log import CompilerLog
 from kernelmark.collect.host_timeline import HostTimeline
-from kernelmark.collect.run_summary import WindowFacts, summarise, true_total
+from kernelmark.collect.run_summary import WindowFacts, summarise
 from kernelmark.collect.step_clock import InnerTurns, LoopKey, StepClock, Tally
 from kernelmark.model.run import InnerLoop, Run
 from kernelmark.record import messages
@@ -124,9 +124,9 @@ class RunClock:
             clock = copy.copy(clock)
             clock.parts, clock.occurrences = clock.parts.copy(), clock.occurrences.copy()
             clock.add_gap("shutdown", max(ended_ns, clock.host_end_ns), 0)
-        run = summarise(clock, self.host, window, has_ended=ended_ns is not None)
+        run, true = summarise(clock, self.host, window, has_ended=ended_ns is not None)
         run.source = self.loops[key[0]].source or None
-        run.inner_loops = self._inner_loops(key[0], clock, true_total(clock, window))
+        run.inner_loops = self._inner_loops(key[0], clock, true)
         run.compiler_events = self._compiler.events(clock.warm_since_ns)
         return run
 

@@ -51,8 +51,12 @@ class WindowFacts:
     """The most by which the profiler can have slowed each later step."""
 
 
-def summarise(clock: StepClock, host: HostTimeline, window: WindowFacts | None, *, has_ended: bool) -> Run:
-    """Make the summary of a run from the steps that a loop's clock has timed so far."""
+def summarise(
+    clock: StepClock, host: HostTimeline, window: WindowFacts | None, *, has_ended: bool
+) -> tuple[Run, Tally]:
+    """Make the summary of a run from the steps that a loop's clock has timed so far.
+
+    Also return the sum of the steps of which the true step is the mean."""
     sums = clock.sums()
     lasting_cost_ns = math.inf if window is None else window.lasting_cost_ns
     counts_slowed = _are_slowed_steps_true(sums, lasting_cost_ns)
@@ -70,7 +74,7 @@ def summarise(clock: StepClock, host: HostTimeline, window: WindowFacts | None, 
             if sort == "stall"
         }
     )
-    return Run(
+    run = Run(
         wall_ns=parts.total(),
         steps=clock.count,
         parts=_listed(parts, occurrences, clock.early_parts),
@@ -80,13 +84,7 @@ def summarise(clock: StepClock, host: HostTimeline, window: WindowFacts | None, 
         has_ended=has_ended,
         notes=_notes(sums, true, overall, window, counts_slowed),
     )
-
-
-def true_total(clock: StepClock, window: WindowFacts | None) -> Tally:
-    """Sum up the steps of which the true step is the mean."""
-    sums = clock.sums()
-    counts_slowed = _are_slowed_steps_true(sums, math.inf if window is None else window.lasting_cost_ns)
-    return _total(_true_by_signature(sums, counts_slowed).values())
+    return run, overall
 
 
 def _true_by_signature(sums: Sums, counts_slowed: bool) -> dict[int, Tally]:

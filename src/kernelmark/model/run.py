@@ -133,10 +133,17 @@ class Run(msgspec.Struct, omit_defaults=True):
     compiler_events: list[CompilerEvent] = []
 
 
+def file_and_line(where: str) -> tuple[str, int] | None:
+    """Split FILE:LINE. Return None for any other text, such as the name of a range."""
+    file, _, line = where.rpartition(":")
+    return (file, int(line)) if line.isdecimal() else None
+
+
 def names_loop(where: str, source: str, last_line: int) -> bool:
     """Whether `--step FILE:LINE` names a loop: FILE is the end of its path, and the line lies in it."""
-    (file, _, line), (path, _, first_line) = where.rpartition(":"), source.rpartition(":")
-    if not (line.isdecimal() and first_line.isdecimal()):
+    wanted, start = file_and_line(where), file_and_line(source)
+    if wanted is None or start is None:
         return False
+    (file, line), (path, first_line) = wanted, start
     is_same_file = path == file or f"/{path}".endswith("/" + file.removeprefix("./"))
-    return is_same_file and int(first_line) <= int(line) <= max(last_line, int(first_line))
+    return is_same_file and first_line <= line <= max(last_line, first_line)

@@ -47,9 +47,9 @@ class Recorder:
         if cause := call("km_sample_recording")():
             warn_once(f"stacks cannot be sampled. {cause.decode(errors='replace')}")
 
-    def stop(self, in_seconds: float = 0) -> None:
-        """Leave out the work that is launched from then on. This does not wait."""
-        call("km_stop_recording")(time.time_ns() + round(in_seconds * 1e9))
+    def stop(self, at_ns: int | None = None) -> None:
+        """Leave out the work that is launched from now on, or from `at_ns`. The earliest stop holds, and none waits."""
+        call("km_stop_recording")(time.time_ns() if at_ns is None else at_ns)
 
     @property
     def has_finished(self) -> bool:

@@ -76,6 +76,8 @@ class Plan:
     """For how long a server's steps are timed. Those of other programs are timed until their mean is known."""
     spare: int = 0
     """How many units are recorded first and then dropped. The first step under a profiler is slow."""
+    samples_stacks: bool = True
+    records_memory: bool = True
 
 
 def plan_for(
@@ -94,12 +96,9 @@ def plan_for(
     is_repeat: an earlier window turned out not to show the program's step.
     """
     skip = None if is_repeat else settings.skip
-    in_steps = settings.steps is not None or settings.seconds is not None
-    # A loop of bare replays is often over within the steps that would be timed.
-    counts_replays = has_graphs and (skip is not None or (has_only_replays and not settings.signal))
-    if settings.replays is not None or (counts_replays and not in_steps):
+    if _counts_replays(settings, skip, has_graphs=has_graphs, has_only_replays=has_only_replays):
         usual_skip = 0 if settings.signal else WARM_UP_REPLAYS
-        return Plan(True, usual_skip if skip is None else skip, settings.replays or DEFAULT_COUNT)
+        return Plan(of_replays=True, skip=usual_skip if skip is None else skip, count=settings.replays or DEFAULT_COUNT)
     warm_up = _INJECTED_WARM_UP if is_injected else _SERVER_PHASE if is_server else _WARM_UP
     return Plan(
         skip=skip,
@@ -114,6 +113,16 @@ def plan_for(
         # Setting up the counters holds up a further step.
         spare=0 if skip == 0 or is_injected else 1 + settings.counters,
     )
+
+
+def _counts_replays(settings: Settings, skip: int | None, *, has_graphs: bool, has_only_replays: bool) -> bool:
+    """Decide whether a window's unit is a replay, and not a step."""
+    if settings.replays is not None:
+        return True
+    if not has_graphs or settings.steps is not None or settings.seconds is not None:
+        return False
+    # A loop of bare replays is often over within the steps that would be timed.
+    return skip is not None or (has_only_replays and not settings.signal)
 
 
 class Phase(enum.Enum):

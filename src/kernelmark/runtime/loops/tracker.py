@@ -103,17 +103,7 @@ class LoopTracker:
         thread = self._threads.get(ident) or self._first_call(site, now_ns, ident)
         visits = thread.visits
         if visits:
-            kept, has_turned, in_library_loop = thread.site.moves.get(site) or thread.site.move_to(site)
-            common = visits[kept - 1]
-            if ends_a_turn and common.loop.only_jumps:
-                # A loop's own jump is its turn, so the jump of an inner loop after it is not one more.
-                has_turned = kept == len(site.loops) or (has_turned and kept < len(visits))
-            # After an inner loop's last call, nothing shows how much of the time was still that loop's.
-            if is_steady and common.loop.steps and (kept == len(visits) or ends_a_turn):
-                common.loop.own_ns += now_ns - thread.last_call_ns
-            self._leave_loops(thread, kept, now_ns)
-            if has_turned:
-                self._on_jump_back(thread, site, part, now_ns, may_be_outer=not in_library_loop)
+            self._move(thread, call, is_steady=is_steady)
         for loop in site.loops[len(visits) :]:
             loop.visits += 1
             visits.append(_Visit(loop, now_ns, now_ns, site, {part}))
@@ -129,6 +119,22 @@ class LoopTracker:
             if is_update:
                 visit.updated_ns, visit.loop.turns_per_update = now_ns, visit.turns
                 visit.calls_until_update, visit.calls = visit.calls_until_update | visit.calls, 0
+
+    def _move(self, thread: _Thread, call: Call, *, is_steady: bool) -> None:
+        """Go from a thread's last call to this one. Leave the loops that do not hold both, and count any turn."""
+        kind, site, part, _, now_ns, _ = call
+        visits, is_jump = thread.visits, kind is Called.JUMP
+        kept, has_turned, in_library_loop = thread.site.moves.get(site) or thread.site.move_to(site)
+        common = visits[kept - 1].loop
+        if is_jump and common.only_jumps:
+            # A loop's own jump is its turn, so the jump of an inner loop after it is not one more.
+            has_turned = kept == len(site.loops) or (has_turned and kept < len(visits))
+        # After an inner loop's last call, nothing shows how much of the time was still that loop's.
+        if is_steady and common.steps and (kept == len(visits) or is_jump):
+            common.own_ns += now_ns - thread.last_call_ns
+        self._leave_loops(thread, kept, now_ns)
+        if has_turned:
+            self._on_jump_back(thread, site, part, now_ns, may_be_outer=not in_library_loop)
 
     def _on_inner_call(self, variant: Hashable, ident: int) -> None:
         if (thread := self._threads.get(ident)) is not None:

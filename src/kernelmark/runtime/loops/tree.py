@@ -50,6 +50,11 @@ class Loop:
     def held_ns(self) -> int:
         return sum(loop.own_ns for loop in self.family())
 
+    @property
+    def has_turned(self) -> bool:
+        """Whether it, or a loop inside it, has made a step."""
+        return any(loop.steps for loop in self.family())
+
     def family(self) -> Iterator[Loop]:
         """This loop and all inside it."""
         yield self
@@ -116,15 +121,19 @@ def choose_step(root: Loop, wanted: str | None = None) -> Loop:
 
 
 def _main_inner_loop(loop: Loop) -> Loop | None:
+    """Find the loop directly inside this one that holds nearly all of its time, if there is one."""
     inner = [child for child in loop.children.values() if child.visits and not child.is_evaluation]
     inner = [child for child in inner if not any(map(child.warms_up, inner))]
-    candidates = [child for child in inner if child.is_followed and (child.trains or not loop.trains)]
     if loop.parent is None:
-        # Outside all loops there is only set-up, unless the calls there repeat.
-        repeating = [child for child in inner if any(each.steps for each in child.family())]
-        main = max(repeating, key=lambda child: (child.trains, child.held_ns, child.number), default=None)
-        return None if main is None or (loop.steps > 1 and loop.own_ns > main.held_ns) else main
+        return _main_outermost_loop(loop, inner)
+    candidates = [child for child in inner if child.is_followed and (child.trains or not loop.trains)]
     main = max(candidates, key=lambda child: child.held_ns, default=None)
     total_ns = loop.own_ns + sum(child.held_ns for child in inner)
-    has_turned = main is not None and any(each.steps for each in main.family())
-    return main if main is not None and has_turned and main.held_ns >= _NEARLY_ALL * total_ns else None
+    return main if main is not None and main.has_turned and main.held_ns >= _NEARLY_ALL * total_ns else None
+
+
+def _main_outermost_loop(root: Loop, outermost: list[Loop]) -> Loop | None:
+    """Choose among the loops that lie in no other. The time outside them is only set-up, unless its calls repeat."""
+    repeating = [loop for loop in outermost if loop.has_turned]
+    main = max(repeating, key=lambda loop: (loop.trains, loop.held_ns, loop.number), default=None)
+    return None if main is None or (root.steps > 1 and root.own_ns > main.held_ns) else main

@@ -60,7 +60,7 @@ class BatchFollowing:
     def start(self, engine: Engine, between_phases: Phase) -> None:
         """Take the windows over from whatever followed the server's start-up."""
         self._windows.make_way()
-        self._windows.window, self._windows.are_of_batches = None, True
+        self._windows.window = None
         call("km_sample_job")(0)
         self._journal.write(messages.ServerReady(engine, between_phases))
 
@@ -166,4 +166,12 @@ class BatchFollowing:
         settings = self._settings
         seconds = WINDOW_SECONDS if settings.steps is None and settings.seconds is None else settings.seconds
         spare = 0 if settings.skip == 0 else 1 + settings.counters
-        return Plan(skip=settings.skip, count=settings.steps, seconds=seconds, spare=spare)
+        # A server's phases say more than stack samples, and it takes its memory at the start. Both would slow it.
+        return Plan(
+            skip=settings.skip,
+            count=settings.steps,
+            seconds=seconds,
+            spare=spare,
+            samples_stacks=False,
+            records_memory=False,
+        )

@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernelmark.adapters.adapter import Adapter
+from kernelmark.adapters.adapter import Adapter, EagerLabelling
 from kernelmark.cuda import driver
 from kernelmark.model.errors import KernelmarkError, log_debug, warn_on_failure
+from kernelmark.model.run import file_and_line
 from kernelmark.record import journal_folders, messages
 from kernelmark.record.detaching import detach_cupti
 from kernelmark.record.recorder import MOST_EVENTS
@@ -57,8 +58,6 @@ class Windows:
         self.recording: Recording | None = None
         """Until it has finished, which is some time after it has stopped."""
         self.has_replayed = self._has_detached = False
-        self.are_of_batches = False
-        """A server's phases say more than stack samples, and it takes its memory at the start. Both would slow it."""
         self._has_only_replays = self._is_repeat = self._is_warm_up = self._has_filled = self._wants_counters = False
         self._recordings = self._repeats = self._distinct_ops = 0
         self._step_seconds: deque[float] = deque(maxlen=DEFAULT_COUNT)
@@ -232,13 +231,13 @@ class Windows:
             recorder = "cupti" if warm_up_replays else settings.recorder
             try:
                 self.recording = recordings.start(
-                    self._session, recorder, self.make_way, folder, MOST_EVENTS, samples_stacks=not self.are_of_batches
+                    self._session, recorder, self.make_way, folder, MOST_EVENTS, samples_stacks=plan.samples_stacks
                 )
             except KernelmarkError:
                 if warm_up_replays:
                     return
                 raise
-        if not self.are_of_batches:
+        if plan.records_memory:
             self.memory.start(folder)
         has_no_steps = self.adapter.has_no_steps_to_report and not self.has_replayed
         self._journal.write(
@@ -259,7 +258,7 @@ class Windows:
         self._wants_counters = settings.counters and not warm_up_replays and not has_no_steps
         self._start_counters_when_due(self.window)
         if plan.seconds is not None and not has_no_steps and not isinstance(self.recording, TorchRecording):
-            self.recording.recorder.stop(in_seconds=plan.seconds)
+            self.recording.recorder.stop(time.time_ns() + round(plan.seconds * 1e9))
 
     def _start_counters_when_due(self, window: Window) -> None:
         """The counters are the whole device's, so the collector samples them. The program waits until it does."""
@@ -279,25 +278,33 @@ class Windows:
         return recording.eager.distinct_ops if isinstance(recording, CuptiRecording) and recording.eager else 0
 
     def _on_full(self, window: Window, now_ns: int) -> None:
-        recording, settings = self.recording, self._settings
+        recording = self.recording
         eager = recording.eager if isinstance(recording, CuptiRecording) else None
-        may_go_on = not self._has_filled and settings.seconds is None and not settings.counters and settings.skip != 0
-        self._has_filled = True
-        # `--step` may name a module, whose calls only the steps with labels show.
-        may_go_on &= settings.step is None or settings.step.rpartition(":")[2].isdecimal()
-        # A slow program has few steps to spare.
-        may_go_on &= window.units_recorded >= (settings.steps or DEFAULT_COUNT)
-        # Labels can be carried to later steps only where the shapes repeat.
-        may_go_on &= self._count_distinct_ops() == self._distinct_ops
-        if eager and may_go_on and eager.cost_seconds > _TOLERATED_LABEL_COST * window.seconds_recorded(now_ns / 1e9):
+        has_filled_before, self._has_filled = self._has_filled, True
+        if eager and not has_filled_before and self._needs_steps_without_labels(window, eager, now_ns):
             eager.keep_only_ranges()
             self._journal.write(messages.LabelsEnded(now_ns))
             window.record_again(now_ns / 1e9)
-            return
-        if recording is None or recording.can_stop_here:
+        elif recording is None or recording.can_stop_here:
             self.close(is_full=True)
         else:
             window.record_again(now_ns / 1e9)
+
+    def _needs_steps_without_labels(self, window: Window, eager: EagerLabelling, now_ns: int) -> bool:
+        """Decide whether a full window goes on for as many steps again, without the cost of labelling eager work."""
+        settings = self._settings
+        if settings.seconds is not None or settings.counters or settings.skip == 0:
+            return False
+        # `--step` may name a module, whose calls only the steps with labels show.
+        if settings.step is not None and file_and_line(settings.step) is None:
+            return False
+        # A slow program has few steps to spare.
+        if window.units_recorded < (settings.steps or DEFAULT_COUNT):
+            return False
+        # Labels can be carried to later steps only where the shapes repeat.
+        if eager.distinct_ops != self._distinct_ops:
+            return False
+        return eager.cost_seconds > _TOLERATED_LABEL_COST * window.seconds_recorded(now_ns / 1e9)
 
     def close(self, *, is_full: bool) -> None:
         """Stop the open recording, if there is one. This does not wait for the GPU."""
