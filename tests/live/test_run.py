@@ -81,6 +81,17 @@ def test_run_leaves_arguments_output_and_status_alone(run, tmp_path):
     assert replays_in(tmp_path) == {"kernelmark-run.json.gz": 4}
 
 
+@pytest.mark.parametrize("name", ["out.html", "out.pftrace"])
+def test_an_output_that_cannot_be_read_again_gets_a_trace_beside_it(run, tmp_path, name):
+    (tmp_path / "out.json.gz").write_text("a baseline")
+    said = run("--replays", 4, "--by", "typo", "--force", "-o", name, "program.py", 30).stderr
+    assert "No event has the field 'typo'" in said
+    assert f"wrote {tmp_path / 'out.2.json.gz'} too" in said
+    assert sorted(path.name for path in tmp_path.glob("out*")) == sorted([name, "out.json.gz", "out.2.json.gz"])
+    assert (tmp_path / "out.json.gz").read_text() == "a baseline"
+    assert len(events_of(km.load(tmp_path / "out.2.json.gz"))) == 4
+
+
 def test_a_short_program_still_gets_a_result(run, tmp_path):
     assert "ended during the 10 warm-up replays" in run("-o", "out.json", "-m", "program", 3).stderr
     assert replays_in(tmp_path) == {"out.json": 3}

@@ -69,8 +69,10 @@ class MonitoredProcess:
         self.read_counters()
         result = Result(samples := labelled_samples(self.store))
         path = save(samples) if save else outputs.write_new(rank, process, result.export)
+        report = result.report(self._settings.by)
         if not rank:
-            write_to_stderr(str(result.report(self._settings.by)))
-        for warning in result.warnings:
+            write_to_stderr(str(report))
+        for warning in report.warnings:
             say(f"warning: {warning}")
         say(f"wrote the monitor's newest samples to {path}.")
+        outputs.tell_of_trace(path)

@@ -13,6 +13,8 @@ from kernelmark.formats.suffixes import split_name
 from kernelmark.model.errors import KernelmarkError, log_failure, say
 from kernelmark.record.settings import Settings
 
+_TRACE_SUFFIX = ".json.gz"
+
 _already_told: set[str] = set()
 
 
@@ -30,33 +32,59 @@ def telling_of_failure(doing: str) -> Iterator[None]:
 
 
 class Outputs:
-    """Writes each process's result under a name of its own. `program` is the process that the command started."""
+    """Writes each process's result under a name of its own. `program` is the process that the command started.
+
+    A page or a `.pftrace` cannot be read again, and the run may have cost hours. So beside either goes a labelled
+    trace of the same name.
+    """
 
     def __init__(self, settings: Settings, program: int) -> None:
         self._settings = settings
         self.program = program
         self.has_written = False
+        self._trace_beside: dict[Path, Path] = {}
 
     def write_new(self, rank: int | None, process: int, export: Callable[[Path], None]) -> Path:
         """Write a process's file under the first name that is free, and return that.
 
         By the time there is a result it is too late to refuse, so a name that is taken gets a number. Another run in
         the same folder may be choosing its name at the same moment."""
-        stem, suffix, _, _ = split_name(self._settings.output)
+        stem, suffix, form, _ = split_name(self._settings.output)
         if rank is not None:
             stem += f".rank{rank}"
         elif process != self.program:
             stem += f".pid{process}"
+        # The user did not name the trace, so --force is no leave to replace a file of its name.
+        trace = None if form == "json" else self._write_numbered(stem, _TRACE_SUFFIX, export, is_named=False)
+        path = Path(stem + suffix)
+        if not self.has_written and (is_stream(path) or (path.is_symlink() and self._may_replace(path))):
+            export(path)
+        else:
+            path = self._write_numbered(stem, suffix, export, is_named=True)
+        if trace is not None:
+            self._trace_beside[path] = trace
+        self.has_written = True
+        return path
+
+    def write_again(self, path: Path, export: Callable[[Path], None]) -> None:
+        """Replace what `write_new` wrote with a later result."""
+        if path in self._trace_beside:
+            export(self._trace_beside[path])
+        export(path)
+
+    def tell_of_trace(self, path: Path) -> None:
+        """Name the trace that was written beside a file, if there is one."""
+        if path in self._trace_beside:
+            say(f"wrote {self._trace_beside[path]} too, for `kernelmark report` and `diff`.")
+
+    def _write_numbered(self, stem: str, suffix: str, export: Callable[[Path], None], *, is_named: bool) -> Path:
+        """Write a draft, and move it to the first of STEM.SUFFIX, STEM.2.SUFFIX and so on that may be used."""
         names = (Path(f"{stem}.{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1))
         first = Path(stem + suffix)
-        if not self.has_written and (is_stream(first) or (first.is_symlink() and self._may_replace(first))):
-            export(first)
-            self.has_written = True
-            return first
         draft = first.with_name(f".kernelmark-{secrets.token_hex(6)}{suffix}")
         try:
             export(draft)
-            path = next(filter(self._claim, names))
+            path = next(name for name in names if _claim(name) or (is_named and self._may_replace(name)))
             os.replace(draft, path)
         except OSError as error:
             raise KernelmarkError(f"{first} could not be written: {error.strerror}.") from error
@@ -64,16 +92,7 @@ class Outputs:
             raise KernelmarkError(str(error).replace(str(draft), str(first))) from error
         finally:
             draft.unlink(missing_ok=True)
-        self.has_written = True
         return path
-
-    def _claim(self, path: Path) -> bool:
-        """Reserve a name by creating an empty file, which is atomic. Return whether the name may be used."""
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL))
-        except FileExistsError:
-            return self._may_replace(path)
-        return True
 
     def _may_replace(self, path: Path) -> bool:
         """Whether a name may be written over: it leads to nothing, or --force is on and the file is older than this
@@ -81,6 +100,15 @@ class Outputs:
         if not path.exists():
             return True
         return self._settings.overwrite and path.is_file() and path.stat().st_ctime_ns < self._settings.started_ns
+
+
+def _claim(path: Path) -> bool:
+    """Reserve a name by creating an empty file, which is atomic. Return whether the name was free."""
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
 
 
 def is_stream(path: Path) -> bool:

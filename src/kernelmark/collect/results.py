@@ -87,27 +87,30 @@ class Results:
         labelled, run = self.profile.labelled, self.profile.run
         return Result(labelled if run is None else replace(labelled, trace=replace(labelled.trace, run=run())))
 
-    def _write(self, result: Result) -> None:
+    def _write(self, result: Result) -> Path:
         if self._path is None:
             self._path = self._outputs.write_new(self.rank, self._process, result.export)
         else:
-            result.export(self._path)
+            self._outputs.write_again(self._path, result.export)
+        return self._path
 
     def _deliver(self) -> None:
         assert self.profile is not None
         self._print_at, self._has_printed = None, True
         result, labelled = self._result(), self.profile.labelled
         try:
+            report = result.report(self._settings.by)
             if not self.rank:
-                write_to_stderr(str(result.report(self._settings.by)))
+                write_to_stderr(str(report))
         finally:
-            self._write(result)
-        for warning in result.warnings:
+            path = self._write(result)
+        for warning in report.warnings:
             say(f"warning: {warning}")
         replays, steps = len(labelled.replays), int(labelled.steps.whole.sum())
         held = counted(replays, "replay") if replays else counted(steps, "step")
         events = counted(len(labelled.trace.gpu), "GPU event")
-        say(f"wrote {self._path} ({held}, {events}). {how_to_open(str(self._path))}")
+        say(f"wrote {path} ({held}, {events}). {how_to_open(path)}")
+        self._outputs.tell_of_trace(path)
 
 
 def _with_chosen_steps(labelled: Labelled, where: str) -> Labelled:

@@ -199,11 +199,12 @@ class CheckedProcess:
         if self._path is None:
             self._path = self._outputs.write_new(self.rank, self.process, result.export)
         else:
-            result.export(self._path)
+            self._outputs.write_again(self._path, result.export)
         return self._path
 
     def finish(self) -> None:
         """Write the file of a process that has ended, if it had a graph or a failure."""
         if self.graphs or self.failures:
-            path = self._path if self._is_saved_whole else self._write(None)
+            path = self._path if self._is_saved_whole and self._path else self._write(None)
             say(f"wrote {path}: {summary_of_check(self._check())}")
+            self._outputs.tell_of_trace(path)
