@@ -77,6 +77,21 @@ def test_a_window_of_steps(cuda):
     assert [event.size for event in events_of(result, eager=True)] == [3, 4]
 
 
+def test_skip_alone_counts_steps_until_the_program_has_a_graph(cuda):
+    stream = cuda.stream()
+    with km.profile(skip=2) as result:
+        for step in range(1, 5):
+            cuda.launch(stream, step)
+            result.step()
+    assert [event.size for event in events_of(result, eager=True)] == [3, 4]
+    chain(cuda)
+    with km.profile(skip=2) as result:
+        for _ in range(4):
+            result.step()
+    with pytest.raises(km.KernelmarkError, match="ended after 0 replays"):
+        result.report()
+
+
 def test_a_window_that_never_opens_says_so(cuda):
     with pytest.raises(km.KernelmarkError, match="ended after 1 replays, and skips 5"):
         profile(cuda, chain(cuda), skip=5).report()

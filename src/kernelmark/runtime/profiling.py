@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelmark.api.result import Result
 from kernelmark.assemble.joining import join
@@ -83,12 +83,21 @@ class Profile(Result):
         """Say that one step of the program is over, for `steps=`."""
         if self._process is None or self._is_over:
             return
+        if not self._steps and self._awaits_replays_in_vain():
+            self._options = replace(self._options, plan=replace(self._options.plan, of_replays=False))
+            self._window = Window(self._options.plan)
         self._end_step()
         self._steps += 1
         if not self._options.plan.of_replays:
             self._after_unit()
             self._before_unit()
         self._begin_step()
+
+    def _awaits_replays_in_vain(self) -> bool:
+        """Whether `skip` came without a unit, and the program has shown no graph. Then it counts steps, as in `run`."""
+        plan = self._options.plan
+        has_graphs = self._window.units_seen or session.captures.registry.count
+        return bool(plan.of_replays and plan.skip and plan.count is None and not has_graphs)
 
     def _begin_step(self) -> None:
         self._close_step = session.profilers.open_ranges((f"ProfilerStep#{self._steps}",))
@@ -264,7 +273,7 @@ def profile(
 
     recorder: "cupti" is exact and quick. "torch" uses torch.profiler, which adds CPU ops.
     replays, steps: stop after this many graph replays, or this many calls of `step`.
-    skip: let this many pass first, in the same unit.
+    skip: let this many pass first, in the same unit. Alone, it counts replays if the program has graphs, else steps.
     max_events: the CUPTI recorder drops and counts what comes after this many, which bounds its memory.
     counters: also sample DRAM bytes and the activity of the SMs and tensor cores, for the first 60 ms or this many
         seconds.
