@@ -10,9 +10,10 @@ import sys
 
 import pytest
 
+import kernelmark as km
 from kernelmark.api.exporting import default_output
 from kernelmark.timeline.layout import Layout
-from tests.support.environment import RECORDINGS
+from tests.support.environment import DATA, RECORDINGS
 
 LABELS = RECORDINGS / "nccl_rank0.labels.json.gz"
 both_formats = pytest.mark.parametrize("name", ["out.json", "out.pftrace"])
@@ -73,6 +74,14 @@ def test_flags_reach_the_timeline(cli, trace):
     kernels = [event for event in json.loads(output.read_text())["traceEvents"] if event.get("cat") == "kernel"]
     assert [event["args"]["stream"] for event in kernels] == [3] * 7
     assert cli("annotate", trace, "--lanes", "none", "--default-stream", 3).status == 2
+
+
+def test_in_a_trace_with_no_graph_the_flag_for_replays_keeps_whole_steps(cli, tmp_path):
+    trace, output = DATA / "advice" / "small_eager_model.json.gz", tmp_path / "out.json"
+    assert "warning" not in cli("annotate", trace, "-o", output, "--replays", 2).err
+    whole, slim = (km.load(path).report().to_dict() for path in (trace, output))
+    assert (whole["steps"]["count"] > 2, slim["steps"]["count"]) == (True, 2)
+    assert slim["gpu"]["events"] == 2 * whole["tables"][0]["events"] / whole["steps"]["count"]
 
 
 def test_annotating_its_own_output_changes_nothing(cli, trace):

@@ -73,8 +73,10 @@ def check_timeline_name(path: StrPath, *, or_page: bool = False) -> None:
     """Refuse a path whose suffix names no timeline format, nor with `or_page` an HTML page."""
     name = split_name(path)
     if not (name.is_timeline or (or_page and name.is_page)):
+        page = ", or in .html for the report's page" if or_page else ""
         raise KernelmarkError(
-            f"{path} has no suffix that names a timeline format. End it in .json, .json.gz, .json.zst or .pftrace."
+            f"{path} has no suffix that names a timeline format. "
+            f"End it in .json, .json.gz, .json.zst or .pftrace{page}."
         )
 
 

@@ -18,7 +18,7 @@ from kernelmark.model.trace import Ints, Track
 from kernelmark.timeline.intervals import levels, nesting_levels
 from kernelmark.timeline.options import TimelineOptions
 from kernelmark.timeline.rows import RowMaker, RowPart, RowPlace, TimelineRow
-from kernelmark.timeline.slim import PYTHON_FRAME, SlimWindow, few_replays
+from kernelmark.timeline.slim import PYTHON_FRAME, SlimWindow, few_replays, few_steps
 from kernelmark.timeline.spans import REPLAY_CATEGORY, STEP_CATEGORY, ScopeTree, SliceKind, Spans
 
 BATCH_EVENTS = 1 << 16
@@ -134,8 +134,10 @@ class Layout:
         kept = np.ones(len(gpu), np.bool_)
         if self.options.replays is not None:
             chosen = few_replays(self._labelled, self.options.replays, self._replay_start, self._replay_end)
+            chosen = chosen or few_steps(self._labelled, self.options.replays)
             if chosen is None:
-                self.warnings.append(f"{self._labelled.trace.name} has no graph replay to slim it to, so all is kept.")
+                name = self._labelled.trace.name
+                self.warnings.append(f"{name} has no graph replay and no step to slim it to, so all is kept.")
             else:
                 self.window, kept = chosen
         order = np.argsort(gpu.start, kind="stable").astype(np.int32)

@@ -19,7 +19,8 @@ class TimelineOptions:
     default_stream: int | None = None
     """With logical lanes, the stream for graph work whose scopes ask for no lane."""
     replays: int | None = None
-    """Keep only this many consecutive replays from the middle of the trace, and what happened around them."""
+    """Keep only this many consecutive replays from the middle of the trace, and what happened around them. In a trace
+    with no replays, it counts steps."""
     python_frames: bool = True
     pytorch_marks: bool = False
     """Also write what readers of PyTorch's export look for: `annotated_stream` and `cudaGraphInlineAnnotated`."""

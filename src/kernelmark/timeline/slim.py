@@ -13,8 +13,8 @@ PYTHON_FRAME = "python_function"
 
 
 class SlimWindow(NamedTuple):
-    """The time that a slimmed timeline shows: from the launch of the first replay that is kept to the end of the
-    last."""
+    """The time that a slimmed timeline shows: from the launch of the first replay or step that is kept to the end of
+    the last."""
 
     start: int
     end: int
@@ -36,8 +36,7 @@ def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple
     timed = np.flatnonzero(start <= end)
     if not len(timed):
         return None
-    first = max(len(timed) - count + 1, 0) // 2
-    chosen = timed[first : first + count]
+    chosen = _middle(timed, count)
     gpu, calls = labelled.trace.gpu, labelled.trace.calls
     on_gpu = SlimWindow(int(start[chosen].min()), int(end[chosen].max()))
     launches = labelled.replays.call[chosen]
@@ -46,3 +45,21 @@ def few_replays(labelled: Labelled, count: int, start: Ints, end: Ints) -> tuple
     window = SlimWindow(int(launched.min(initial=on_gpu.start)), on_gpu.end)
     eager = (labelled.replay < 0) & gpu.timed & (gpu.start >= window.start) & (gpu.start <= window.end)
     return window, eager | np.isin(labelled.replay, chosen)
+
+
+def few_steps(labelled: Labelled, count: int) -> tuple[SlimWindow, Bools] | None:
+    """Choose `count` consecutive whole steps from the middle of the trace, for each process that has steps.
+
+    Returns their window and which GPU events to keep, or None if there is no whole step."""
+    steps = labelled.steps
+    if not steps.whole.any():
+        return None
+    processes = np.unique(steps.process[steps.whole])
+    chosen = np.concatenate([_middle(np.flatnonzero(steps.whole & (steps.process == own)), count) for own in processes])
+    window = SlimWindow(int(steps.host_start[chosen].min()), int(steps.end[chosen].max()))
+    return window, np.isin(labelled.step, chosen)
+
+
+def _middle(rows: Ints, count: int) -> Ints:
+    first = max(len(rows) - count + 1, 0) // 2
+    return rows[first : first + count]
