@@ -13,11 +13,13 @@ from kernelmark.model.trace import Bools, Ints
 Floats = NDArray[np.float64]
 
 _MOST_SLICES = 16
+"""Each slice of `in_start_order` takes a pass over all the starts, so their number is bounded."""
 _SAMPLE_STRIDE = 61
+"""The slices' limits are quantiles of a sample that takes one start in so many."""
 
 
 def sums(index: Ints, values: Ints | Floats | None, size: int) -> Ints:
-    """The sum of `values` at each index, or without them the count. The doubles inside are exact up to 104 days."""
+    """Sum `values` at each index, or without them count. The doubles inside are exact up to 104 days of nanoseconds."""
     total = np.zeros(size, np.int64)
     for block in blocks(len(index), max(BLOCK, size // 4)):
         total += np.bincount(index[block], None if values is None else values[block], size).round().astype(np.int64)
@@ -25,29 +27,30 @@ def sums(index: Ints, values: Ints | Floats | None, size: int) -> Ints:
 
 
 def narrow(values: Ints) -> Ints:
-    """A table of small numbers in as few bytes as they need, before it is spread over every event."""
+    """Make a table of small numbers 16 or 32 bits wide, before it is spread over every event."""
     narrowed: Ints = values.astype("int16" if values.max(initial=0) < 2**15 else "int32")
     return narrowed
 
 
 def firsts(ordered: Ints) -> Ints:
-    """Where each run of equal values begins."""
+    """Return the positions at which each run of equal values begins."""
     return np.flatnonzero(changes(ordered))
 
 
 def positions(mask: Bools) -> Ints:
-    """Where `mask` holds, in half the memory of `flatnonzero`'s result."""
+    """Return the positions where `mask` holds, in half the memory of `flatnonzero`'s result."""
     return np.arange(len(mask), dtype=np.int32)[mask]
 
 
 def compact(index: Ints, size: int) -> tuple[Ints, Ints]:
-    """The values in `range(size)` that occur in `index`, and `index` renumbered to point into them."""
+    """Return the values in `range(size)` that occur in `index`, and `index` renumbered to point into them."""
     occurs = np.zeros(size, bool)
     occurs[index] = True
     return np.flatnonzero(occurs), narrow(np.cumsum(occurs) - 1)[index]
 
 
 def median(values: Ints) -> int:
+    """Return the median, rounded down, or 0 if there are no values."""
     if not len(values):
         return 0
     ordered = np.sort(values)
@@ -55,17 +58,17 @@ def median(values: Ints) -> int:
 
 
 def quartiles(ordered: Ints) -> list[Ints]:
-    """The minimum, the three quartiles and the maximum of each sorted row."""
-    found = []
+    """Return the minimum, the three quartiles and the maximum of each sorted row, interpolated linearly."""
+    columns = []
     for quarter in range(5):
         low, rest = divmod(quarter * (ordered.shape[1] - 1), 4)
         below = ordered[:, low].astype(np.int64)
-        found.append(below + (ordered[:, low + 1] - below) * rest // 4 if rest else below)
-    return found
+        columns.append(below + (ordered[:, low + 1] - below) * rest // 4 if rest else below)
+    return columns
 
 
 def in_start_order(start: Ints, chosen: Bools) -> Iterator[Ints]:
-    """The chosen positions by rising start, a slice of time at a time: sorting all at once takes too much memory."""
+    """Yield the chosen positions by rising start, a slice of time at a time. One sort would take too much memory."""
     slices = min(int(np.count_nonzero(chosen)) // BLOCK + 1, _MOST_SLICES)
     some = np.sort(start[::_SAMPLE_STRIDE][chosen[::_SAMPLE_STRIDE]]) if slices > 1 else start[:0]
     left = chosen.copy()
@@ -77,9 +80,10 @@ def in_start_order(start: Ints, chosen: Bools) -> Iterator[Ints]:
 
 
 def gaps(start: Ints, duration: Ints, chosen: Bools) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """In pieces: the chosen positions by rising start, their starts, and how far the intervals before each reach.
+    """Sweep over the chosen intervals by rising start, in pieces. A start beyond the reach before it ends a gap.
 
-    The last of these has one more value, for all the intervals so far."""
+    Each piece has the positions, their starts, and how far the intervals before each reach. The last of these has one
+    more value, for all the intervals so far."""
     reached = None
     for order in in_start_order(start, chosen):
         starts = start[order].astype(np.int64, copy=False)
@@ -89,7 +93,7 @@ def gaps(start: Ints, duration: Ints, chosen: Bools) -> Iterator[tuple[Ints, Int
 
 
 def extent(start: Ints, duration: Ints) -> tuple[int, int, int]:
-    """Of the intervals that have a time: the length of their union, their first start and their last end."""
+    """Measure the intervals that have a time: the length of their union, their first start and their last end."""
     idle, edges = 0, []
     for _, starts, until in gaps(start, duration, duration >= 0):
         idle += int(np.maximum(starts - until[:-1], 0).sum())
@@ -116,7 +120,7 @@ class Cover:
         return int((self.end - self.start).sum())
 
     def within(self, start: Ints, end: Ints) -> Ints:
-        """How much of each given interval is covered."""
+        """Return how much of each given interval is covered."""
         if not len(self.start):
             return np.zeros(len(start), np.int64)
         through = np.cumsum(self.end - self.start)

@@ -26,6 +26,7 @@ from kernelmark.model.trace import Bools, Ints
 Basis = Literal["edges", "stream"]
 
 _MOST_CELLS = 1_000_000
+"""Bounds the matrix of segments by scopes from which savings are predicted. The smallest scopes are left out."""
 
 
 class NoScheduleError(Exception):
@@ -34,6 +35,8 @@ class NoScheduleError(Exception):
 
 @dataclass(slots=True)
 class CriticalScope:
+    """One scope's time on the critical path, and what making it faster would save."""
+
     path: Path
     on_path_ns: int
     sum_ns: int
@@ -50,7 +53,7 @@ class CriticalScope:
 
 @dataclass
 class CriticalPath:
-    """Of one typical replay: `running_ns + waiting_ns = elapsed_ns`."""
+    """The critical path of one typical replay: `running_ns + waiting_ns = elapsed_ns`."""
 
     graph: str
     basis: Basis
@@ -86,7 +89,7 @@ class Schedule:
                 segment[node], ready = segment[above[0]], done[above[0]]
             else:
                 segment[node], ready = len(self._parents), max(map(done.__getitem__, above), default=0)
-                self._parents.append([segment[each] for each in above])
+                self._parents.append([segment[before] for before in above])
                 self._lengths.append(0)
             done[node] = ready
             if (event := event_of.get(node)) is not None:
@@ -103,7 +106,9 @@ class Schedule:
         return len(self._lengths)
 
     def finishes(self, removed: Ints) -> list[int]:
-        """When each segment is done, if `removed` takes some time out of each."""
+        """Compute when each segment is done, if `removed` takes some time out of each.
+
+        This is the forward pass of the critical path method."""
         done: list[int] = (np.array(self._lengths) - removed).tolist()
         for segment, above in enumerate(self._parents):
             if above:
@@ -111,11 +116,12 @@ class Schedule:
         return done
 
     def elapsed_if_faster(self, chosen: Bools, speedup: float) -> int:
-        """`chosen` says which of the events run `speedup` times as fast."""
+        """Predict the replay's time if the `chosen` events ran `speedup` times as fast."""
         running = sums(self.segment[chosen], self.running[chosen], self.segments)
         return max(self.finishes(np.rint(running * (1 - 1 / speedup)).astype(np.int64)))
 
     def _longest_chain(self) -> list[int]:
+        """Follow the critical path back from the segment that finishes last."""
         done = self.finishes(np.zeros(self.segments, np.int64))
         chain = [max(range(len(done)), key=done.__getitem__)]
         while above := self._parents[chain[-1]]:
@@ -123,7 +129,7 @@ class Schedule:
         return chain
 
     def elapsed_without(self, removed: Ints) -> Ints:
-        """The last of `finishes`, for each column of `removed` at once."""
+        """Compute the last of `finishes`, for each column of `removed` at once."""
         done = np.array(self._lengths)[:, None] - removed
         for segment, above in enumerate(self._parents):
             if above:
@@ -133,7 +139,9 @@ class Schedule:
 
 
 def schedule(labelled: Labelled, part: Part) -> Schedule:
-    """The schedule of `part.typical`: by the graph's edges, or else along the one stream on which it ran."""
+    """Make the schedule of `part.typical`: by the graph's edges, or else along the one stream on which it ran.
+
+    Raises `NoScheduleError` where neither is known."""
     if part.unit != "replay":
         raise NoScheduleError("only a graph has edges")
     events, gpu = part.typical, labelled.trace.gpu
@@ -149,7 +157,7 @@ def schedule(labelled: Labelled, part: Part) -> Schedule:
 
 
 def _parents(labelled: Labelled, events: Ints) -> list[list[int]]:
-    """Of each node of the graph that one replay's events ran."""
+    """List the parents of each node of the graph that one replay's events ran. Raises `NoScheduleError`."""
     nodes = labelled.attribution.node[events]
     index = int(labelled.replays.graph[labelled.replay[events[0]]])
     graph = labelled.attribution.labels.graphs[index] if index >= 0 else None
@@ -167,7 +175,7 @@ def _parents(labelled: Labelled, events: Ints) -> list[list[int]]:
 
 
 def critical_path(name: str, plan: Schedule, placed: Placement, duration: Ints) -> CriticalPath:
-    """`placed` and `duration` are of the schedule's events."""
+    """Sum up a schedule's critical path by scope. `placed` and `duration` are of the schedule's events."""
     on_path = placed.total(plan.running * plan.on_path)
     # Time off the path saves nothing, so only scopes on it are tried, the longest first.
     tried = np.argsort(-on_path, kind="stable")[: min(np.count_nonzero(on_path), _MOST_CELLS // plan.segments + 1)]
@@ -190,7 +198,7 @@ def critical_path(name: str, plan: Schedule, placed: Placement, duration: Ints) 
 
 
 def _running_by_segment(plan: Schedule, placed: Placement, tried: Ints) -> Ints:
-    """A matrix of segments by tried scopes. A scope's ancestors are tried before it."""
+    """Sum the running time in a matrix of segments by tried scopes. A scope's ancestors are tried before it."""
     column = dict(zip(tried.tolist(), range(len(tried)), strict=True))
     nearest = [0] * len(placed.tree)
     for node in range(1, len(nearest)):

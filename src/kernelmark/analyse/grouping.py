@@ -30,6 +30,8 @@ BUILT_IN = PATH, KERNEL, LANE, DEVICE
 
 @dataclass(frozen=True)
 class Grouping:
+    """The row of each GPU event, when rows are by path, kernel, lane, device or the value of a field."""
+
     by: str
     keys: list[Path]
     """Key 0 is the empty path, for events with no value. Only a grouping by path has keys of several steps."""
@@ -37,15 +39,17 @@ class Grouping:
     """Per GPU event."""
 
     def labels(self, events: Ints) -> list[str]:
+        """Spell out the keys of some events."""
         return ["/".join(self.keys[key]) for key in self.key[events].tolist()]
 
     def matching(self, pattern: str) -> Bools:
-        """Per GPU event, whether its key holds `pattern`."""
+        """Tell, per GPU event, whether its key holds `pattern`."""
         wanted = re.compile(wildcard(pattern), re.DOTALL)
         return np.array([bool(key and wanted.search("/".join(key))) for key in self.keys])[self.key]
 
     def within(self, scope: str) -> Bools:
-        """Per GPU event, whether it is in the scope with that whole path, in which `*` is any part of one name."""
+        """Tell, per GPU event, whether it is in the scope with that whole path, in which `*` is any part of one
+        name."""
         wanted = re.compile(wildcard(scope, "[^/]") + r"(/|\Z)")
         return np.array([bool(key and wanted.match("/".join(key))) for key in self.keys])[self.key]
 
@@ -55,18 +59,21 @@ class _Keys:
         self.numbers: Numbering[Path] = Numbering.starting_with([()])
 
     def of(self, keys: Iterable[Path], column: Ints) -> Ints:
-        """Per event, the number of the key that `column` points to; 0 where it points nowhere."""
+        """Return, per event, the number of the key that `column` points to; 0 where it points nowhere."""
         numbers = [self.numbers[key] for key in keys]
         return narrow(np.array([*numbers, 0]))[column]
 
 
 def group(labelled: Labelled, by: str) -> Grouping:
+    """Sort the GPU events into rows by one of `BUILT_IN`, or else by the field of that name.
+
+    A field's value comes from the event's label, or failing that from the profiler's own fields on it."""
     trace, labels, label = labelled.trace, labelled.attribution.table, labelled.attribution.label
     keys = _Keys()
     if by == PATH:
-        choices = [keys.of((each.path for each in labels), label)]
+        choices = [keys.of((row.path for row in labels), label)]
     elif by == KERNEL:
-        choices = [keys.of(((each.name,) for each in trace.signatures), trace.gpu.signature)]
+        choices = [keys.of(((row.name,) for row in trace.signatures), trace.gpu.signature)]
     elif by == LANE:
         columns = label, labelled.attribution.graph, labelled.attribution.node, trace.gpu.track, labelled.replay >= 0
         examples, kind = distinct(*(column.astype(np.int32, copy=False) for column in columns))
@@ -75,12 +82,12 @@ def group(labelled: Labelled, by: str) -> Grouping:
         choices = [keys.of(((title,) for title in device_titles(devices(trace))), device_column(trace)[1])]
     else:
         choices = [
-            keys.of((_value(each.fields, by) for each in labels), label),
-            keys.of((_value(each, by) for each in trace.field_sets), trace.gpu.fields),
+            keys.of((_value(row.fields, by) for row in labels), label),
+            keys.of((_value(row, by) for row in trace.field_sets), trace.gpu.fields),
         ]
         if by == OP and choices[0].any():
             # Triton launches its kernels with no op around them, and gives them plain names.
-            plain = ((each.name,) if each.name.isidentifier() else () for each in trace.signatures)
+            plain = ((row.name,) if row.name.isidentifier() else () for row in trace.signatures)
             # An event of a graph that has no labels may still have a pass, which says nothing of its op.
             has_label = (label >= 0) & (labelled.attribution.match != Match.UNKNOWN_GRAPH)
             choices.append(keys.of(plain, np.where(has_label, trace.gpu.signature, -1)))
@@ -91,6 +98,7 @@ def group(labelled: Labelled, by: str) -> Grouping:
 
 
 def field_names(labelled: Labelled) -> list[str]:
+    """List the names of the fields that any label has."""
     return sorted({name for label in labelled.attribution.table for name in label.fields})
 
 

@@ -21,7 +21,8 @@ ALL_WORK = "all GPU work"
 
 @dataclass(frozen=True)
 class Timing:
-    """One value per sample."""
+    """The times of a part's samples, one value each: their events' sum, their union, first start to last end, and
+    end."""
 
     summed: Ints
     busy: Ints
@@ -48,7 +49,8 @@ class Part:
 
     @classmethod
     def of(cls, gpu: GpuEvents, name: str, unit: Unit, events: Ints, repeat: Ints, left_out: int = 0) -> Part:
-        """`repeat` numbers the replay or step of each event, in order of time but with any holes."""
+        """Make a part of some events. `repeat` numbers the replay or step of each, in order of time but with any
+        holes."""
         if (repeat[1:] < repeat[:-1]).any():
             order = np.argsort(repeat, kind="stable")
             events, repeat = events[order], repeat[order]
@@ -56,11 +58,12 @@ class Part:
         return cls(gpu, name, unit, events, sample, len(present), left_out)
 
     def only(self, wanted: Bools, name: str) -> Part:
-        """The same samples, with only the events that `wanted`, a column over all GPU events, selects."""
+        """Keep the same samples, with only the events that `wanted`, a column over all GPU events, selects."""
         keep = wanted[self.events]
         return Part(self.gpu, name, self.unit, self.events[keep], self.sample[keep], self.samples, self.left_out)
 
     def durations(self) -> Ints:
+        """Return the duration of each of `events`, with 0 for the untimed ones."""
         return np.maximum(self.gpu.duration[self.events], 0)
 
     @cached_property
@@ -80,7 +83,7 @@ class Part:
         return Timing(sums(self.sample, self.durations(), self.samples), busy, elapsed, end)
 
     def _times(self, events: Ints, sample: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """The samples that occur, and the busy time, elapsed time and end of each."""
+        """Return the samples that occur, and the busy time, elapsed time and end of each."""
         start, duration, bounds = self.gpu.start[events].astype(np.int64), self.gpu.duration[events], firsts(sample)
         begin, end = np.minimum.reduceat(start, bounds), np.maximum.reduceat(start + duration, bounds)
         # Samples may overlap in time. Laid end to end, one union serves them all.
@@ -99,12 +102,13 @@ class Part:
 
 
 def whole_trace(gpu: GpuEvents) -> Part:
+    """Make the part that has all GPU events as one sample."""
     nothing = np.broadcast_to(np.int8(0), len(gpu))
     return Part(gpu, ALL_WORK, "trace", np.arange(len(gpu), dtype=np.int32), nothing, 1)
 
 
 def graph_parts(labelled: Labelled) -> list[Part]:
-    """One for each graph that has a whole replay, the most costly first."""
+    """Make a part for each graph that has a whole replay, the most costly first."""
     replays, gpu = labelled.replays, labelled.trace.gpu
     group = narrow(concatenated(np.where(replays.whole, replays.group, -1), -1))[labelled.replay]
     events = positions(group >= 0)
@@ -120,7 +124,7 @@ def graph_parts(labelled: Labelled) -> list[Part]:
 
 
 def step_part(labelled: Labelled) -> Part | None:
-    """All GPU work by the step that launched it, if the trace has whole steps."""
+    """Make the part that has all GPU work by the step that launched it. None if the trace has no whole step."""
     whole = labelled.steps.whole
     if not whole.any():
         return None
@@ -131,7 +135,7 @@ def step_part(labelled: Labelled) -> Part | None:
 
 
 def step_kinds(labelled: Labelled, steps: Part) -> list[Part]:
-    """One for each kind of step, by its name; the most costly first."""
+    """Split the steps into a part for each kind of step, the most costly first."""
     kind, names = labelled.steps.kind[labelled.step[steps.events]], labelled.steps.kind_names
     parts = [
         Part.of(steps.gpu, names[labelled.steps.kind[labelled.step[events[0]]]], "step", events, labelled.step[events])

@@ -35,15 +35,17 @@ class Tree:
             if end[node] > end[self.parent[node]]:
                 end[self.parent[node]] = end[node]
         self._end = np.array(end)
+        """Per node, the number after its last descendant. Nodes are in preorder, so a subtree is a range of them."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def nodes(self, paths: Iterable[Path]) -> Ints:
+        """Return the node of each path."""
         return np.array([self.index[path] for path in paths], np.int32)
 
     def common_ancestor(self, first: int, last: int) -> int:
-        """The deepest node that is at or above both. `first` is the lower number."""
+        """Find the lowest common ancestor of two nodes. `first` is the lower number."""
         while self._end[first] <= last:
             first = self.parent[first]
         return first
@@ -62,7 +64,7 @@ class Tree:
         return total
 
     def heaviest_first(self, weight: Sequence[int]) -> list[int]:
-        """All nodes but the root, depth first, with siblings by falling weight."""
+        """List all nodes but the root, depth first, with siblings by falling weight."""
         children = defaultdict(list)
         for node in sorted(range(1, len(self)), key=lambda node: (weight[node], -node)):
             children[self.parent[node]].append(node)
@@ -133,5 +135,5 @@ def cut(paths: Sequence[Path], weight: Ints, top: int, *, tidy: bool = False) ->
 
 
 def wildcard(pattern: str, anything: str = ".") -> str:
-    """The regular expression for a pattern in which only `*` is special, since names hold brackets and dots."""
+    """Make the regular expression for a pattern in which only `*` is special, since names hold brackets and dots."""
     return f"{anything}*".join(map(re.escape, re.split(r"\*+", pattern)))

@@ -33,7 +33,7 @@ _READ_BYTES = 1 << 15
 
 
 class Stream:
-    """Iterate once."""
+    """The blocks of one open file. It can be iterated once, and damaged compressed data ends it early: see `check`."""
 
     def __init__(self, path: StrPath, file: io.BufferedReader, block_bytes: int) -> None:
         self.path = path
@@ -83,12 +83,14 @@ class Stream:
         return b"".join(parts)
 
     def check(self) -> None:
+        """Raise `KernelmarkError` if unpacking stopped early."""
         if self.fault:
             raise KernelmarkError(f"{self.path} is damaged: {self.fault}. Copy it again.")
 
 
 @contextlib.contextmanager
 def open_stream(path: StrPath, block_bytes: int = BLOCK_BYTES) -> Iterator[Stream]:
+    """Open a file as a `Stream`, for a `with` block."""
     with contextlib.ExitStack() as stack:
         try:
             stream = Stream(path, stack.enter_context(open(path, "rb")), block_bytes)
@@ -98,6 +100,7 @@ def open_stream(path: StrPath, block_bytes: int = BLOCK_BYTES) -> Iterator[Strea
 
 
 def read_bytes(path: StrPath, limit: int = MAX_WHOLE_FILE_BYTES) -> bytes:
+    """Read a file's whole content, unpacked. Raises `KernelmarkError` if it is damaged, or larger than `limit`."""
     blocks, size = [], 0
     with open_stream(path) as stream:
         for block in stream:
@@ -110,6 +113,7 @@ def read_bytes(path: StrPath, limit: int = MAX_WHOLE_FILE_BYTES) -> bytes:
 
 
 def unreadable(path: StrPath, error: OSError) -> KernelmarkError:
+    """Word the refusal of a file that could not be opened or read."""
     if isinstance(error, FileNotFoundError):
         return KernelmarkError(f"{path} does not exist. Check the path.")
     if os.path.isdir(path):

@@ -28,7 +28,8 @@ _FAR_NS = 60 * 10**9
 
 
 class GrowingColumn:
-    """Integers that grow in place. One value throughout takes no room, and 32 bits serve while they can."""
+    """A column of integers that grows in place. One value throughout takes no room, and 32 bits serve while they
+    can."""
 
     def __init__(self, *, times: bool = False) -> None:
         self._data = bytearray()
@@ -51,6 +52,7 @@ class GrowingColumn:
         self._count += len(values)
 
     def finish(self) -> Ints:
+        """Return the column, with no copy. If all its values are equal, it is a read-only broadcast."""
         if self._varies:
             return np.frombuffer(self._data, self._type)
         return np.broadcast_to(self._type(self._same or 0), self._count)
@@ -66,6 +68,7 @@ class EventColumns:
         """The first valid start after 0."""
 
     def add(self, part: BatchPart, **columns: Ints) -> None:
+        """Append a batch's events, with further columns by name. An event with no valid time becomes `UNTIMED`."""
         start, duration = part.start, part.duration
         timed = (start != NO_TIME) & (duration >= 0) & ((start != 0) | (duration > 0))
         if len(known := start[timed & (start != 0)]):
@@ -75,6 +78,7 @@ class EventColumns:
             self._columns[name].extend(values)
 
     def finish(self, origin: int) -> dict[str, Ints]:
+        """Return the columns by name, with the starts counted from `origin`."""
         columns = {name: column.finish() for name, column in self._columns.items()}
         start = columns["start"] = self._start.finish()
         if origin > _FAR_NS and (unset := start == 0).any():
@@ -86,6 +90,8 @@ class EventColumns:
 
 
 class Columns:
+    """Collects the batches of a trace: the columns of each kind of event, and the tables that they index."""
+
     def __init__(self) -> None:
         self.gpu, self.calls, self.ranges = EventColumns(), EventColumns(), EventColumns()
         self.slices, self.frames, self.loose_arrows = EventColumns(), EventColumns(), EventColumns()
@@ -106,6 +112,7 @@ class Columns:
         self._step = functools.cache(self._new_step)
 
     def add(self, batch: Batch) -> None:
+        """Append a batch. Its events share few distinct keys, and only those are interpreted."""
         part = batch.parts[Role.GPU]
         extra = _spread(part, part.fields, self._extra, "fields", "annotation")
         self.gpu.add(part, **_spread(part, part.shared, self._gpu_row, "signature", "track"), **extra)
@@ -126,6 +133,7 @@ class Columns:
             columns.add(part, **_spread(part, part.shared, look_up, *names))
 
     def origin(self) -> int:
+        """Choose the time from which starts count: the first start if it is late or negative, and else 0."""
         starts = [group.earliest for group in (self.gpu, self.calls, self.ranges) if group.earliest is not None]
         first = min(starts, default=0)
         return first if first > _FAR_NS or first < 0 else 0
@@ -172,10 +180,12 @@ class Columns:
         return (self.side_tracks[track_of(*key)],)
 
     def _extra(self, key: tuple[bytes, bytes] | None) -> tuple[int, int]:
+        """Intern a GPU event's collective fields and PyTorch's annotation of it."""
         collective, annotation = key or (b"", b"")
         return *self._fields((*[b"null"] * 5, collective)), self.annotations[annotation or None]
 
     def _new_fields(self, key: tuple[bytes, ...]) -> tuple[int]:
+        """Decode an op's inputs and a collective's fields, given as JSON texts, into a field set."""
         dims, old_dims, types, strides, values, collective = key
         inputs = {
             SHAPES: loads(old_dims if dims == b"null" else dims),
@@ -194,6 +204,7 @@ class Columns:
 
 
 def track_of(pid: Scalar, tid: Scalar) -> Track:
+    """Make the track for a pid and a tid, however the file spells them."""
     return Track(_track_id(pid), _track_id(tid))
 
 
@@ -206,6 +217,7 @@ def _track_id(value: Scalar) -> int | str:
 def _spread(
     part: BatchPart, column: Keyed | None, look_up: Callable[[Any], tuple[int, ...]], *names: str
 ) -> dict[str, Ints]:
+    """Look each distinct key up once, and spread the results over the events, as one column for each of `names`."""
     if column is None:
         return dict.fromkeys(names, np.full(len(part.start), -1))
     table = np.array(list(map(look_up, column.keys)), np.int32).reshape(-1, len(names))
@@ -213,6 +225,7 @@ def _spread(
 
 
 def _first_number(*values: object) -> int | None:
+    """Return the first of these values that is a whole number of 64 bits."""
     return next((number for number in map(whole_number, values) if number is not None and abs(number) < 1 << 63), None)
 
 

@@ -28,22 +28,24 @@ _STEP_EVENTS = 1 << 9
 
 
 def microseconds(ns: int) -> bytes:
+    """Spell nanoseconds as microseconds with three decimals, with no float on the way."""
     return TIME % divmod(ns, 1000)
 
 
 def metadata(name: str, pid: int | str, tid: int | str, args: dict[str, Any]) -> bytes:
+    """Encode a metadata event, such as a thread's name, with its separator."""
     return SEPARATOR + msgspec.json.encode({"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args})
 
 
 @functools.lru_cache(1024)
 def arrow_template(thread: ThreadId, *, on_gpu: bool) -> bytes:
-    """An end of a launch's arrow, with places for its TIME and its id."""
+    """Make the template for one end of a launch's arrow, with places for its TIME and its id."""
     members = {"ph": "f" if on_gpu else "s", "cat": "ac2g", "name": "ac2g", "pid": thread[0], "tid": thread[1]}
     return _opening(members | {"bp": "e"} if on_gpu else members) + b',"ts":%s,"id":%%d}' % TIME
 
 
 def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> Iterator[bytes]:
-    """`offset` is what to add to a start to get its `ts`.
+    """Yield the text of a block's slices and their arrows. `offset` is what to add to a start to get its `ts`.
 
     Slices that differ in their numbers alone share a template, and one `%` fills hundreds of them."""
 
@@ -75,8 +77,10 @@ def slices_text(block: SliceBlock, threads: Sequence[ThreadId], offset: int) -> 
 
 
 def _opening(members: dict[str, Any]) -> bytes:
+    """Encode the start of an event for a template, with its closing brace left off."""
     return SEPARATOR + _literal(members)[:-1]
 
 
 def _literal(value: object) -> bytes:
+    """Encode a value as JSON that `%` leaves as it is."""
     return msgspec.json.encode(value).replace(b"%", b"%%")

@@ -21,6 +21,7 @@ from kernelmark.timeline.args import ORIGINAL_STREAM, gained_args
 from kernelmark.timeline.layout import Layout
 
 _STEP_EVENTS = 1 << 16
+"""How many events are sorted into edits at a time, which bounds the memory."""
 _ENTRY_BLOCK = 1_000_000
 _ENTRY_BLOCKS = 2000
 """Keeps entry numbers within 32 bits."""
@@ -40,6 +41,11 @@ class GpuEdit(NamedTuple):
 
 
 class GpuEdits:
+    """Works out the few distinct edits that the GPU events need, and the header that goes with them.
+
+    An edited event gets the number of an *entry* in the header, which holds its label, node and hardware track. Entries
+    count from a checksum of the header's tables, so that events pasted in from another file are noticed."""
+
     def __init__(self, labelled: Labelled, layout: Layout) -> None:
         self._labelled = labelled
         self._layout = layout
@@ -55,6 +61,7 @@ class GpuEdits:
         self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
 
     def header(self, threads: list[SideThread], ranges: list[SavedRange]) -> SavedLabels:
+        """Make the header's value that lets the file be read again with no label file."""
         labelled = self._labelled
         return SavedLabels(
             TRACE_VERSION,
@@ -74,6 +81,7 @@ class GpuEdits:
         )
 
     def _verdict(self) -> SavedVerdict:
+        """Save the replays' groups and the matcher's warnings, which the events alone do not show."""
         trace, replays = self._labelled.trace, self._labelled.replays
         columns = replays.correlation, replays.graph, replays.group, replays.whole
         correlation, graph, group, whole = (column.tolist() for column in columns)
@@ -83,11 +91,13 @@ class GpuEdits:
         return SavedVerdict(len(trace.gpu), correlation, graph, group, whole, replays.group_names, warnings)
 
     def keys(self) -> set[str]:
-        """All that `stream_text` may add."""
+        """Return every key that `stream_text` may add."""
         return {OWN_ARG, ORIGINAL_STREAM}.union(*self._added)
 
     def stream_text(self, edit: GpuEdit) -> bytes:
-        """To stand for the value of `stream` in args that have none of `keys`: the new value, then what they gain."""
+        """Return the text to splice in for the value of `stream`: the new value, then the args that the event gains.
+
+        It suits only args that have none of `keys`."""
         stream = msgspec.json.encode(edit.home.stream)
         if edit.entry < 0:
             return stream
@@ -97,7 +107,7 @@ class GpuEdits:
         return b'%s%s,"%s":%d' % (stream, gained, OWN_ARG.encode(), self.first_entry + edit.entry)
 
     def args(self, edit: GpuEdit, own: Container[str]) -> Fields:
-        """To update args that have the keys `own`."""
+        """Return what to set in an event's args, which have the keys `own`. This is for events that are parsed."""
         if edit.entry < 0:
             return {}
         gained = self._gained(edit.label, edit.match, own)
@@ -115,13 +125,16 @@ class GpuEdits:
         )
 
     def _find(self) -> None:
-        found, gpu, row = self._labelled.attribution, self._labelled.trace.gpu, self._layout.row
+        """Make an edit for each distinct combination of label, node, track and row, and fill in `index`."""
+        match, gpu, row = self._labelled.attribution, self._labelled.trace.gpu, self._layout.row
         numbers: dict[tuple[int, ...], int] = {}
         for offset in range(0, len(row), _STEP_EVENTS):
             kept = offset + np.flatnonzero(row[offset : offset + _STEP_EVENTS] >= 0)
             if not len(kept):
                 continue
-            columns = [c[kept] for c in (found.label, found.graph, found.node, found.match, gpu.track, gpu.fields, row)]
+            columns = [
+                whole[kept] for whole in (match.label, match.graph, match.node, match.match, gpu.track, gpu.fields, row)
+            ]
             first, kind = distinct(*columns)
             keys = list(zip(*(column[first].tolist() for column in columns), strict=True))
             for key in keys:
@@ -145,5 +158,5 @@ class GpuEdits:
         return GpuEdit(label, match, home, place.tid, stream, self._entries[entry])
 
     def _gained(self, label: int, match: Match, own: Container[str]) -> Fields:
-        found = self._labelled.attribution.table[label] if label >= 0 else None
-        return gained_args(found, match, own, self._layout.options)
+        known = self._labelled.attribution.table[label] if label >= 0 else None
+        return gained_args(known, match, own, self._layout.options)

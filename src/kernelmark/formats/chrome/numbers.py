@@ -24,7 +24,9 @@ Text = bytes | msgspec.Raw
 
 
 def nanoseconds(microseconds: Sequence[Text]) -> NDArray[np.int64]:
-    """From valid JSON values: numbers, or numbers in quotes. Anything else gives NO_TIME."""
+    """Convert times in microseconds, given as JSON numbers or numbers in quotes. Anything else gives NO_TIME.
+
+    Plain decimals are converted all at once, by dropping their points. The rest go through `one_time`."""
     joined = b",".join(microseconds) + b","
     if not microseconds or joined.translate(None, b"0123456789.,"):
         return np.fromiter(map(one_time, microseconds), np.int64, len(microseconds))
@@ -43,6 +45,7 @@ def nanoseconds(microseconds: Sequence[Text]) -> NDArray[np.int64]:
 
 
 def one_time(microseconds: Text) -> int:
+    """Convert one time in microseconds to nanoseconds, rounding half to even. What is no time gives NO_TIME."""
     text = bytes(microseconds).strip(b'" ')
     if len(text) > _MAX_TEXT:
         return NO_TIME
@@ -58,7 +61,7 @@ def one_time(microseconds: Text) -> int:
 
 
 def ids(values: Sequence[Any]) -> NDArray[np.int64]:
-    """-1 for whatever is no id."""
+    """Convert decoded values to a column of ids, with -1 for whatever is no id."""
     try:
         numbers = array.array("q", values)
     except (TypeError, OverflowError):

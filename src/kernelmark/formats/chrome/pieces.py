@@ -25,7 +25,7 @@ _FIRST_WINDOW_BYTES = 4096
 
 
 def cut(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, in pieces that end just before an event wherever one is in sight."""
+    """Yield the same bytes, in pieces that end just before an event wherever one is in sight."""
     rest = b""
     for block in blocks:
         if end := _last_boundary(block):
@@ -40,16 +40,17 @@ def cut(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _last_boundary(block: bytes) -> int:
+    """Return where the last event of a block seems to begin, or 0. The search widens from the block's end."""
     window = _FIRST_WINDOW_BYTES
     while True:
-        ends = [found.end() for found in _BOUNDARY.finditer(block, max(0, len(block) - window))]
+        ends = [boundary.end() for boundary in _BOUNDARY.finditer(block, max(0, len(block) - window))]
         if ends or window >= len(block):
             return ends[-1] if ends else 0
         window *= 16
 
 
 def as_list(piece: bytes) -> bytes | None:
-    """A piece that may be whole events, each with its comma, as a JSON list."""
+    """Make a JSON list of a piece that may be whole events, each with its comma. None if it does not end in a comma."""
     comma = piece.rfind(b",")
     if comma < 0 or piece[comma + 1 :].strip():
         return None
@@ -58,6 +59,8 @@ def as_list(piece: bytes) -> bytes | None:
 
 @dataclass
 class Salvaged:
+    """The events that `salvage` got out of a piece, as strict JSON, and what it had to repair."""
+
     events: list[bytes] = field(default_factory=list)
     used: int = 0
     """How many of the piece's bytes are dealt with."""
@@ -70,40 +73,42 @@ class Salvaged:
 
 
 def salvage(piece: bytes, *, final: bool) -> Salvaged:
-    """Go through a piece event by event. With `final`, no more data will come."""
-    found = Salvaged()
+    """Go through a piece event by event, repairing what can be read and leaving out what cannot.
+
+    With `final`, no more data will come. Otherwise an event that is cut off is left for the next piece."""
+    salvaged = Salvaged()
     while True:
-        between = _BETWEEN.match(piece, found.used)
-        found.used = start = between.end() if between else found.used
+        between = _BETWEEN.match(piece, salvaged.used)
+        salvaged.used = start = between.end() if between else salvaged.used
         if start == len(piece):
-            return found
+            return salvaged
         if piece.startswith(b"]", start):
-            found.used, found.closed = start + 1, True
-            return found
+            salvaged.used, salvaged.closed = start + 1, True
+            return salvaged
         try:
             if not piece.startswith(b"{", start):
                 raise Unreadable
-            event, found.used = strict_value(piece, start, _AFTER_EVENT, found.repairs, final=final)
+            event, salvaged.used = strict_value(piece, start, _AFTER_EVENT, salvaged.repairs, final=final)
         except (Unreadable, Incomplete) as failure:
             if isinstance(failure, Incomplete) and not final:
-                return found
+                return salvaged
             if resume := _RESUME.search(piece, start + 1):
-                found.used = resume.end() - 1
+                salvaged.used = resume.end() - 1
             elif final and isinstance(failure, Unreadable) and (end := _list_end(piece, start)):
-                found.used = end
+                salvaged.used = end
             else:
-                return found
-            found.repairs[Repair.DROPPED] += 1
+                return salvaged
+            salvaged.repairs[Repair.DROPPED] += 1
         else:
-            if found.used - start > limits.MAX_EVENT_BYTES:
+            if salvaged.used - start > limits.MAX_EVENT_BYTES:
                 raise limits.too_large("an event", limits.MAX_EVENT_BYTES)
-            found.events.append(event)
+            salvaged.events.append(event)
 
 
 def _list_end(piece: bytes, start: int) -> int | None:
-    """Where the list closes after a last event that is unreadable."""
-    for found in _LIST_END.finditer(piece, start):
-        before = piece[max(start, found.start() - 64) : found.start()].rstrip()
+    """Find where the list closes after a last event that is unreadable."""
+    for bracket in _LIST_END.finditer(piece, start):
+        before = piece[max(start, bracket.start() - 64) : bracket.start()].rstrip()
         if before.endswith(b"}") or not piece.startswith(b"{", start):
-            return found.start()
+            return bracket.start()
     return None

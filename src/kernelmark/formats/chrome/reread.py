@@ -34,7 +34,7 @@ from kernelmark.model.trace import Ints, Trace
 
 
 class Piece(NamedTuple):
-    """Consecutive events. An arrow has the `gpu` or `slice` of the event that it sits on."""
+    """Consecutive events of the file. An arrow has the `gpu` or `slice` of the event that it sits on."""
 
     extent: Extent
     data: bytes
@@ -49,11 +49,13 @@ class Piece(NamedTuple):
     """By `Role`, how many events of it the pieces before this one hold."""
 
     def text(self, before: bytes = b"[", after: bytes = b"]") -> bytes:
-        """JSON in which only duplicate keys are left to repair."""
+        """Return the events as JSON in which only duplicate keys are left to repair."""
         return self.extent.events(self.data, before, after)
 
 
 class SourceEvent(msgspec.Struct, gc=False):
+    """One event of the file, other than a GPU event. The short names are the keys of Chrome's format."""
+
     ph: str
     cat: str
     name: str
@@ -75,6 +77,7 @@ class SourceEvent(msgspec.Struct, gc=False):
         return args
 
     def number(self, arg: str) -> int | None:
+        """Return an arg as a whole number, or None."""
         return whole_number(self.decoded_args().get(arg))
 
 
@@ -107,21 +110,22 @@ class SourceEvents:
             try:
                 events = _decode_members(text := piece.text())
             except msgspec.ValidationError:
-                events = [what_fits(split_object(each), _Members) for each in split_list(text)]
+                events = [what_fits(split_object(event), _Members) for event in split_list(text)]
             on_gpu = np.flatnonzero(piece.roles == Role.GPU)
             self.gpu_args.add(piece.gpu[on_gpu].tolist(), [events[row].args for row in on_gpu.tolist()])
             rows = np.flatnonzero((piece.gpu < 0) & (piece.roles != Role.OWN))
             yield self._others(piece, rows, [events[row] for row in rows.tolist()])
 
     def _others(self, piece: Piece, rows: Ints, events: list[_Members]) -> list[SourceEvent]:
+        """Convert the events of a piece that are not the GPU's, and put them back on their original threads."""
         source, origin, is_call = self._source, self._trace.origin_ns, piece.roles[rows] == Role.CALL
         calls = np.where(is_call, piece.earlier[Role.CALL] + np.cumsum(is_call) - 1, -1)
         starts, durations = nanoseconds([e.ts for e in events]), np.full(len(events), NO_TIME)
         lasting = [at for at, event in enumerate(events) if event.ph == "X"]
         durations[lasting] = nanoseconds([events[at].dur for at in lasting])
-        found = []
+        converted = []
         columns = starts, durations, calls, piece.slice[rows]
-        for e, start, duration, call, moved in zip(events, *(c.tolist() for c in columns), strict=True):
+        for e, start, duration, call, moved in zip(events, *(column.tolist() for column in columns), strict=True):
             pid, tid, args = e.pid, e.tid, bytes(e.args)
             if not args.startswith(b"{"):
                 args = b"{}"
@@ -131,17 +135,18 @@ class SourceEvents:
             if source.threads or not (isinstance(pid, int) and isinstance(tid, int)):
                 pid, tid = track_of(pid, source.threads.get((pid, tid), tid))[:2]
             times = None if start == NO_TIME else start - origin, None if duration == NO_TIME else duration
-            found.append(SourceEvent(e.ph, e.cat, e.name, pid, tid, *times, args, e.id, e.bp, e.s, call))
-        return found
+            converted.append(SourceEvent(e.ph, e.cat, e.name, pid, tid, *times, args, e.id, e.bp, e.s, call))
+        return converted
 
 
 def source_events(trace: Trace, progress: StageProgress) -> SourceEvents | None:
-    """None unless the trace was read from Chrome JSON."""
+    """Return the events of the file that a trace was read from. None unless that is Chrome JSON."""
     source = chrome_source(trace)
     return None if source is None else SourceEvents(trace, source, progress)
 
 
 def iter_pieces(trace: Trace, source: Source, progress: StageProgress) -> Iterator[Piece]:
+    """Read the file again piece by piece, with each event tied to its row in the trace's columns."""
     loose_gpu = source.arrow_targets(trace.gpu.start, source.gpu_drawn, source.gpu_tracks)
     loose_slice = source.arrow_targets(source.slices.start, source.slices.drawn, source.tracks)
     loose_slice[loose_gpu >= 0] = -1
@@ -150,8 +155,8 @@ def iter_pieces(trace: Trace, source: Source, progress: StageProgress) -> Iterat
         roles = np.frombuffer(extent.roles, np.uint8)
         numbers = {}
         for role in Role.GPU, Role.SLICE, Role.LOOSE_ARROW:
-            found = roles == role
-            numbers[role] = np.where(found, earlier[role] + np.cumsum(found) - 1, -1)
+            has_role = roles == role
+            numbers[role] = np.where(has_role, earlier[role] + np.cumsum(has_role) - 1, -1)
         gpu, slices = numbers[Role.GPU], numbers[Role.SLICE]
         attached, loose = np.flatnonzero(roles == Role.ARROW), np.flatnonzero(roles == Role.LOOSE_ARROW)
         for column, targets in (gpu, loose_gpu), (slices, loose_slice):
@@ -165,11 +170,12 @@ def iter_pieces(trace: Trace, source: Source, progress: StageProgress) -> Iterat
 
 
 def times_of(text: bytes) -> tuple[Ints, Ints]:
-    """The `ts` and `dur` of each event of a list, in nanoseconds, or NO_TIME."""
+    """Return the `ts` and `dur` of each event of a list, in nanoseconds, or NO_TIME."""
     events = _decode_times(text)
     return nanoseconds([event.ts for event in events]), nanoseconds([event.dur for event in events])
 
 
 def args_of(event: Members) -> Members:
+    """Split an event's args into members. Args that are no object count as empty."""
     args = event.get("args", NULL)
     return split_object(args) if memoryview(args)[0] == ord("{") else {}

@@ -29,6 +29,8 @@ RANGE_CATEGORIES = {"cpu_op", "operator", "user_annotation", "python_function", 
 
 
 class Role(enum.IntEnum):
+    """What an event of the file is to kernelmark. Readers keep one byte of this for each event."""
+
     OTHER = 0
     GPU = 1
     CALL = 2
@@ -47,6 +49,7 @@ class Role(enum.IntEnum):
 
 
 def role_of(phase: str, category: str) -> Role:
+    """Tell an event's role from its phase and category."""
     category = category.lower()
     if phase == "M":
         # An event that has no time is written as metadata, which viewers do not draw.
@@ -73,6 +76,8 @@ ABSENT = msgspec.Raw()
 
 
 class Args(msgspec.Struct, gc=False, frozen=True):
+    """The args that are read. msgspec skips all others without decoding them."""
+
     external_id: Scalar = msgspec.field(default=None, name="External id")
     device: Scalar = None
     stream: Scalar = None
@@ -99,6 +104,8 @@ class Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Head(msgspec.Struct, gc=False):
+    """The keys of an event besides its args. Times stay text, so that no float rounds them."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -120,7 +127,7 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
 def decode_odd_event(text: bytes) -> Event:
-    """A value of a type that no profiler writes there counts as absent."""
+    """Decode one event leniently: a value of a type that no profiler writes there counts as absent."""
     try:
         return _decode_event(text)
     except msgspec.ValidationError:
@@ -133,6 +140,7 @@ def decode_odd_event(text: bytes) -> Event:
 
 
 def what_fits(members: dict[str, msgspec.Raw], struct: type[_Struct]) -> _Struct:
+    """Decode a struct from those members whose values have the right type."""
     fitting = {}
     for key in members.keys() & set(struct.__struct_encode_fields__):
         try:

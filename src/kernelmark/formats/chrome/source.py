@@ -32,7 +32,7 @@ class Extent(NamedTuple):
     final: bool
 
     def events(self, piece: bytes, before: bytes = b"[", after: bytes = b"]") -> bytes:
-        """With commas between them, and as strict JSON but for duplicate keys."""
+        """Return the piece's events with commas between them, as strict JSON but for duplicate keys."""
         if self.salvaged:
             return before + b",\n".join(pieces.salvage(piece, final=self.final).events) + after
         return b"".join((before, memoryview(piece)[: piece.rfind(b",")], after))
@@ -74,6 +74,8 @@ class SavedRange(NamedTuple):
 
 @dataclass
 class Source(SourceFile):
+    """What the reader keeps of a Chrome JSON file for the writers: its pieces, and the events that the trace lacks."""
+
     stamp: tuple[int, int] | None
     """The size and the time of the last change."""
     events_offset: int
@@ -102,6 +104,7 @@ class Source(SourceFile):
     """By pid and tid, the thread whose overlapping slices an earlier labelling put there. The columns have that one."""
 
     def pieces(self, progress: StageProgress) -> Iterator[tuple[Extent, bytes]]:
+        """Read the file again, and yield each extent with its bytes. Raises if the file has changed."""
         changed = KernelmarkError(f"{self.path} has changed or gone since it was read. Load it again.")
         if stamp_of(self.path) != self.stamp:
             raise changed
@@ -118,7 +121,7 @@ class Source(SourceFile):
             progress(stream.size, stream.size)
 
     def arrow_targets(self, start: Ints, drawn: Ints, tracks: list[Track]) -> Ints:
-        """For each loose arrow, the event among those given that starts at its time on its track, or -1."""
+        """Find, for each loose arrow, the event among those given that starts at its time on its track, or -1."""
         numbers = {(track.pid, track.tid): number for number, track in enumerate(self.tracks)}
         own_track = np.array([numbers.get((track.pid, track.tid), -1) for track in tracks], np.int32)
         targets = np.full(len(self.arrow_start), -1, np.int64)
@@ -137,7 +140,7 @@ class Source(SourceFile):
 
 
 def chrome_source(trace: Trace) -> Source | None:
-    """None where the trace was recorded, or read from another format."""
+    """Return a trace's `Source`. None where the trace was recorded, or read from another format."""
     return trace.source if isinstance(trace.source, Source) else None
 
 
@@ -155,15 +158,16 @@ class _Cursor:
 
 
 def _rows_among(values: Ints, ordered: Ints) -> Ints:
-    """As `np.isin`, which would sort a copy of all the values."""
-    found = [no_ints()]
+    """Return the positions of the values that are in `ordered`. `np.isin` would sort a copy of all the values."""
+    rows = [no_ints()]
     for offset in range(0, len(values), _STEP_EVENTS):
         part = values[offset : offset + _STEP_EVENTS]
-        found.append(offset + np.flatnonzero(ordered.take(np.searchsorted(ordered, part), mode="clip") == part))
-    return np.concatenate(found)
+        rows.append(offset + np.flatnonzero(ordered.take(np.searchsorted(ordered, part), mode="clip") == part))
+    return np.concatenate(rows)
 
 
 def stamp_of(path: StrPath) -> tuple[int, int] | None:
+    """Return a file's size and time of change, or None if it is gone."""
     try:
         status = os.stat(path)
     except OSError:

@@ -33,6 +33,12 @@ _encode = msgspec.json.encode
 
 
 class Splicer:
+    """Copies the events of a Chrome JSON file, with new threads, streams, args and times.
+
+    Most events are *spliced*: a few stretches of their text are replaced. Those for which that could go wrong are
+    *parsed* and encoded again. The profiler's own ranges on a GPU are *held* back, and written last in the layout's
+    order."""
+
     def __init__(
         self, trace: Trace, source: Source, layout: Layout, edits: GpuEdits, threads: SideThreads, shift: int
     ) -> None:
@@ -60,6 +66,7 @@ class Splicer:
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, progress: StageProgress) -> Generator[bytes, None, None]:
+        """Yield the text of all the events, piece by piece. Workers may find the splice points ahead."""
         added = hashes_of(self._edits.keys())
         size = sum(extent.used for extent in self._source.extents)
 
@@ -74,22 +81,23 @@ class Splicer:
             yield SEPARATOR + self._held[number]
 
     def _place_ranges(self) -> dict[int, PlacedRange]:
-        """By index into `Source.slices`, in the order in which they are to be written."""
+        """Give rows to the profiler's ranges on a GPU. They come by index into `Source.slices`, in writing order."""
         slices, tracks, layout = self._source.slices, self._source.tracks, self._layout
         among_kernels = np.array([(track.pid, track.tid) in self._gpu_rows for track in tracks], np.bool_)
         rows = np.flatnonzero((among_kernels[slices.track] | (slices.track != slices.drawn)) & (slices.duration >= 0))
         self._is_gpu_range[rows] = True
-        numbers, found = [], []
+        numbers, ranges = [], []
         columns = slices.track, slices.start, slices.duration, slices.name, slices.external_id
         for row, track, start, duration, *identity in zip(
-            rows.tolist(), *(c[rows].tolist() for c in columns), strict=True
+            rows.tolist(), *(column[rows].tolist() for column in columns), strict=True
         ):
             if layout.keeps(None, start, duration):
                 numbers.append(row)
-                found.append(GpuRange(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
-        return {numbers[placed.position]: placed for placed in layout.place_ranges(found)}
+                ranges.append(GpuRange(tracks[track].pid, tracks[track].tid, start, duration, tuple(identity)))
+        return {numbers[placed.position]: placed for placed in layout.place_ranges(ranges)}
 
     def _spliced(self, text: bytes, piece: Piece, points: SplicePoints) -> bytes:
+        """Edit the text of one piece. Each event is dropped, spliced or parsed."""
         (starts, ends), tid, stream, ts, odd, clashes = points
         is_gpu, tied = piece.roles == Role.GPU, piece.gpu >= 0
         edit = np.full(len(tied), -1, np.int32)
@@ -134,6 +142,7 @@ class Splicer:
         return cuts.apply(text)
 
     def _slimmed(self, piece: Piece) -> Bools:
+        """Tell which events of a piece slimming leaves out. An arrow goes with the event that it sits on."""
         window, roles = self._layout.window, piece.roles
         left_out: Bools = (roles == Role.FRAME) & (not self._layout.options.python_frames)
         if window is not None:
@@ -147,13 +156,16 @@ class Splicer:
         return left_out
 
     def _shifts(self, piece: Piece) -> Bools:
-        """A shift upward spares untimed GPU events, whose `ts` of 0 it would turn into a time."""
-        found = np.full(len(piece.gpu), self._shift != 0)
+        """Tell which events of a piece have their `ts` shifted.
+
+        A shift upward spares untimed GPU events, whose `ts` of 0 it would turn into a time."""
+        shifts = np.full(len(piece.gpu), self._shift != 0)
         if self._shift < 0:
-            found[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
-        return found
+            shifts[piece.gpu >= 0] = self._trace.gpu.duration[piece.gpu[piece.gpu >= 0]] >= 0
+        return shifts
 
     def _rebase(self, text: bytes, start: Ints, end: Ints, chosen: Bools, cuts: _Replacements) -> None:
+        """Add the replacements that shift the `ts` of the chosen events. `start` and `end` say where each `ts` lies."""
         start, end = start[chosen & (start >= 0)], end[chosen & (start >= 0)]
         times = nanoseconds([text[a:b] for a, b in zip(start.tolist(), end.tolist(), strict=True)])
         late = times >= self._shift
@@ -162,6 +174,7 @@ class Splicer:
         cuts.add(start[late], end[late], _objects(rebased.split()))
 
     def _set_time(self, event: Members, shifts: bool, untimed: bool) -> None:
+        """Shift a parsed event's `ts`, or hide the event from viewers if it has no time."""
         time = one_time(event.get("ts", NULL))
         if untimed and (time == NO_TIME or (time == 0 and self._trace.origin_ns)):
             event["ph"] = UNDRAWN
@@ -169,6 +182,7 @@ class Splicer:
             event["ts"] = msgspec.Raw(microseconds(time - self._shift))
 
     def _set_thread(self, event: Members, arrow_track: int, side_thread: int) -> None:
+        """Move a parsed event to its side thread, or back to the thread that it belongs on."""
         if side_thread >= 0:
             event["tid"] = self._threads.found[side_thread].tid
         elif self._misspelt[arrow_track]:
@@ -179,7 +193,7 @@ class Splicer:
                 event["tid"] = home
 
     def _reparsed(self, event: Members, piece: Piece, row: int, number: int) -> bytes:
-        """The slow way, for an event that splicing would get wrong. Gives it with its separator, or nothing."""
+        """Finish an event that splicing would get wrong. Returns its text with its separator, or nothing."""
         if self._changes[number]:
             edit = self._edits.found[number]
             event["tid"] = edit.tid
@@ -223,21 +237,22 @@ class _Replacements:
 
 
 def _untimed_events(trace: Trace, source: Source) -> dict[Role, Picks]:
+    """Pick the events of each role that have no valid time."""
     timed = {role: table.duration >= 0 for role, table in host_tables(trace).items()}
     timed |= {Role.GPU: trace.gpu.timed, Role.LOOSE_ARROW: source.arrow_timed}
     return {role: Picks(rows, rows) for role in timed if len(rows := np.flatnonzero(~timed[role]))}
 
 
 def _picked(picks: dict[Role, Picks], piece: Piece) -> Ints:
-    """Per event, its value or -1. An arrow has that of the event that it sits on."""
-    found = np.full(len(piece.roles), -1, np.int64)
+    """Return, per event of a piece, its picked value or -1. An arrow has that of the event that it sits on."""
+    picked = np.full(len(piece.roles), -1, np.int64)
     for role, (rows, values) in picks.items():
         own, earlier = np.flatnonzero(piece.roles == role), piece.earlier[role]
         here = slice(*np.searchsorted(rows, [earlier, earlier + len(own)]))
-        found[own[rows[here] - earlier]] = values[here]
+        picked[own[rows[here] - earlier]] = values[here]
     attached = np.flatnonzero(piece.roles == Role.ARROW)
-    found[attached] = found[attached - 1]
-    return found
+    picked[attached] = picked[attached - 1]
+    return picked
 
 
 def _objects(texts: list[bytes]) -> NDArray[np.object_]:

@@ -10,7 +10,8 @@ from kernelmark.model.trace import Bools, Ints
 
 
 class SplicePoints(NamedTuple):
-    """Per event. Each pair is a start and an end, or -1 where there is no such value."""
+    """Where some values lie in each event's text. Each pair is a start and an end, or -1 where there is no such
+    value."""
 
     event: tuple[Ints, Ints]
     tid: tuple[Ints, Ints]
