@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import functools
 import json
 import os
 import platform
@@ -9,14 +10,22 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import kernelmark
 from benchmarks.offline import graphs, nsight, peers, traces
-from benchmarks.offline.measure import measure
+from benchmarks.offline.measure import in_turns, measure
 
 MB = 10**6
 KERNELMARK = [sys.executable, "-m", "kernelmark"]
+WITHOUT_WORKERS = [
+    sys.executable,
+    "-c",
+    "import runpy; from kernelmark.formats import workers; workers.LARGE_BYTES *= 10**6; "
+    "runpy.run_module('kernelmark', run_name='__main__')",
+]
+"""The command, with no file large enough for workers."""
 COPY = [sys.executable, "-c", "import shutil, sys; shutil.copyfile(*sys.argv[1:])"]
 ROUND_TRIP = [
     sys.executable,
@@ -26,6 +35,8 @@ ROUND_TRIP = [
 """The least that a script does to label a trace with Python's own JSON library."""
 HEAVY = ("torch", "cuda", "numpy", "rich")
 VARIANTS = {"ids": (True, ""), "ids-gzip": (True, ".gz"), "no-ids": (False, ""), "no-ids-gzip": (False, ".gz")}
+PARTS = "start_up", "tiny_trace", "round_trip", "pool", "large_traces", "nsight_exports", "similar_graphs", "scaling"
+"""Each is a method of `Benchmark`."""
 
 
 class Benchmark:
@@ -33,31 +44,21 @@ class Benchmark:
         self.folder, self.options = folder, options
         self.labels, self.annotations = folder / "labels.json", folder / "annotations.pkl"
         self.verdicts = []
-        self.peers = None if options.no_peers else (peers.joiner(), peers.hta())
         traces.write_labels(self.labels, self.annotations)
 
     def run(self):
         print(f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores, {platform.machine()}")
         # As pip does on installing. An editable install may never have been compiled.
         compileall.compile_dir(Path(kernelmark.__file__).parent, quiet=1)
-        first = None
-        for variant in self.options.variants:
-            path, written = self.make(variant, self.options.size)
-            ours = self.compare(variant, path)
-            if first is None:
-                first = variant, written, ours
-                self.analyses(path)
-            path.unlink()
-        if self.options.scale > 1:
-            self.scaling(*first)
-        if self.options.round_trip:
-            self.round_trip()
-        if self.options.graphs:
-            self.similar_graphs()
-        if self.options.nsight:
-            self.nsight_exports()
-        self.start_up()
-        self.tiny_trace()
+        for part in self.options.parts:
+            began = time.perf_counter()
+            getattr(self, part)()
+            print(f"\nThe part {part} took {time.perf_counter() - began:.0f} s.", flush=True)
+
+    @functools.cached_property
+    def peers(self):
+        """The commands of the joiner and of HTA, which are installed when a part first needs them."""
+        return None if self.options.no_peers else (peers.joiner(), peers.hta())
 
     def conclude(self):
         print("\nTargets")
@@ -78,7 +79,7 @@ class Benchmark:
 
     def time(self, title, command, output=None, status=0):
         cost = measure(command, self.options.repeat, output, status)
-        print(f"  {title:<34}{cost.seconds:>9.2f}{cost.cpu_seconds:>9.2f}{cost.peak_bytes / MB:>9.0f}", flush=True)
+        show(title, cost)
         return cost
 
     def annotate(self, path):
@@ -96,6 +97,14 @@ class Benchmark:
     def copy(self, path):
         out = path.with_name("out." + path.name)
         return self.time("copying the file", [*COPY, path, out], out)
+
+    def large_traces(self):
+        for variant in self.options.variants:
+            path, _ = self.make(variant, self.options.size)
+            self.compare(variant, path)
+            if variant == self.options.variants[0]:
+                self.analyses(path)
+            path.unlink()
 
     def compare(self, variant, path):
         out, copy = path.with_name("out." + path.name), self.copy(path)
@@ -118,7 +127,6 @@ class Benchmark:
             self.judge(ratio >= 8, f"{variant}: annotate {ratio:.1f} times as fast as the joiner (at least 8)")
             ratio = analysed.seconds / report.seconds
             self.judge(ratio >= 15, f"{variant}: report {ratio:.1f} times as fast as HTA (at least 15)")
-        return annotate, report
 
     def analyses(self, path):
         cost = measure([sys.executable, "-m", "benchmarks.offline.stages", path, self.labels], self.options.repeat)
@@ -127,16 +135,33 @@ class Benchmark:
         share = seconds["analyses"] / seconds["read"]
         self.judge(share <= 0.5, f"all the analyses add {share:.0%} to the time of reading (at most 50%)")
 
-    def scaling(self, variant, small, small_costs):
-        path, large = self.make(variant, self.options.size * self.options.scale)
-        self.copy(path)
+    def scaling(self):
+        events, costs = [], []
+        for megabytes in self.options.size, self.options.size * self.options.scale:
+            path, written = self.make(self.options.variants[0], megabytes)
+            events.append(written)
+            costs.append(self.ours(path))
+            path.unlink()
+        small, large = events
         growth = large.events / small.events
-        for name, before, after in zip(("annotate", "report"), small_costs, self.ours(path), strict=True):
+        for name, before, after in zip(("annotate", "report"), *costs, strict=True):
             slower = after.seconds / before.seconds
             text = f"{name}: {growth:.1f} times the events take {slower:.1f} times as long (linear, within a tenth)"
             self.judge(slower <= 1.1 * growth, text)
             each = (after.peak_bytes - before.peak_bytes) / (large.gpu_events - small.gpu_events)
             self.judge(each <= 100, f"{name}: {each:.0f} bytes per further GPU event (at most 100)")
+
+    def pool(self):
+        """Time the commands with and without workers. `report` uses the processes, and `annotate` the threads too."""
+        path, _ = self.make("ids", self.options.round_trip)
+        out = path.with_name("out." + path.name)
+        for command, more, output in ("report", [], None), ("annotate", ["-o", out], out):
+            words = [command, path, "-a", self.labels, *more]
+            shared, alone = in_turns([[*KERNELMARK, *words], [*WITHOUT_WORKERS, *words]], self.options.repeat, output)
+            show(f"kernelmark {command}", shared)
+            show("the same without workers", alone)
+            saved = 1 - shared.seconds / alone.seconds
+            self.judge(saved >= 0.1, f"the pool saves {saved:.0%} of {command}'s time (it pays from 10%)")
         path.unlink()
 
     def round_trip(self):
@@ -170,7 +195,7 @@ class Benchmark:
         self.judge(slower <= 10, f"diff: 10 times as many graphs take {slower:.1f} times the time (at most 10)")
 
     def nsight_exports(self):
-        path, nsys = self.folder / "report.sqlite", self.peers and nsight.nsys()
+        path, nsys = self.folder / "report.sqlite", None if self.options.no_peers else nsight.nsys()
         for case in nsight.CASES:
             events = nsight.write_export(path, case, self.options.nsight)
             print(f"\nAn Nsight Systems export of {case}: {path.stat().st_size / MB:,.0f} MB, {events:,} GPU events")
@@ -204,6 +229,10 @@ class Benchmark:
         self.verdicts.append((held, text))
 
 
+def show(title, cost):
+    print(f"  {title:<34}{cost.seconds:>9.2f}{cost.cpu_seconds:>9.2f}{cost.peak_bytes / MB:>9.0f}", flush=True)
+
+
 def _gzipped(path):
     from isal import igzip
 
@@ -216,12 +245,13 @@ def _gzipped(path):
 
 def main(args=None):
     parser = argparse.ArgumentParser("python -m benchmarks.offline", description=__doc__)
-    parser.add_argument("--size", type=float, default=400, metavar="MB", help="of the trace (default: 400)")
-    parser.add_argument("--scale", type=int, default=10, help="also run at this many times the size; 1 skips that")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--size", type=float, default=400, metavar="MB", help="of the large traces (default: 400)")
+    parser.add_argument("--scale", type=int, default=10, help="for scaling, also run at this many times the size")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--round-trip", type=float, default=150, metavar="MB", help="beside json.load; 0 skips that")
-    parser.add_argument("--graphs", type=int, default=300, help="match this many, and 10 times as many; 0 skips that")
-    parser.add_argument("--nsight", type=int, default=10**6, metavar="KERNELS", help="in an export; 0 skips that")
+    parser.add_argument("--round-trip", type=float, default=150, metavar="MB", help="the size for it and for pool")
+    parser.add_argument("--graphs", type=int, default=300, help="match this many, and 10 times as many")
+    parser.add_argument("--nsight", type=int, default=10**6, metavar="KERNELS", help="in an export")
     parser.add_argument("--repeat", type=int, default=5, help="take the median of this many runs of a short command")
     parser.add_argument("--no-peers", action="store_true", help="neither install nor run the peers")
     parser.add_argument("--folder", help="for scratch files, which take 2.5 times the largest size")

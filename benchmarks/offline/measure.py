@@ -23,13 +23,21 @@ class Cost(NamedTuple):
 
 
 def measure(command, repeat=1, output=None, status=0):
-    """The median of some runs, with the most memory that any took. A long run evens out its own noise."""
-    runs = []
-    while len(runs) < repeat and sum(run.seconds for run in runs) < ENOUGH_SECONDS:
-        runs.append(_once([str(word) for word in command], status))
-        if output is not None:
-            output.unlink()
-    return sorted(runs)[len(runs) // 2]._replace(peak_bytes=max(run.peak_bytes for run in runs))
+    """Run a command some times, and return the median run with the most memory that any took.
+
+    A long run evens out its own noise, so it is repeated less. `output` is a file to delete after each run."""
+    return in_turns([command], repeat, output, status)[0]
+
+
+def in_turns(commands, repeat=1, output=None, status=0):
+    """Measure several commands, which take turns so that a drift in speed favours none."""
+    runs = [[] for _ in commands]
+    while len(runs[0]) < repeat and sum(run.seconds for run in runs[0]) < ENOUGH_SECONDS:
+        for command, own in zip(commands, runs, strict=True):
+            own.append(_once([str(word) for word in command], status))
+            if output is not None:
+                output.unlink()
+    return [sorted(own)[len(own) // 2]._replace(peak_bytes=max(run.peak_bytes for run in own)) for own in runs]
 
 
 def _once(command, expected):

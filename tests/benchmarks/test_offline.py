@@ -25,4 +25,11 @@ def test_the_benchmark_runs(capsys):
     assert "bytes per further GPU event" in printed
     assert "times as fast as json.load and dump" in printed
     assert "report on a tiny trace takes" in printed
+    assert "of annotate's time (it pays from 10%)" in printed
     assert "met     import kernelmark loads none of" in printed
+
+
+def test_a_part_runs_alone(capsys):
+    main(["--parts", "tiny_trace", "--no-peers", "--repeat", "1"])
+    (verdict,) = capsys.readouterr().out.split("Targets\n")[1].splitlines()
+    assert "report on a tiny trace takes" in verdict
