@@ -52,7 +52,7 @@ class Amounts:
 
 def amounts(labelled: Labelled) -> Amounts:
     table, label = labelled.attribution.table, labelled.attribution.label
-    forward, backward = (column[label] for column in passes(table))
+    forward, backward = (column.take(label) for column in passes(table))
     derived = [amounts_in(each.fields) for each in table]
     kernels = _kernels_of_call(labelled) if any(any(each.values()) for each in derived) else None
     found = (

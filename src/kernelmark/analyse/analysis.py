@@ -81,10 +81,11 @@ class Analysis:
 
     @cached_property
     def totals(self) -> Totals:
+        if len(self.devices) == 1:
+            (only,) = self.devices
+            return Totals(only.events, only.sum_ns, only.busy_ns, only.span_ns)
         busy, begin, end = extent(self.gpu.start, self.gpu.duration)
-        return Totals(
-            len(self.gpu), int(self.gpu.duration.sum(where=self.gpu.timed, dtype=np.int64)), busy, end - begin
-        )
+        return Totals(len(self.gpu), sum(device.sum_ns for device in self.devices), busy, end - begin)
 
     @cached_property
     def devices(self) -> list[Device]:

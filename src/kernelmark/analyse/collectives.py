@@ -112,14 +112,14 @@ def _direction(name: str, kernel: str | None, path: Path) -> Direction | None:
 def _with_labelled(labelled: Labelled, known_kernel: Bools) -> Bools:
     """Mark the events of the known kernels, and whatever else did the work of a labelled collective."""
     trace, attribution = labelled.trace, labelled.attribution
-    communicates: Bools = known_kernel[trace.gpu.signature]
+    communicates: Bools = known_kernel.take(trace.gpu.signature)
     tagged = np.array([*(fields.COLLECTIVE in label.fields for label in attribution.table), False])
     if tagged.any():
         # Beside a library's kernel, the other events of a collective's scope only pack its buffers.
         served = {attribution.table[index].path for index in np.unique(attribution.label[communicates]) if index >= 0}
         tagged[:-1] &= np.array([label.path not in served for label in attribution.table])
         communicates |= tagged[attribution.label]
-    communicates |= np.array([*(fields.COLLECTIVE in own for own in trace.field_sets), False])[trace.gpu.fields]
+    communicates |= np.array([*(fields.COLLECTIVE in own for own in trace.field_sets), False]).take(trace.gpu.fields)
     return communicates
 
 

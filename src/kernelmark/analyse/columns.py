@@ -1,4 +1,8 @@
-"""Arithmetic on whole columns of times."""
+"""Arithmetic on whole columns of times.
+
+Where a column has a value for every event, the analyses write `values.take(index)` for `values[index]`. It is twice as
+fast with indexes of 16 or 32 bits.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +19,17 @@ Floats = NDArray[np.float64]
 _MOST_SLICES = 16
 """Each slice of `in_start_order` takes a pass over all the starts, so their number is bounded."""
 _SAMPLE_STRIDE = 61
-"""The slices' limits are quantiles of a sample that takes one start in so many."""
+"""The slices' limits are quantiles of a sample that takes one start in so many. It is a prime, so that the sample does
+not fall in step with a graph's length."""
 
 
-def sums(index: Ints, values: Ints | Floats | None, size: int) -> Ints:
-    """Sum `values` at each index, or without them count. The doubles inside are exact up to 104 days of nanoseconds."""
-    total = np.zeros(size, np.int64)
-    for block in blocks(len(index), max(BLOCK, size // 4)):
-        total += np.bincount(index[block], None if values is None else values[block], size).round().astype(np.int64)
-    return total
+def sums(index: Ints, values: Ints | Floats | Bools | None, size: int) -> Ints:
+    """Sum `values` at each index, or without them count. Sums of floats are rounded."""
+    total = np.zeros(size, np.int64 if values is None else np.result_type(values.dtype, np.int64))
+    for block in blocks(len(index)):
+        # Given values of its own type, this is four times as fast as `np.bincount`, from NumPy 1.25 on.
+        np.add.at(total, index[block], 1 if values is None else values[block].astype(total.dtype, copy=False))
+    return total.round().astype(np.int64, copy=False)
 
 
 def narrow(values: Ints) -> Ints:
@@ -44,9 +50,8 @@ def positions(mask: Bools) -> Ints:
 
 def compact(index: Ints, size: int) -> tuple[Ints, Ints]:
     """Return the values in `range(size)` that occur in `index`, and `index` renumbered to point into them."""
-    occurs = np.zeros(size, bool)
-    occurs[index] = True
-    return np.flatnonzero(occurs), narrow(np.cumsum(occurs) - 1)[index]
+    occurs = sums(index, None, size) > 0
+    return np.flatnonzero(occurs), narrow(np.cumsum(occurs) - 1).take(index)
 
 
 def median(values: Ints) -> int:

@@ -15,6 +15,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.units import percent
 
 _LONGEST_ROOT = 40
+"""In characters. A longer name would crowd the sentence, which then says "a root"."""
 
 REASONS = {
     "no_labels": "has no labels to match",
@@ -85,12 +86,9 @@ def coverage(labelled: Labelled) -> Coverage:
     events, time = np.zeros(len(names) + 1, np.int64), np.zeros(len(names) + 1, np.int64)
     for block in blocks(len(labelled.replay)):
         graphed = labelled.replay[block] >= 0
-        reason = np.where(has_path[attribution.label[block]], len(names), reason_of[attribution.match[block]])[graphed]
-        duration = np.maximum(labelled.trace.gpu.duration[block][graphed], 0)
-        counts = np.bincount(reason, minlength=len(events))
-        events += counts
-        for index in np.flatnonzero(counts):
-            time[index] += duration[reason == index].sum(dtype=np.int64)
+        reason = np.where(has_path.take(attribution.label[block]), len(names), reason_of.take(attribution.match[block]))
+        events += sums(reason, graphed, len(events))
+        time += sums(reason, np.maximum(labelled.trace.gpu.duration[block], 0) * graphed, len(time))
     *rest, known = map(Share, events.tolist(), time.tolist())
     reasons = sorted(zip(names, rest, strict=True), key=lambda item: -item[1].sum_ns)
     return Coverage(

@@ -34,7 +34,7 @@ def device_column(trace: Trace) -> tuple[list[tuple[int, int | str]], Ints]:
     used = {ids[track] for track in compact(trace.gpu.track, len(ids))[0].tolist()}
     gpus = sorted(used, key=lambda gpu: (gpu[0], str(gpu[1]).zfill(9)))
     position = {gpu: at for at, gpu in enumerate(gpus)}
-    return gpus, narrow(np.array([position.get(gpu, -1) for gpu in ids], np.int32))[trace.gpu.track]
+    return gpus, narrow(np.array([position.get(gpu, -1) for gpu in ids], np.int32)).take(trace.gpu.track)
 
 
 def device_events(trace: Trace) -> Iterator[Bools]:

@@ -85,8 +85,8 @@ def without_faults(labelled: Labelled, faults: Faults) -> Labelled:
 def _late_ends(gpu: GpuEvents) -> Ints:
     """Find the events whose end stamps are too late to be true, stream by stream."""
     timed, late_events = positions(gpu.timed), [no_ints()]
-    for events in split_by(timed, gpu.track[timed]):
-        events = events[np.argsort(gpu.start[events], kind="stable")]
+    for events in split_by(timed, gpu.track.take(timed)):
+        events = events[np.argsort(gpu.start.take(events), kind="stable")]
         # One late end can hide another inside it.
         while (late := _overtaken(gpu, events)).any():
             late_events.append(events[late])
@@ -96,7 +96,7 @@ def _late_ends(gpu: GpuEvents) -> Ints:
 
 def _overtaken(gpu: GpuEvents, events: Ints) -> Bools:
     """Tell which events of one stream, given by start, outlast several events of later launches."""
-    end = gpu.start[events].astype(np.int64) + gpu.duration[events]
+    end = np.add(gpu.start.take(events), gpu.duration.take(events), dtype=np.int64)
     reach = np.maximum.accumulate(end)
     inside = np.flatnonzero(reach - end > _LEAST_OVERSHOOT_NS)
     around = np.searchsorted(reach, reach[inside])

@@ -48,8 +48,7 @@ class Grouping:
         return np.array([bool(key and wanted.search("/".join(key))) for key in self.keys])[self.key]
 
     def within(self, scope: str) -> Bools:
-        """Tell, per GPU event, whether it is in the scope with that whole path, in which `*` is any part of one
-        name."""
+        """Tell, per GPU event, whether it is in the scope with that whole path. A `*` is any part of one name."""
         wanted = re.compile(wildcard(scope, "[^/]") + r"(/|\Z)")
         return np.array([bool(key and wanted.match("/".join(key))) for key in self.keys])[self.key]
 
@@ -61,7 +60,7 @@ class _Keys:
     def of(self, keys: Iterable[Path], column: Ints) -> Ints:
         """Return, per event, the number of the key that `column` points to; 0 where it points nowhere."""
         numbers = [self.numbers[key] for key in keys]
-        return narrow(np.array([*numbers, 0]))[column]
+        return narrow(np.array([*numbers, 0])).take(column)
 
 
 def group(labelled: Labelled, by: str) -> Grouping:

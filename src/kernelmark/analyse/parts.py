@@ -21,12 +21,13 @@ ALL_WORK = "all GPU work"
 
 @dataclass(frozen=True)
 class Timing:
-    """The times of a part's samples, one value each: their events' sum, their union, first start to last end, and
-    end."""
+    """The times of a part's samples, with one value for each."""
 
     summed: Ints
     busy: Ints
+    """The time in which any of the events ran."""
     elapsed: Ints
+    """From the first start to the last end."""
     end: Ints
 
 
@@ -64,7 +65,7 @@ class Part:
 
     def durations(self) -> Ints:
         """Return the duration of each of `events`, with 0 for the untimed ones."""
-        return np.maximum(self.gpu.duration[self.events], 0)
+        return np.maximum(self.gpu.duration.take(self.events), 0)
 
     @cached_property
     def timing(self) -> Timing:
@@ -76,7 +77,7 @@ class Part:
         else:
             cuts = np.unique(np.searchsorted(self.sample, self.sample[::BLOCK]))[1:]
             for chunk, sample in zip(np.split(self.events, cuts), np.split(self.sample, cuts), strict=True):
-                timed = self.gpu.duration[chunk] >= 0
+                timed = self.gpu.duration.take(chunk) >= 0
                 if timed.any():
                     present, *times = self._times(chunk[timed], sample[timed])
                     busy[present], elapsed[present], end[present] = times
@@ -84,7 +85,8 @@ class Part:
 
     def _times(self, events: Ints, sample: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Return the samples that occur, and the busy time, elapsed time and end of each."""
-        start, duration, bounds = self.gpu.start[events].astype(np.int64), self.gpu.duration[events], firsts(sample)
+        start, duration = self.gpu.start.take(events).astype(np.int64, copy=False), self.gpu.duration.take(events)
+        bounds = firsts(sample)
         begin, end = np.minimum.reduceat(start, bounds), np.maximum.reduceat(start + duration, bounds)
         # Samples may overlap in time. Laid end to end, one union serves them all.
         place = np.cumsum(end - begin + 1) - (end - begin + 1)
@@ -110,16 +112,16 @@ def whole_trace(gpu: GpuEvents) -> Part:
 def graph_parts(labelled: Labelled) -> list[Part]:
     """Make a part for each graph that has a whole replay, the most costly first."""
     replays, gpu = labelled.replays, labelled.trace.gpu
-    group = narrow(concatenated(np.where(replays.whole, replays.group, -1), -1))[labelled.replay]
+    group = narrow(concatenated(np.where(replays.whole, replays.group, -1), -1)).take(labelled.replay)
     events = positions(group >= 0)
     if len(replays.group_names) > 1:
         events = events[np.argsort(group[events], kind="stable")]
     partial = np.bincount(replays.group[~replays.whole], minlength=len(replays.group_names))
     parts = []
-    for chunk in np.split(events, firsts(group[events]))[1:]:
+    for chunk in np.split(events, firsts(group.take(events)))[1:]:
         index = int(group[chunk[0]])
         name = replays.group_names[index]
-        parts.append(Part.of(gpu, name, "replay", chunk, labelled.replay[chunk], int(partial[index])))
+        parts.append(Part.of(gpu, name, "replay", chunk, labelled.replay.take(chunk), int(partial[index])))
     return sorted(parts, key=lambda part: -int(part.timing.summed.sum()))
 
 
@@ -128,17 +130,17 @@ def step_part(labelled: Labelled) -> Part | None:
     whole = labelled.steps.whole
     if not whole.any():
         return None
-    events = positions(concatenated(whole, False)[labelled.step])
-    part = Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step[events], int((~whole).sum()))
+    events = positions(concatenated(whole, False).take(labelled.step))
+    part = Part.of(labelled.trace.gpu, ALL_WORK, "step", events, labelled.step.take(events), int((~whole).sum()))
     part.lengths = (labelled.steps.end - labelled.steps.start)[labelled.step[part.events[firsts(part.sample)]]]
     return part
 
 
 def step_kinds(labelled: Labelled, steps: Part) -> list[Part]:
     """Split the steps into a part for each kind of step, the most costly first."""
-    kind, names = labelled.steps.kind[labelled.step[steps.events]], labelled.steps.kind_names
+    kind, names, step = labelled.steps.kind, labelled.steps.kind_names, labelled.step
     parts = [
-        Part.of(steps.gpu, names[labelled.steps.kind[labelled.step[events[0]]]], "step", events, labelled.step[events])
-        for events in split_by(steps.events, kind)
+        Part.of(steps.gpu, names[kind[step[events[0]]]], "step", events, step.take(events))
+        for events in split_by(steps.events, kind.take(step.take(steps.events)))
     ]
     return sorted(parts, key=lambda part: -int(part.durations().sum()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,9 +21,12 @@ from kernelmark.model.arrays import blocks, concatenated
 from kernelmark.model.trace import Bools, Ints
 
 SHORT_TABLE = 20
-"""The rows that people get unless they ask for more."""
+"""The rows that people get unless they ask for more. With its heading and totals, that fits a screen."""
 
+_FEWEST_SAMPLES = 100
+"""Thinning leaves at least so many, which a 99th percentile needs."""
 _MOST_CELLS = 2_000_000
+"""Bounds a matrix of rows by samples to 16 MB. Beyond that, medians are of evenly spaced samples."""
 
 
 @dataclass(frozen=True)
@@ -121,19 +125,24 @@ class EventWork(NamedTuple):
 
 
 @dataclass
+@dataclass
 class Placement:
     """Events placed in the nodes of a tree."""
 
     tree: Tree
     node: Ints
+    """Per event."""
     folded: dict[Path, int]
+    """For each path that ends in a `*`, how many siblings that stands for."""
     rests: set[Path]
+    """The paths that gather siblings which were cut, such as `(3 more)`."""
 
     def total(self, values: Ints) -> Ints:
+        """Sum a value for each event by node, with the node's descendants."""
         return self.tree.roll_up(sums(self.node, values, len(self.tree)))
 
     def own_by_sample(self, values: Ints, sample: Ints, samples: int) -> Ints:
-        """A matrix of nodes by samples, without the children's share. `sample` is in order."""
+        """Sum a value for each event in a matrix of nodes by samples, without the descendants. `sample` is in order."""
         matrix = np.zeros((len(self.tree), samples), np.int64)
         for block in blocks(len(sample)):
             first, width = int(sample[block][0]), int(sample[block][-1] - sample[block][0]) + 1
@@ -143,7 +152,8 @@ class Placement:
 
 
 def place(grouping: Grouping, events: Ints, weight: Ints, shape: TableSize) -> Placement:
-    present, key = compact(grouping.key[events], len(grouping.keys))
+    """Place some events in the tree of their keys, folded and cut to a size. The lightest by `weight` are cut."""
+    present, key = compact(grouping.key.take(events), len(grouping.keys))
     paths = [grouping.keys[index][: shape.depth] for index in present.tolist()]
     folded: dict[Path, int] = {}
     rests: set[Path] = set()
@@ -154,17 +164,18 @@ def place(grouping: Grouping, events: Ints, weight: Ints, shape: TableSize) -> P
     if top is not None:
         paths, rests = cut(paths, sums(key, weight, len(paths)), top, tidy=shape.top is None)
     tree = Tree(paths)
-    return Placement(tree, narrow(tree.nodes(paths))[key], folded, rests)
+    return Placement(tree, narrow(tree.nodes(paths)).take(key), folded, rests)
 
 
 def _fold_dotted(paths: list[Path]) -> tuple[list[Path], dict[Path, int]]:
+    """Replace the numbers in dotted module names, so that `layers.0.mlp` becomes `layers.*.mlp`."""
     return [tuple(".".join("*" if s.isdigit() else s for s in name.split(".")) for name in p) for p in paths], {}
 
 
 def tabulate(
     part: Part, grouping: Grouping, work: EventWork, shape: TableSize, wanted: Bools | None = None
 ) -> TimeTable:
-    """`wanted` is a column over all GPU events; the others count as filtered."""
+    """Make the table of a part. `wanted` is a column over all GPU events, and the others count as filtered."""
     timing = part.timing
     shown = part if wanted is None else part.only(wanted, part.name)
     duration = shown.durations()
@@ -193,20 +204,22 @@ def tabulate(
 
 
 def stat(values: Ints) -> Stat:
+    """Summarise a time that has one value for each sample."""
     ordered = np.sort(values)[None]
-    low, first, middle, third, high = (int(each[0]) for each in quartiles(ordered))
+    low, first, middle, third, high = (int(column[0]) for column in quartiles(ordered))
     return Stat(int(values.sum()), middle, (third - first) // 2, low, high, int(_p99(ordered)[0]))
 
 
 def _p99(ordered: Ints) -> Ints:
-    """Of each sorted row, by nearest rank."""
+    """Return the 99th percentile of each sorted row, by the nearest-rank method."""
     return ordered[:, -1 - ordered.shape[1] // 100]
 
 
 def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
-    """Which events to use for statistics, their samples, and how many samples: evenly spaced ones, if there are so
-    many that a matrix of them would outgrow the trace's own columns."""
-    stride = min(-(-rows * part.samples // _MOST_CELLS), max(part.samples // 100, 1))
+    """Pick evenly spaced samples, if a matrix of all by `rows` would outgrow the trace's own columns.
+
+    Returns which of the part's events to use for statistics, their samples, and the number of samples."""
+    stride = min(-(-rows * part.samples // _MOST_CELLS), max(part.samples // _FEWEST_SAMPLES, 1))
     if stride <= 1:
         return slice(None), part.sample, part.samples
     used = part.sample % stride == 0
@@ -214,58 +227,76 @@ def thinned(part: Part, rows: int) -> tuple[Bools | slice, Ints, int]:
 
 
 def _rows(part: Part, duration: Ints, placed: Placement, work: EventWork, hidden: Ints) -> list[TimeRow]:
-    """One for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
-    tree, size, (amounts, limits, measured) = placed.tree, len(placed.tree), work
-    total = tree.row_totals
-
-    def by_row(values: NDArray[Any]) -> NDArray[Any]:
-        return total(np.bincount(placed.node, values, size))
-
-    in_part = np.zeros(size, bool)
-    for each in filter(None, (amounts.flops, amounts.moved_bytes)):
-        in_part |= total(_split_pools(placed, each.pool[part.events], each.pool[hidden])) > 0
-
-    def rates(amount: Amount | None) -> list[float | None]:
-        if amount is None:
-            return [None] * size
-        done = np.where(in_part, 0, by_row(amount.value[part.events])).tolist()
-        return [
-            1e9 * each / ns if each > 0.5 and ns else None for each, ns in zip(done, total(own).tolist(), strict=True)
-        ]
-
-    bounds = row_limits(limits, part.events, duration, by_row) if limits else [(None, None, None)] * size
-    for node in np.flatnonzero(in_part).tolist():
-        bounds[node] = None, None, None
-    counters = row_counters(measured, part.events, duration, by_row) if measured else [None] * size
-    own = sums(placed.node, duration, size)
-    passes = amounts.forward[part.events], amounts.backward[part.events]
-    used, sample, samples = thinned(part, size)
-    if samples == 1:
-        matrix = total(own)[:, None]
-    else:
-        some = Placement(tree, placed.node[used], {}, set())
-        matrix = total(some.own_by_sample(duration[used], sample, samples))
-        matrix.sort(axis=1)
-    low, first, middle, third, high = quartiles(matrix)
-    times = total(own), middle, (third - first) // 2, low, high, _p99(matrix)
-    counts = total(sums(placed.node, None, size)), own
+    """Make a row for each node. The root's has only its own events: the unlabelled ones. `hidden` were filtered out."""
+    tree, size, total = placed.tree, len(placed.tree), placed.tree.row_totals
+    own_ns = sums(placed.node, duration, size)
+    sum_ns = total(own_ns)
+    passes = work.amounts.forward.take(part.events), work.amounts.backward.take(part.events)
+    # In the order of the fields of `TimeRow`.
     columns = (
-        *(column.tolist() for column in times),
+        sum_ns.tolist(),
+        *(column.tolist() for column in _times_per_sample(part, duration, placed, sum_ns)),
         tree.paths,
-        *(column.tolist() for column in counts),
+        total(sums(placed.node, None, size)).tolist(),
+        own_ns.tolist(),
         *(total(sums(placed.node[in_pass], duration[in_pass], size)).tolist() for in_pass in passes),
-        rates(amounts.flops),
-        rates(amounts.moved_bytes),
-        *zip(*bounds, strict=True),
-        *zip(*(each or (None,) * len(RowCounters._fields) for each in counters), strict=True),
+        *_work_columns(part.events, duration, placed, work, hidden, sum_ns),
         [placed.folded.get(path, 0) for path in tree.paths],
         [path in placed.rests for path in tree.paths],
     )
     return [TimeRow(*values) for values in zip(*columns, strict=True)]
 
 
+def _times_per_sample(part: Part, duration: Ints, placed: Placement, sum_ns: Ints) -> tuple[Ints, ...]:
+    """Compute each row's median, spread, minimum, maximum and 99th percentile over the samples."""
+    used, sample, samples = thinned(part, len(placed.tree))
+    if samples == 1:
+        matrix = sum_ns[:, None]
+    else:
+        some = Placement(placed.tree, placed.node[used], {}, set())
+        matrix = placed.tree.row_totals(some.own_by_sample(duration[used], sample, samples))
+        matrix.sort(axis=1)
+    low, first, middle, third, high = quartiles(matrix)
+    return middle, (third - first) // 2, low, high, _p99(matrix)
+
+
+def _work_columns(
+    events: Ints, duration: Ints, placed: Placement, work: EventWork, hidden: Ints, sum_ns: Ints
+) -> list[Sequence[Any]]:
+    """Compute the columns of the rows from `flops_per_s` to `counters_rough`."""
+    size, total, (amounts, limits, measured) = len(placed.tree), placed.tree.row_totals, work
+
+    def by_row(values: NDArray[Any]) -> NDArray[Any]:
+        return total(np.bincount(placed.node, values, size))
+
+    # A row that has only some of the events which share an amount gets no rates and no bound.
+    splits_a_pool = np.zeros(size, bool)
+    for amount in filter(None, (amounts.flops, amounts.moved_bytes)):
+        splits_a_pool |= total(_split_pools(placed, amount.pool[events], amount.pool[hidden])) > 0
+
+    def rates(amount: Amount | None) -> list[float | None]:
+        if amount is None:
+            return [None] * size
+        done = np.where(splits_a_pool, 0, by_row(amount.value[events])).tolist()
+        # Rolling up doubles leaves rounding errors in rows that have no work.
+        return [1e9 * own / ns if own > 0.5 and ns else None for own, ns in zip(done, sum_ns.tolist(), strict=True)]
+
+    bounds = row_limits(limits, events, duration, by_row) if limits else [(None, None, None)] * size
+    for node in np.flatnonzero(splits_a_pool).tolist():
+        bounds[node] = None, None, None
+    counters = row_counters(measured, events, duration, by_row) if measured else [None] * size
+    return [
+        rates(amounts.flops),
+        rates(amounts.moved_bytes),
+        *zip(*bounds, strict=True),
+        *zip(*(row or (None,) * len(RowCounters._fields) for row in counters), strict=True),
+    ]
+
+
 def _split_pools(placed: Placement, pool: Ints, hidden_pools: Ints) -> Ints:
-    """Per node, a number whose sum over a subtree is positive just where that holds only part of a shared amount."""
+    """Give each node a number whose sum over a subtree is positive just where that holds only part of a pool.
+
+    A pool is the events that share one amount: see `Amount.pool`."""
     size = len(placed.tree)
     pools, nodes = np.divmod(np.unique(pool[pool >= 0].astype(np.int64) * size + placed.node[pool >= 0]), size)
     count = sums(nodes, None, size)
@@ -274,7 +305,7 @@ def _split_pools(placed: Placement, pool: Ints, hidden_pools: Ints) -> Ints:
     whole = ~np.isin(pools[begins], hidden_pools)
     # Nodes are numbered depth first, so the subtree that holds the first and the last holds them all.
     for first, last, held in zip(
-        *(each[whole].tolist() for each in (nodes[begins], nodes[ends - 1], ends - begins)), strict=True
+        *(column[whole].tolist() for column in (nodes[begins], nodes[ends - 1], ends - begins)), strict=True
     ):
         ancestor = placed.tree.common_ancestor(first, last)
         # The root's row has only its own events.

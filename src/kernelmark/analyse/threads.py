@@ -50,7 +50,7 @@ class Threads:
 
         Work in no step counts as one more step."""
         labelled, rows = self._labelled, positions(events & (self._launcher >= 0))
-        leaders = np.unique(self._leader[np.flatnonzero(sums(self._launcher[rows], None, self._count))])
+        leaders = np.unique(self._leader[np.flatnonzero(sums(self._launcher.take(rows), None, self._count))])
         if len(leaders) < 2:
             return np.broadcast_to(np.int32(leaders[0] if len(leaders) else -1), len(events))
         steps = len(labelled.steps) + 1
@@ -95,7 +95,7 @@ class Threads:
     def _main_threads(self) -> dict[int, int]:
         """By process, its main thread: the one with the most steps, else updates, else GPU time, else stack samples."""
         launched = positions((self._launcher >= 0) & self._trace.gpu.timed)
-        launched_ns = sums(self._launcher[launched], self._trace.gpu.duration[launched], self._count)
+        launched_ns = sums(self._launcher.take(launched), self._trace.gpu.duration.take(launched), self._count)
         weakest_first = (
             self._ranges_of(RangeKind.PYTHON),
             launched_ns,

@@ -51,8 +51,14 @@ def distinct(*columns: Ints) -> tuple[Ints, Ints]:
             key = np.unique(key, return_inverse=True)[1]
             column, low, high = np.unique(column, return_inverse=True)[1], 0, len(key)
         key = key * (high - low + 1) + (column.astype(np.int64) - low)
-    _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
-    return first, inverse
+    if key.max(initial=0) >= len(key):
+        _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
+        return first, inverse
+    # Keys that are fewer than the rows, as is usual, index a table and need no sorting.
+    first = np.full(key.max() + 1, len(key))
+    np.minimum.at(first, key, np.arange(len(key)))
+    occurs = first < len(key)
+    return first[occurs], (np.cumsum(occurs) - 1)[key]
 
 
 def split_by(values: Ints, keys: Ints) -> list[Ints]:
@@ -86,7 +92,7 @@ def find(keys: Ints, wanted: Ints) -> Ints:
 
 def gather(values: Ints, index: Ints) -> Ints:
     """Return `values[index]`, with -1 where the index is -1."""
-    return concatenated(values, np.array(-1, values.dtype))[index]
+    return concatenated(values, np.array(-1, values.dtype)).take(index)
 
 
 def distinct_values(*columns: Ints) -> tuple[list[tuple[int, ...]], Ints]:
