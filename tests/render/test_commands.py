@@ -1,14 +1,19 @@
+import fcntl
 import json
 import os
+import pty
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 
 import pytest
 
 from kernelmark.api.result import load
 from tests.formats.traces import complete, saved
 from tests.support.altered import NAMES, altered, read, recorded
+from tests.support.environment import DATA
 
 LLAMA = recorded("llama_infer", "trace"), "-a", recorded("llama_infer", "labels")
 
@@ -17,6 +22,24 @@ def test_report_prints_the_tree_and_the_labelled_share(cli):
     done = cli("report", *LLAMA)
     assert (done.status, done.err) == (0, "")
     assert all(text in done.out for text in ("layers.* ×8", "q_proj", "100% of graph time is labelled", "elapsed"))
+
+
+@pytest.mark.parametrize("by", ["op", "kernel", "class"])
+def test_another_grouping_changes_only_the_table(cli, by):
+    usual, grouped = (cli("report", DATA / "advice" / "gpt.json.gz", *flags).out for flags in ([], ["--by", by]))
+    step_and_findings = usual.partition("\nAll GPU work")[0].partition("\nGraph ")[0]
+    assert ("Step: " in step_and_findings, "Findings" in step_and_findings) == (True, True)
+    assert (grouped.startswith(step_and_findings), f", by {by}: " in grouped) == (True, True)
+
+
+def test_a_table_fits_the_terminal_on_stderr_if_stdout_is_none():
+    controller, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 70, 0, 0))
+    environment = {name: value for name, value in os.environ.items() if name != "COLUMNS"}
+    command = [sys.executable, "-m", "kernelmark", "report", *LLAMA]
+    with open(controller), open(terminal) as stderr:
+        out = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, env=environment, check=True).stdout
+    assert 60 < max(map(len, out.decode().splitlines())) <= 70
 
 
 def test_flags_shape_the_data(cli):

@@ -35,6 +35,15 @@ def rows(text):
     return [" ".join(line.rstrip("█▏▎▍▌▋▊▉ ").split()) for line in text.splitlines()]
 
 
+def test_a_loop_that_updates_only_in_some_turns_is_not_said_to_lie_inside_itself():
+    run = long_run()
+    run.inner_loops[0].source = run.source
+    assert (
+        "A step is 4 turns of the loop at train.py:41 (micro-batches, 9.00 ms each). Inside it, the loop at "
+        "train.py:60 turns once in 10 steps (2.00 ms each). The mean"
+    ) in " ".join(run_text(run).split())
+
+
 def test_the_summary_has_the_parts_the_step_and_the_hosts_lines():
     text = run_text(long_run())
     assert rows(text)[0] == "Run: 3 min 20 s, 3,000 steps"

@@ -62,3 +62,8 @@ Block = Heading | Sentence | Numbered | Grid[Any]
 def more(hidden: int) -> list[Block]:
     """Make the line "(N more)" that follows a table whose rows were cut, or nothing if none was."""
     return [Sentence(f"({hidden:,} more)")] if hidden else []
+
+
+def capitalised(text: str) -> str:
+    """Make the first letter a capital. Unlike `str.capitalize`, this leaves a name such as `GPU` or `Net` as it is."""
+    return text[:1].upper() + text[1:]

@@ -17,7 +17,10 @@ Quantity = Literal["time", "change", "growth", "count", "size", "rate", "share",
 
 @dataclass(frozen=True)
 class Format:
-    """The page's charts get numbers, so that they can sort them, and spell them by their `quantity`."""
+    """How a column's values are written.
+
+    Text gets what `spell` returns. The page's charts get numbers from `for_charts`, so that they can sort them, and
+    spell those themselves by their `quantity`."""
 
     spell: Callable[[Any], str]
     quantity: Quantity
@@ -25,6 +28,7 @@ class Format:
 
 
 def _bar(share: float, width: int = 10) -> str:
+    """Draw a share as a bar of up to `width` characters, to an eighth of a character."""
     full, eighths = divmod(round(share * width * 8), 8)
     return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
 
@@ -50,8 +54,17 @@ class Scale:
 
     @classmethod
     def reaching(cls, longest_ns: float) -> Scale:
+        """Choose the smallest unit in which the longest time is under 10,000, with decimals for about five digits."""
         unit, ns = ("µs", 10**3) if longest_ns < 1e7 else ("ms", 10**6) if longest_ns < 1e10 else ("s", 10**9)
-        return cls(unit, ns, 1 + (longest_ns < 100 * ns) + (ns > 1000 and longest_ns < 1000 * ns))
+        longest = longest_ns / ns
+        if unit == "µs":  # A third decimal would be single nanoseconds, which are noise.
+            return cls(unit, ns, 2 if longest < 100 else 1)
+        return cls(unit, ns, 3 if longest < 100 else 2 if longest < 1000 else 1)
+
+    @classmethod
+    def of_step(cls, step_ns: float) -> Scale:
+        """Choose the unit for a step's parts. People think of steps in milliseconds, so that unit begins at 1 ms."""
+        return cls.reaching(10 * step_ns)
 
     @property
     def time(self) -> Format:
@@ -64,6 +77,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Column(Generic[R]):
+    """One column of a table whose rows are of the type `R`."""
+
     title: str
     value: Callable[[R], Any]
     """None leaves the cell empty, and a column of empty cells is left out."""
@@ -74,6 +89,7 @@ class Column(Generic[R]):
     key: str | None = None
     """The name by which the page's scripts find this column."""
     only: Medium | None = None
+    """The one medium that shows it, if not both do."""
     page_title: str | None = None
     hint: str = ""
     """The page's tooltip for the title."""
@@ -82,6 +98,7 @@ class Column(Generic[R]):
 
     @property
     def left(self) -> bool:
+        """Whether the cells are aligned to the left."""
         return self.format.quantity == "words"
 
     def title_in(self, medium: Medium) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from kernelmark.analyse.grouping import PATH, field_names
@@ -93,35 +93,41 @@ class Diff(Document):
     @cached_property
     def warnings(self) -> list[str]:
         """What makes the comparison less sure or less complete, with the warnings of each run."""
-        warnings = [*(warning for run in self._runs for warning in run.warnings), *self._notes, *self._pairing.notes]
         grouped = any(run.grouping(self.by).key.any() for run in self._runs)
         fields = sorted({name for run in self._runs for name in field_names(run.labelled)})
-        warnings += View(self.by).warnings(fields, grouped=grouped, matched=True)
+        warnings = [
+            *(warning for run in self._runs for warning in run.warnings),
+            *self._notes,
+            *self._pairing.notes,
+            *View(self.by).warnings(fields, grouped=grouped, matched=True),
+            *self._unpaired_warnings(),
+            *self._evidence_warnings(),
+        ]
+        return list(dict.fromkeys(warnings))
+
+    def _unpaired_warnings(self) -> Iterator[str]:
+        """Name the graphs and the kinds of step that only one side has."""
         for side, runs in enumerate(self._sides):
             for unit, noun in ("replay", ("graph", "graphs")), ("step", ("kind of step", "kinds of step")):
-                if names := [
-                    unpaired.name
-                    for unpaired in self._pairing.unpaired
-                    if (unpaired.side, unpaired.unit) == (side, unit)
-                ]:
+                if names := [work.name for work in self._pairing.unpaired if (work.side, work.unit) == (side, unit)]:
                     count = counted(len(names), *noun)
-                    warnings.append(f"{side_name(runs)} has {count} with no counterpart to compare: {listed(names)}.")
+                    yield f"{side_name(runs)} has {count} with no counterpart to compare: {listed(names)}."
+
+    def _evidence_warnings(self) -> Iterator[str]:
+        """Say where a side lacks what a sure comparison needs: true time, several samples, or labels."""
         only_watched = [run.labelled.trace.name for run in self._runs if not has_true_time(run)]
         if self.steps and 0 < len(only_watched) < len(self._runs):
-            warnings.append(
+            yield (
                 f"There is no true step time in {listed(only_watched)}, so the steps under the profiler are compared. "
                 "Record both sides with `kernelmark run` to compare true times."
             )
         if all(comparison.summed.noise_ns is None for comparison in self.comparisons):
-            warnings.append(
-                f"A side has only one {self.comparisons[0].after.unit}, so noise cannot be measured. Profile more."
-            )
+            yield f"A side has only one {self.comparisons[0].after.unit}, so noise cannot be measured. Profile more."
         if shares := self._unequal_unlabelled_shares:
-            warnings.append(
+            yield (
                 f"{percent(shares[0], 1)} of the time is {no_value(self.by)} in {self.before} and "
                 f"{percent(shares[1], 1)} in {self.after}. Give each its labels, or compare with --by kernel."
             )
-        return list(dict.fromkeys(warnings))
 
     @cached_property
     def _unequal_unlabelled_shares(self) -> list[float] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import csv
 import io
 import json
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 WIDTH_OF_FILES = 120
 """The width of a table in characters, where there is no terminal to ask."""
+_LEAST_WIDTH = 40
+_STDERR = 2
 
 
 class Document(abc.ABC):
@@ -94,8 +97,13 @@ class Document(abc.ABC):
 
 
 def terminal_width() -> int:
-    """Return the terminal's width in characters, but at least 40."""
-    return max(shutil.get_terminal_size((WIDTH_OF_FILES, 0)).columns, 40)
+    """Return the width for a printed table: that of `COLUMNS`, or else of the terminal on stdout or on stderr.
+
+    `kernelmark run` prints to stderr, and leaves stdout to the program."""
+    columns = shutil.get_terminal_size((0, 0)).columns
+    with contextlib.suppress(OSError):
+        columns = columns or os.get_terminal_size(_STDERR).columns
+    return max(columns or WIDTH_OF_FILES, _LEAST_WIDTH)
 
 
 def file_name(trace: str) -> str:

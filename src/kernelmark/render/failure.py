@@ -9,7 +9,7 @@ from itertools import groupby, takewhile
 from kernelmark.model.failure import Candidate, Check, Failure, RankPosition
 from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.text import counted, listed
-from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
+from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, capitalised, more
 from kernelmark.render.columns import COUNT, Column
 from kernelmark.render.document import terminal_width
 from kernelmark.render.text import as_text
@@ -30,12 +30,12 @@ def failure_text(failure: Failure) -> str:
 
 
 def headline(failure: Failure) -> str:
-    """Return such as "fault in layers.11/mlp"."""
+    """Say what failed and where, as in "fault in layers.11/mlp"."""
     return f"{_TITLES[failure.kind]} {place_of(failure)}"
 
 
 def place_of(failure: Failure) -> str:
-    """Return such as "in layers.11/mlp, backward, on rank 2"."""
+    """Say where a failure lies, as in "in layers.11/mlp, backward, on rank 2"."""
     rank = "" if failure.rank is None else f" on rank {failure.rank}"
     if failure.graph is None:
         return f"outside the checked graphs{rank}"
@@ -57,8 +57,7 @@ def check_blocks(check: Check | None, *, full: bool = False) -> list[Block]:
         return []
     blocks: list[Block] = []
     for failure in check.failures:
-        title = headline(failure)
-        blocks += [Heading(title[0].upper() + title[1:]), *_details(failure, full=full)]
+        blocks += [Heading(capitalised(headline(failure))), *_details(failure, full=full)]
     return [*blocks, Heading("Checks"), *map(Sentence, (summary_of_check(check), *check.notes))]
 
 
@@ -94,30 +93,16 @@ def _kernel_lines(failure: Failure) -> list[str]:
 
 
 def _candidate_blocks(failure: Failure, most: int | None) -> list[Block]:
-    """One line for each line of the program. Where those are too many, one for each scope, as deep as fits."""
-
-    def inner_path(candidate: Candidate) -> list[str]:
-        return (candidate.label or "").removeprefix(failure.label or "").lstrip("/").split("/")
-
-    def inner_scope(kernels: list[Candidate]) -> str | None:
-        shared = takewhile(lambda names: len(set(names)) == 1, zip(*map(inner_path, kernels), strict=False))
-        return "/".join(names[0] for names in shared) or None
+    """Make the table of the kernels in which a failure may lie, with at most `most` lines."""
 
     def names(kernels: list[Candidate]) -> str:
-        return listed(list(dict.fromkeys(short_kernel(each.kernel) for each in kernels)), 1)
+        return listed(list(dict.fromkeys(short_kernel(kernel.kernel) for kernel in kernels)), 1)
 
-    def in_runs(key: Callable[[Candidate], object]) -> list[list[Candidate]]:
-        return [list(run) for _, run in groupby(failure.candidates, key)]
-
-    groups = in_runs(lambda each: (each.label, each.source))
-    depth = max(len(inner_path(each)) for each in failure.candidates)
-    while most is not None and len(groups) > most and depth and any(map(inner_scope, groups)):
-        groups = in_runs(lambda each: inner_path(each)[:depth])  # noqa: B023
-        depth -= 1
+    groups = _grouped_candidates(failure, most)
     lines = [GridLine(names(kernels), kernels) for kernels in groups[:most]]
     columns: list[Column[list[Candidate]]] = [
         Column("count", lambda kernels: len(kernels) if len(kernels) > 1 else None, COUNT, optional=1),
-        Column("scope", inner_scope),
+        Column("scope", lambda kernels: _shared_scope(failure, kernels)),
         Column("first line", _first_line),
     ]
     verb = "may have been running" if failure.kind in ("fault", "hang") else "are involved"
@@ -125,17 +110,45 @@ def _candidate_blocks(failure: Failure, most: int | None) -> list[Block]:
     return [Grid(title, lines, columns), *more(sum(map(len, groups[len(lines) :])))]
 
 
+def _grouped_candidates(failure: Failure, most: int | None) -> list[list[Candidate]]:
+    """Group neighbouring candidates by their source line, or if that makes too many groups, by ever outer scopes."""
+
+    def in_runs(key: Callable[[Candidate], object]) -> list[list[Candidate]]:
+        return [list(run) for _, run in groupby(failure.candidates, key)]
+
+    def by_scope(depth: int) -> list[list[Candidate]]:
+        return in_runs(lambda candidate: _inner_path(failure, candidate)[:depth])
+
+    groups = in_runs(lambda candidate: (candidate.label, candidate.source))
+    for depth in range(max(len(_inner_path(failure, candidate)) for candidate in failure.candidates), 0, -1):
+        if most is None or len(groups) <= most or not any(_shared_scope(failure, group) for group in groups):
+            break
+        groups = by_scope(depth)
+    return groups
+
+
+def _inner_path(failure: Failure, candidate: Candidate) -> list[str]:
+    """Return a candidate's scopes below the one that the failure's headline names."""
+    return (candidate.label or "").removeprefix(failure.label or "").lstrip("/").split("/")
+
+
+def _shared_scope(failure: Failure, kernels: list[Candidate]) -> str | None:
+    """Return the part of their inner paths that some candidates have in common, if any."""
+    levels = zip(*(_inner_path(failure, kernel) for kernel in kernels), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or None
+
+
 def _first_line(kernels: list[Candidate]) -> str | None:
     return next((os.path.basename(each.source) for each in kernels if each.source), None)
 
 
 def _short_source(source: str) -> str:
-    """An installed package's file is known by its path from the package on."""
+    """Shorten the path of an installed package's file, so that it begins with the package."""
     return source.rpartition("-packages/")[2]
 
 
 def _rank_blocks(ranks: list[RankPosition]) -> list[Block]:
-    """Ranks that stand in the same place share a line."""
+    """Make the table of where each rank stands in a hang. Ranks that stand in the same place share a line."""
     places: dict[object, list[RankPosition]] = {}
     for each in ranks:
         places.setdefault((each.state, each.graph, each.replay, each.label), []).append(each)

@@ -191,8 +191,7 @@ class RanksReport(Document):
 
     def _shown_late_ranks(self) -> list[LateRank]:
         """List the late ranks for people. Unlike in the data, their scopes are folded by default."""
-        view = self._view
-        return self._spread.late_ranks(folded=not view.full if view.fold is None else view.fold)
+        return self._spread.late_ranks(folded=self._view.folds_lists)
 
     def _rank_blocks(self) -> list[Block]:
         shown = list(zip(self.ranks, self._spread.repeats, strict=True))

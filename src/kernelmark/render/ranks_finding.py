@@ -9,6 +9,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
 from kernelmark.ranks.missing import ranks_in_words
 from kernelmark.ranks.spread import LateRank, Spread
+from kernelmark.render.blocks import capitalised
 
 _MOST_EXPLAINED = 3
 """Further stragglers are only named, and the table gives their causes."""
@@ -62,5 +63,5 @@ def _why(stragglers: list[LateRank], per: str, by: str) -> list[str]:
         reason = straggler.reason
         if by == KERNEL and reason.cause == "computation" and reason.doing:
             reason = reason._replace(doing=short_kernel(reason.doing))
-        sentences.append(why_late("It" if len(stragglers) == 1 else straggler.name.capitalize(), reason, per))
+        sentences.append(why_late("It" if len(stragglers) == 1 else capitalised(straggler.name), reason, per))
     return sentences

@@ -42,11 +42,19 @@ from kernelmark.render.tables.run import run_blocks, step_sentence
 from kernelmark.render.view import View
 
 _MOST_GRAPH_TABLES = 4
+"""With more graphs than this, people get one table for all of them."""
 _MOST_TIMELINE_EVENTS = 100_000
+"""More would make the page too slow to open and to zoom."""
+_SOME_EAGER_WORK = 0.01
+"""Eager work with less of the GPU time than this, such as the copy of a graph's inputs, needs no table."""
+_MUCH_EAGER_WORK = 0.1
+"""With this share of the time or of the events outside the graphs, no graph's table stands for the step."""
 
 
 @dataclass(slots=True)
 class TimelineEvent:
+    """One box on the page's timeline."""
+
     start_ns: int
     """After the first event's start."""
     duration_ns: int
@@ -57,7 +65,7 @@ class TimelineEvent:
 
 
 @dataclass
-class TypicalRun:
+class TypicalSample:
     """The replay or step whose elapsed time is the median."""
 
     name: str
@@ -69,7 +77,10 @@ class TypicalRun:
 
 
 class ReportData:
-    """Each attribute is computed on first use."""
+    """What a report on one trace holds, in whatever format. Each part is computed on first use.
+
+    Users get this as the base of `Report`. So the members that only the other modules of `render` need begin with an
+    underscore, which keeps them out of a notebook's completions."""
 
     def __init__(self, analysis: Analysis, view: View) -> None:
         self._analysis, self._view = analysis, view
@@ -117,7 +128,7 @@ class ReportData:
 
     @cached_property
     def coverage(self) -> str:
-        """What share of graph time is labelled, and why the rest is not; then what share of all is below the root."""
+        """Sentences on how much of the graphs' time is labelled, and how much of all time is below the root."""
         return f"{coverage(self._analysis.labelled).sentence} {self._below_root}".rstrip()
 
     @cached_property
@@ -126,10 +137,12 @@ class ReportData:
 
     @property
     def _coverage_note(self) -> str:
+        """The coverage as people read it, with nothing on graphs in a trace that has none."""
         return self.coverage if self.graphs.launches else self._below_root
 
     @cached_property
     def warnings(self) -> list[str]:
+        """What is wrong with the trace, and any grouping or filter that found nothing in it."""
         analysis, wanted = self._analysis, self._wanted
         grouped, matched = bool(analysis.grouping(self.by).key.any()), wanted is None or bool(wanted.any())
         asked = self._view.warnings(field_names(analysis.labelled), grouped=grouped, matched=matched)
@@ -137,6 +150,7 @@ class ReportData:
 
     @cached_property
     def findings(self) -> list[Finding]:
+        """The advice, with the largest saving first."""
         # The waits of such a trace are the capture's, and what was captured did not run.
         if self._analysis.labelled.shows_only_a_capture:
             return []
@@ -157,13 +171,14 @@ class ReportData:
 
     @property
     def rows(self) -> list[TimeRow]:
-        """Over the whole trace, partial replays and eager work included."""
+        """The rows of the whole trace, with its partial replays and its eager work."""
         return [row for row in self._whole.rows if not row.rest]
 
     @cached_property
     def tables(self) -> list[TimeTable]:
-        """One for each graph, per replay. Where one graph is not all there is, also one for all GPU work: per step
-        if the trace has steps. That one comes first where the graphs are many, or only pieces of the work."""
+        """A table per replay for each graph, and unless one graph is all there is, a table of all GPU work.
+
+        That one is per step if the trace has steps. It comes first if the graphs are only pieces of the work."""
         parts = list(self._graphs)
         if self._view.graph is None and (len(parts) != 1 or self.graphs.events < self.gpu.events):
             parts.insert(0 if self._graphs_are_pieces else len(parts), self._analysis.overall)
@@ -171,7 +186,7 @@ class ReportData:
 
     @cached_property
     def critical_paths(self) -> list[CriticalPath]:
-        """For each graph that has one."""
+        """The critical path of each graph that has one."""
         shape = TableSize(self._view.depth, fold=self._view.fold)
         return [path for part in self._graphs if (path := self._analysis.critical_path(part, shape))]
 
@@ -188,14 +203,14 @@ class ReportData:
         return self._analysis.communication(folded=bool(self._view.fold))
 
     def _typical_events(self, table: TimeTable) -> tuple[Part, Ints]:
-        """A table's part, and the positions in its `typical` of the timed events, by start."""
+        """Return a table's part, and the positions of the timed events in that part's `typical`, by their start."""
         analysis, gpu = self._analysis, self._analysis.gpu
         part = analysis.graph(table.name) if table.unit == "replay" else analysis.overall
         order = np.argsort(gpu.start[part.typical], kind="stable")
         return part, order[gpu.duration[part.typical[order]] >= 0]
 
-    def timeline(self, table: TimeTable) -> TypicalRun | None:
-        """A typical replay or step of one of `tables`; None if it has no events, or too many to draw."""
+    def timeline(self, table: TimeTable) -> TypicalSample | None:
+        """Return the typical replay or step of one of `tables`, or None if it has no events or too many to draw."""
         analysis, gpu = self._analysis, self._analysis.gpu
         part, order = self._typical_events(table)
         if not 0 < len(order) <= _MOST_TIMELINE_EVENTS:
@@ -206,7 +221,7 @@ class ReportData:
         names = (analysis.grouping(by).labels(events) for by in (KERNEL, PATH, LANE))
         columns = start.tolist(), duration.tolist(), *names, critical[order].tolist()
         drawn = [TimelineEvent(*values) for values in zip(*columns, strict=True)]
-        return TypicalRun(part.name, int((start + duration).max()), drawn, analysis.why_no_schedule(part))
+        return TypicalSample(part.name, int((start + duration).max()), drawn, analysis.why_no_schedule(part))
 
     def to_dict(self) -> Record:
         server = self._analysis.server_steps
@@ -240,14 +255,15 @@ class ReportData:
         return self._analysis.table(part, self.by, self._view.for_data, self._wanted)
 
     def _row_records(self) -> list[Record]:
+        """Describe each row of the whole trace. One that only one graph has also gets its time per replay."""
         replayed = [(table, row) for table in self.tables if table.unit == "replay" for row in table.rows]
-        homes = Counter(row.path for _, row in replayed)
-        only_home = {row.path: (table.name, row) for table, row in replayed if homes[row.path] == 1}
+        graphs_with = Counter(row.path for _, row in replayed)
+        in_one_graph = {row.path: (table.name, row) for table, row in replayed if graphs_with[row.path] == 1}
         rest = self._whole.unlabelled
         per_step = self._per_step()
         records = []
         for row in [*self.rows, rest] if rest.events and self.by != PATH else self.rows:
-            graph, per_replay = only_home.get(row.path, (None, None))
+            graph, per_replay = in_one_graph.get(row.path, (None, None))
             label = row.label if row.path else no_value(self.by)
             step_ns, by_kind_ns = per_step(row.path)
             records.append(
@@ -274,6 +290,7 @@ class ReportData:
         return times
 
     def _flat_row_records(self) -> list[Record]:
+        """Describe the rows for the CSV, in which each kind of step has a column of its own."""
         kinds = [f"{kind.name} ns".replace(" ", "_") for kind in self.steps.kinds] if self.steps else []
         records = self._row_records()
         for record in records:
@@ -307,10 +324,11 @@ class ReportData:
 
     @property
     def _opening_steps(self) -> StepSummary | None:
+        """The steps with which the report opens. A report on one graph has none."""
         return self.steps if self._view.graph is None else None
 
     def _run_blocks(self) -> list[Block]:
-        """The heading, any sentences that the step's paragraph does not have, and last the table of parts."""
+        """Make the section on the whole run, without the sentences that the step's paragraph has. Its table is last."""
         # A server's run is just the timed steps, which the report has shown.
         if self.run is None or self._view.graph is not None or self._analysis.server_steps:
             return []
@@ -321,11 +339,13 @@ class ReportData:
 
     @cached_property
     def _step_totals(self) -> StepTotals | None:
-        """None in true time, where the watched idle time would give the step a second length."""
+        """The lines that lead from the table's sum to the step. In true time there are none, since the watched idle
+        time would give the step a second length."""
         times, steps = self._analysis.step_times, self._analysis.steps
         return step_totals(times, steps) if times and steps and not self._analysis.has_true_time else None
 
     def _is_mixed(self, table: TimeTable) -> bool:
+        """Whether a table's samples are steps of several kinds."""
         return table.unit == "step" and len(self._analysis.step_kinds) > 1
 
     @cached_property
@@ -334,7 +354,7 @@ class ReportData:
 
     @cached_property
     def _passes(self) -> dict[str, list[Part]]:
-        """The graphs, with the pieces of one pass together; the most costly first."""
+        """The graphs by name, with the pieces of one pass together. The most costly comes first."""
         passes = defaultdict(list)
         for graph in self._graphs:
             passes[self._analysis.group_of(graph).variant].append(graph)
@@ -354,6 +374,7 @@ class ReportData:
         return next((sizes for sizes in models.values() if len(sizes) > 1), {})
 
     def _side_by_side_blocks(self, size: TableSize, most: int | None) -> list[Block]:
+        """Make the table with a column for each of the `most` costliest of `_compared`, if there are any."""
         names = sorted(list(self._compared)[:most], key=natural_order)
         grouping = self._analysis.grouping(self.by)
         if not (names and grouping.key.any()):
@@ -364,25 +385,33 @@ class ReportData:
 
     @property
     def _eager_share(self) -> float:
+        """The share of the summed GPU time that lies outside the graphs."""
         return 1 - self.graphs.sum_ns / (self.gpu.sum_ns or 1)
 
     @property
     def _graphs_are_pieces(self) -> bool:
-        """There are none, or many, or much eager work runs between them."""
-        count, eager = len(self._graphs), self._eager_share
-        piecewise = count > 1 and eager >= 0.01 and self.graphs.events < 0.9 * self.gpu.events
-        marked = self.steps is not None and self.steps.found_by == "ranges"
-        return not 0 < count <= _MOST_GRAPH_TABLES or piecewise or (eager >= 0.1 and marked)
+        """Whether the graphs' own tables would miss the whole: there are none, or many, or much runs between them."""
+        if not 0 < len(self._graphs) <= _MOST_GRAPH_TABLES:
+            return True
+        if self._eager_share >= _MUCH_EAGER_WORK and self.steps is not None and self.steps.found_by == "ranges":
+            return True
+        has_many_eager_events = self.graphs.events < (1 - _MUCH_EAGER_WORK) * self.gpu.events
+        return len(self._graphs) > 1 and self._eager_share >= _SOME_EAGER_WORK and has_many_eager_events
 
     @cached_property
     def _shown(self) -> list[Part]:
-        """The parts whose tables people see."""
-        analysis, graphs, full, eager = self._analysis, self._graphs, self._view.full, self._eager_share
+        """The parts whose tables people see, and which the findings are about."""
+        analysis, graphs, full = self._analysis, self._graphs, self._view.full
         if self._view.graph is not None:
             return graphs if full or len(graphs) == 1 else [self._selected]
-        # The table of a graph that is all of the step says more than the step's, which has no gaps.
-        per_step = analysis.steps and (len(graphs) > 1 or eager >= 0.01)
-        if per_step or self._graphs_are_pieces or self._compared:
+        if self._leads_with_all_work:
             return [analysis.overall, *(graphs if full else [])]
-        worth_showing = eager >= 0.01 or (full and self.graphs.events < self.gpu.events)
-        return [*graphs, analysis.eager] if worth_showing and len(analysis.eager.events) else graphs
+        shows_eager = self._eager_share >= _SOME_EAGER_WORK or (full and self.graphs.events < self.gpu.events)
+        return [*graphs, analysis.eager] if shows_eager and len(analysis.eager.events) else graphs
+
+    @property
+    def _leads_with_all_work(self) -> bool:
+        """Whether one table of all GPU work says more than a table for each graph."""
+        # The table of a graph that is all of the step says more than the step's, which has no gaps.
+        is_one_graph = len(self._graphs) <= 1 and self._eager_share < _SOME_EAGER_WORK
+        return bool((self._analysis.steps and not is_one_graph) or self._graphs_are_pieces or self._compared)

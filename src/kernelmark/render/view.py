@@ -45,6 +45,11 @@ class View:
         """How to cut a table for reading: it is also kept short, unless the user asked for everything."""
         return replace(self.for_data, short=not self.full)
 
+    @property
+    def folds_lists(self) -> bool:
+        """Whether the lists that people read, such as that of the collectives, sum repeated layers in one row."""
+        return not self.full if self.fold is None else self.fold
+
     def warnings(self, fields: Sequence[str], *, grouped: bool, matched: bool) -> list[str]:
         """Warn of a grouping or a filter that found nothing. `fields` are the trace's, to offer in its place.
 

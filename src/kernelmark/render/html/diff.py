@@ -8,7 +8,7 @@ from kernelmark.diffing.gate import Gate
 from kernelmark.diffing.step_changes import StepComparison
 from kernelmark.model.text import printable
 from kernelmark.model.units import time
-from kernelmark.render.blocks import Grid, GridLine, Heading, Numbered
+from kernelmark.render.blocks import Grid, GridLine, Heading, Numbered, capitalised
 from kernelmark.render.html.charts import MOST_VIEWS, Charts, ChartView, kernel_title
 from kernelmark.render.html.markup import escape, expandable_table, markup, note
 from kernelmark.render.html.overview import (
@@ -47,6 +47,7 @@ def diff_page(
     warnings: list[str],
     gate: Gate | None,
 ) -> str:
+    """Make the page's HTML. `gate` is None if no limit was given."""
     ranked = sorted(comparisons, key=lambda comparison: -comparison.weight)
     charts = Charts("Red is slower or new, blue is faster or gone, and grey is neither.")
     charts.views = [_view(charts, comparison, by) for comparison in ranked[:MOST_VIEWS]]
@@ -67,7 +68,7 @@ def diff_page(
 
 def _verdict(gate: Gate) -> str:
     word, reason = gate.headline
-    explanation = " ".join([f"{reason.capitalize()}.", *gate.caveats])
+    explanation = " ".join([f"{capitalised(reason)}.", *gate.caveats])
     return verdict_section(f"{word.capitalize()}.", explanation, _GATE_TONES.get(gate.verdict, ""))
 
 

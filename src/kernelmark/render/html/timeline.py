@@ -18,7 +18,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.units import time
 from kernelmark.render.html.charts import ChartCounter, Charts, ChartTimeline, kernel_title
 from kernelmark.render.html.work import Work
-from kernelmark.render.report_data import ReportData, TimelineEvent, TypicalRun
+from kernelmark.render.report_data import ReportData, TimelineEvent, TypicalSample
 from kernelmark.timeline.counters import sampled_tracks
 
 _HOST_LANE = "host"
@@ -75,7 +75,7 @@ def _title(analysis: Analysis, table: TimeTable) -> str:
     return "A typical watched step" if table.unit == "step" and analysis.has_true_time else f"A typical {table.unit}"
 
 
-def _critical_path_note(report: ReportData, table: TimeTable, typical: TypicalRun) -> str:
+def _critical_path_note(report: ReportData, table: TimeTable, typical: TypicalSample) -> str:
     if typical.no_critical_path:
         return f"No critical path is marked: {typical.no_critical_path}." if table.unit == "replay" else ""
     path = next(path for path in report.critical_paths if path.graph == table.name)

@@ -16,7 +16,8 @@ from kernelmark.render.html.charts import Charts, ChartTree, ChartView
 from kernelmark.render.html.timeline import timeline_chart
 from kernelmark.render.html.work import Work
 from kernelmark.render.report_data import ReportData
-from kernelmark.render.tables.scopes import scope_columns
+from kernelmark.render.tables.scope_columns import scope_columns
+from kernelmark.render.tables.scopes import scale_of
 
 _FOLDED = ", folded"
 _CROWDED = 60
@@ -112,7 +113,7 @@ def _tree(charts: Charts, report: ReportData, table: TimeTable, work: Work) -> C
     critical_paths = report.critical_paths if table.by == PATH and table.unit == "replay" else []
     # In a chain every kernel is on the critical path, and its columns would repeat the others.
     branched = (path for path in critical_paths if path.graph == table.name and path.events_on_path < path.events)
-    columns = scope_columns(table, rows, next(branched, None), mixed=report._is_mixed(table))
+    columns = scope_columns(table, rows, scale_of(table).time, next(branched, None), mixed=report._is_mixed(table))
     tree = charts.tree(table.by, rows, paths, [round(row.sum_ns / table.samples) for row in rows], columns)
     tree.row_of_work = work.rows_in(table.by, report._view.for_data, paths)
     if table.samples > 1:

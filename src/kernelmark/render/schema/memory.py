@@ -23,7 +23,7 @@ def memory_record(memory: Memory) -> Record:
 
 
 def holder_records(memory: Memory) -> list[Record]:
-    """They add up to the peak."""
+    """Describe the holders, with one more for any part of the peak that was not recorded, so that they add up to it."""
     records: list[Record] = [
         {
             "kind": holder.kind,

@@ -35,19 +35,8 @@ def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 
 
     The lines add up to the causes, unless all are too small for a line. With `top`, the minor source lines of a
     function share one."""
-    total_ns, times = sum(cause.wait_ns for cause in causes), Counter[str]()
-    minor = defaultdict(list)
-    for cause in causes:
-        if top and cause.source and cause.kind != "stall" and cause.wait_ns < _NOTABLE_LINE * total_ns:
-            # A DataLoader's time is spread over the files of its data set, transforms and collation.
-            file = "" if cause.kind == "data_loader" else f" of {os.path.basename(cause.source).partition(':')[0]}"
-            minor[cause.name, file].append(cause)
-        else:
-            times[cause.text] += cause.wait_ns
-    for (name, file), group in minor.items():
-        times[f"{name} ({len(group):,} lines{file})" if len(group) > 1 else group[0].text] += sum(
-            c.wait_ns for c in group
-        )
+    total_ns = sum(cause.wait_ns for cause in causes)
+    times = _times_by_name(causes, _NOTABLE_LINE * total_ns if top else 0)
     lines = [GridLine(name, ns, 1) for name, ns in times.most_common(top) if ns >= least_ns]
     # A line "(1 more)" would take as much room as the cause that it hides.
     if len(times) == len(lines) + 1:
@@ -55,6 +44,22 @@ def cause_lines(causes: Sequence[CauseTime], top: int | None, least_ns: float = 
     if 0 < len(lines) < len(times):
         lines.append(GridLine(f"({len(times) - len(lines):,} more)", total_ns - sum(line.row for line in lines), 1))
     return lines
+
+
+def _times_by_name(causes: Sequence[CauseTime], notable_ns: float) -> Counter[str]:
+    """Sum the waits under the names that they are shown by. A function's lines below `notable_ns` share a name."""
+    times, minor_lines = Counter[str](), defaultdict(list)
+    for cause in causes:
+        if cause.source and cause.kind != "stall" and cause.wait_ns < notable_ns:
+            # A DataLoader's time is spread over the files of its data set, transforms and collation.
+            file = "" if cause.kind == "data_loader" else f" of {os.path.basename(cause.source).partition(':')[0]}"
+            minor_lines[cause.name, file].append(cause)
+        else:
+            times[cause.text] += cause.wait_ns
+    for (function, file), group in minor_lines.items():
+        name = f"{function} ({len(group):,} lines{file})" if len(group) > 1 else group[0].text
+        times[name] += sum(cause.wait_ns for cause in group)
+    return times
 
 
 def lack_of_evidence(causes: Sequence[CauseTime], span_ns: int) -> list[Block]:

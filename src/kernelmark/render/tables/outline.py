@@ -58,11 +58,19 @@ def outline(
 def outline_of(rows: Sequence[_Row], by: str) -> list[GridLine[_Row]]:
     """Make the lines of a table that may be folded and cut. The row with no path comes last."""
     siblings = Counter(row.path[:-1] for row in rows)
-    # A scope whose children were all cut needs no line to say so.
-    kept = [row for row in rows if row.path and not (row.rest and siblings[row.path[:-1]] == 1 and len(row.path) > 1)]
-    names = [row.path[-1] for row in kept]
-    if by == KERNEL:
-        names = [row.path[-1] if row.rest else short for row, short in zip(kept, short_kernels(names), strict=True)]
-    names = [f"{name} ×{row.folded}" if row.folded else name for name, row in zip(names, kept, strict=True)]
-    lines = outline(kept, [row.path for row in kept], names, [row.events for row in kept])
+
+    def is_all_that_was_cut(row: _Row) -> bool:
+        """A scope whose children were all cut needs no line "(N more)" to say so."""
+        return row.rest and len(row.path) > 1 and siblings[row.path[:-1]] == 1
+
+    kept = [row for row in rows if row.path and not is_all_that_was_cut(row)]
+    lines = outline(kept, [row.path for row in kept], _names(kept, by), [row.events for row in kept])
     return lines + [GridLine(no_value(by), row) for row in rows if not row.path and row.events]
+
+
+def _names(rows: Sequence[_Row], by: str) -> list[str]:
+    """Name each row by the last part of its path. Kernels get short names, and a folded row its number of layers."""
+    names = [row.path[-1] for row in rows]
+    if by == KERNEL:
+        names = [row.path[-1] if row.rest else short for row, short in zip(rows, short_kernels(names), strict=True)]
+    return [f"{name} ×{row.folded}" if row.folded else name for name, row in zip(names, rows, strict=True)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kernelmark.advise.finding import brief
 from kernelmark.model.units import time
@@ -76,27 +76,29 @@ def late_rank_blocks(
     """List the ranks that the others wait for, and under each the collectives to which it comes late."""
     shorten: _Shorten = (lambda name, longest: name) if whole_names else brief
     waited_for = [rank for rank in ranks if rank.peers_wait_ns]
-    shown = waited_for
-    if most is not None:
-        least_ns = _WORTH_A_LINE * max((rank.peers_wait_ns for rank in ranks), default=0)
-        shown = [rank for rank in waited_for if rank.is_straggler or rank.peers_wait_ns >= least_ns][:most]
-    lines: list[GridLine[LateRank | LatePlace]] = []
-    for rank in shown:
-        lines.append(GridLine(rank.name, rank))
-        for place in _cut([place for place in rank.places if place.wait_ns], most):
-            lines.append(GridLine(shorten(place.label, _LONGEST_SCOPE) or place.collective, place, indent=1))
-    blocks: list[Block] = []
-    if lines:
-        blocks += [
-            Heading(f"Whom the others wait for: {_per(unit)}"),
-            Grid("rank, scope", lines, _late_rank_columns(shorten)),
-        ]
-    blocks += more(len(waited_for) - len(shown))
-    if lines and (late_start_ns := sum(place.late_start_ns for rank in ranks for place in rank.places)):
+    shown = waited_for if most is None else _worth_a_line(waited_for)[:most]
+    rest = more(len(waited_for) - len(shown))
+    if not shown:
+        return rest
+    lines = [line for rank in shown for line in _late_rank_lines(rank, most, shorten)]
+    grid = Grid("rank, scope", lines, _late_rank_columns(shorten))
+    blocks = [Heading(f"Whom the others wait for: {_per(unit)}"), grid, *rest]
+    if late_start_ns := sum(place.late_start_ns for rank in ranks for place in rank.places):
         blocks.append(
             Sentence(f"This leaves out one wait of {time(late_start_ns)}, since the traces began at different times.")
         )
     return blocks
+
+
+def _worth_a_line(ranks: Sequence[LateRank]) -> list[LateRank]:
+    least_ns = _WORTH_A_LINE * max((rank.peers_wait_ns for rank in ranks), default=0)
+    return [rank for rank in ranks if rank.is_straggler or rank.peers_wait_ns >= least_ns]
+
+
+def _late_rank_lines(rank: LateRank, most: int | None, shorten: _Shorten) -> Iterator[GridLine[LateRank | LatePlace]]:
+    yield GridLine(rank.name, rank)
+    for place in _cut([place for place in rank.places if place.wait_ns], most):
+        yield GridLine(shorten(place.label, _LONGEST_SCOPE) or place.collective, place, indent=1)
 
 
 def _cut(places: list[LatePlace], most: int | None) -> list[LatePlace]:

@@ -70,20 +70,25 @@ def _part_lines(kind: PartKind, parts: Sequence[RunPart]) -> list[GridLine[RunPa
 
 def step_sentence(run: Run) -> str:
     """Say which loop makes the steps, how long one takes, and which loops it holds."""
-    sentences = [f"A step is {turn_of_loop(run.source)}."] if run.source else []
-    sentences.append(inner_loops_sentence(run.inner_loops))
+    sentences = [loop_sentences(run.source, run.inner_loops)] if run.source else []
     if run.mean_step_ns is not None:
         unwatched = counted(sum(steps.count for steps in run.true_steps), "step")
         sentences.append(f"The mean step takes {time(run.mean_step_ns)}, over {unwatched} with no profiler.")
-    return " ".join(filter(None, sentences))
+    return " ".join(sentences)
 
 
-def turn_of_loop(source: str) -> str:
-    """Describe a step by the FILE:LINE of its loop, in words that follow "A step is"."""
-    return f"a turn of the loop at {os.path.basename(source)}"
+def loop_sentences(source: str, inner_loops: Sequence[InnerLoop]) -> str:
+    """Say that the loop at FILE:LINE makes the steps, and which loops turn inside one."""
+    loop = f"the loop at {os.path.basename(source)}"
+    # A loop that updates the weights only in some turns, as Trainer's does, is listed as an inner loop of itself.
+    if own := next((inner for inner in inner_loops if (inner.source, inner.role) == (source, "micro_batches")), None):
+        turns = f"{count(own.turns_per_step)} turns of {loop} (micro-batches, {time(own.mean_ns)} each)"
+    else:
+        turns = f"a turn of {loop}"
+    return f"A step is {turns}. {_inner_loops_sentence([inner for inner in inner_loops if inner is not own])}".rstrip()
 
 
-def inner_loops_sentence(loops: Sequence[InnerLoop]) -> str:
+def _inner_loops_sentence(loops: Sequence[InnerLoop]) -> str:
     """List the loops inside a step that take the most time, with their counts. It is empty if there are none."""
     longest = sorted(loops, key=lambda loop: -loop.turns_per_step * loop.mean_ns)[:_MOST_INNER_LOOPS]
     shown = [_inner_loop(loop) for loop in loops if loop in longest]

@@ -13,6 +13,7 @@ from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence
 from kernelmark.render.columns import COUNT, ROUGH_SHARE, Column, Scale
+from kernelmark.render.tables.scope_columns import bound_text
 
 _NEGLIGIBLE = 0.01
 """A smaller share of the time gets no figure."""
@@ -35,18 +36,21 @@ def origin_of_steps(server: ServerSteps, steps: StepSummary) -> str:
 
 
 def server_blocks(server: ServerSteps) -> list[Block]:
-    scale = Scale.reaching(10 * server.whole.mean_ns)
+    """Make the table of the kinds of step, sentences on what runs outside the graphs, and the table of the host."""
+    scale = Scale.of_step(server.whole.mean_ns)
     return [*_kind_blocks(server, scale), *_sentences(server), *_host_blocks(server, scale)]
 
 
 def _kind_blocks(server: ServerSteps, scale: Scale) -> list[Block]:
+    """Make a line for each kind of step. One that is launched in several ways has a line below it for each way."""
     lines = []
     for kind in server.kinds:
         launches = server.launches_of(kind.kind)
         ways = [GridLine(LAUNCHES[group.launch], group, 1) for group in launches if group.launch]
-        lines += (
-            [GridLine(kind.kind, kind), *ways] if len(ways) > 1 else [GridLine(f"{kind.kind}, {ways[0].name}", kind)]
-        )
+        if len(ways) > 1:
+            lines += [GridLine(kind.kind, kind), *ways]
+        else:
+            lines.append(GridLine(f"{kind.kind}, {ways[0].name}", kind))
     if len(server.kinds) > 1:
         lines.append(GridLine(server.whole.kind, server.whole, ruled=True))
     columns: list[Column[BatchGroup]] = [
@@ -63,7 +67,7 @@ def _kind_blocks(server: ServerSteps, scale: Scale) -> list[Block]:
 
 
 def _sentences(server: ServerSteps) -> list[Block]:
-    """One for each reason why steps are not one graph, and one on padding."""
+    """Make a sentence for each reason why steps are not one graph, and one on padding."""
     told, whole = [], server.whole
     for row in server.outside_graphs:
         text = f"{counted(row.steps, 'step')} ran {LAUNCHES[row.launch]}, since {row.reason}."
@@ -80,6 +84,7 @@ def _sentences(server: ServerSteps) -> list[Block]:
 
 
 def _host_blocks(server: ServerSteps, scale: Scale) -> list[Block]:
+    """Make the table of the host's time in each phase, with a column for each kind of step."""
     groups = [*server.kinds, server.whole] if len(server.kinds) > 1 else server.kinds
     lines = [GridLine[Phase | None](phase.title, phase) for phase in Phase if server.whole.host_ns[phase]]
     columns: list[Column[Phase | None]] = [Column(group.kind, partial(_host_ns, group), scale.time) for group in groups]
@@ -94,6 +99,7 @@ def _host_ns(group: BatchGroup, phase: Phase | None) -> int:
 
 
 def attention_blocks(times: Sequence[AttentionTime]) -> list[Block]:
+    """Make the table of attention's time and bound in each kind of step, if any is known."""
     if not times:
         return []
     scale = Scale.reaching(max(kind.mean_ns for kind in times))
@@ -101,11 +107,7 @@ def attention_blocks(times: Sequence[AttentionTime]) -> list[Block]:
         Column("context", lambda kind: round(kind.context_tokens), COUNT),
         Column("mean", lambda kind: kind.mean_ns, scale.time),
         Column("share", lambda kind: kind.share, ROUGH_SHARE),
-        Column("bound", _bound),
+        Column("bound", lambda kind: bound_text(kind.bound, kind.of_peak)),
     ]
     lines = [GridLine(kind.kind, kind) for kind in times]
     return [Heading(f"Attention in all layers: {scale.unit} per step"), Grid("kind", lines, columns)]
-
-
-def _bound(kind: AttentionTime) -> str | None:
-    return kind.bound if kind.of_peak is None or kind.bound == "latency" else f"{kind.bound} {percent(kind.of_peak, 1)}"

@@ -14,10 +14,11 @@ from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
 from kernelmark.render.columns import BAR, COUNT, ROUGH_SHARE, SHARE, Column, Scale
 from kernelmark.render.tables.idle import cause_lines, lack_of_evidence
-from kernelmark.render.tables.run import inner_loops_sentence, turn_of_loop
+from kernelmark.render.tables.run import loop_sentences
 from kernelmark.render.tables.serving import origin_of_steps, server_blocks
 
 MOST_KINDS = 8
+"""The most kinds of step, or graphs, that a short report lists."""
 
 _FOUND_BY = {
     "loop": "the program's loop",
@@ -32,32 +33,9 @@ _LEAST_CAUSE = 0.01
 """The share of the step below which a cause gets no line of its own."""
 
 
-def _scale(step_ns: int) -> Scale:
-    """People think of steps in milliseconds."""
-    return Scale.reaching(10 * step_ns)
-
-
 def step_blocks(analysis: Analysis, steps: StepSummary, full: bool) -> list[Block]:
     """Make the headline, a paragraph on what its figures are, and the tables."""
-    scale = _scale(steps.mean_ns)
-    unseen_ns = unseen_kinds_ns(steps)
-    # A server's table of phases says more than its one cause.
-    causes = [cause for cause in steps.causes if cause.cause not in (UNSEEN_KINDS, THE_ENGINE)]
-    lines = [
-        GridLine("graphs", steps.graph_ns),
-        GridLine("eager work", steps.eager_ns),
-        GridLine("idle", steps.idle_ns - unseen_ns),
-        *(cause_lines(causes, None) if full else cause_lines(causes, _MOST_CAUSES, _LEAST_CAUSE * steps.mean_ns)),
-        *([GridLine(UNSEEN_KINDS.name, unseen_ns)] if unseen_ns else []),
-        GridLine("step", steps.mean_ns, ruled=True),
-    ]
-    columns: list[Column[int]] = [
-        Column(f"mean {scale.unit}" if steps.count > 1 or steps.is_true_time else scale.unit, int, scale.time),
-        Column("share", lambda ns: ns / steps.mean_ns, SHARE),
-        Column("", lambda ns: ns / steps.mean_ns if ns < steps.mean_ns else None, BAR, optional=9, only="text"),
-    ]
-    title = "part" if len(steps.devices) == 1 else f"part, mean of {len(steps.devices):,} GPUs"
-    blocks: list[Block] = [_heading(steps), Sentence(_origin(analysis, steps)), Grid(title, lines, columns)]
+    blocks: list[Block] = [_heading(steps), Sentence(_origin(analysis, steps)), _parts_grid(steps, full)]
     if not steps.is_true_time:
         blocks += [*_between_steps(analysis.between_steps), *lack_of_evidence(steps.causes, steps.mean_ns)]
     if analysis.server_steps:
@@ -73,8 +51,31 @@ def step_blocks(analysis: Analysis, steps: StepSummary, full: bool) -> list[Bloc
     return blocks
 
 
+def _parts_grid(steps: StepSummary, full: bool) -> Grid[int]:
+    """Make the table that splits the mean step into graphs, eager work and idle time, with the causes of the last."""
+    scale, unseen_ns = Scale.of_step(steps.mean_ns), unseen_kinds_ns(steps)
+    # A server's table of phases says more than its one cause.
+    causes = [cause for cause in steps.causes if cause.cause not in (UNSEEN_KINDS, THE_ENGINE)]
+    lines = [
+        GridLine("graphs", steps.graph_ns),
+        GridLine("eager work", steps.eager_ns),
+        GridLine("idle", steps.idle_ns - unseen_ns),
+        *(cause_lines(causes, None) if full else cause_lines(causes, _MOST_CAUSES, _LEAST_CAUSE * steps.mean_ns)),
+        *([GridLine(UNSEEN_KINDS.name, unseen_ns)] if unseen_ns else []),
+        GridLine("step", steps.mean_ns, ruled=True),
+    ]
+    columns: list[Column[int]] = [
+        Column(f"mean {scale.unit}" if steps.count > 1 or steps.is_true_time else scale.unit, int, scale.time),
+        Column("share", lambda ns: ns / steps.mean_ns, SHARE),
+        Column("", lambda ns: ns / steps.mean_ns if ns < steps.mean_ns else None, BAR, optional=9, only="text"),
+    ]
+    return Grid("part" if len(steps.devices) == 1 else f"part, mean of {len(steps.devices):,} GPUs", lines, columns)
+
+
 def unseen_kinds_ns(steps: StepSummary) -> int:
-    """Nothing is known of the GPU in kinds of step that the window lacks, so people do not see them as idle time."""
+    """Return the mean step's time in kinds of step that the window lacks.
+
+    The data counts it as idle time. But nothing is known of the GPU in such steps, so people see it on its own line."""
     return sum(cause.wait_ns for cause in steps.causes if cause.cause == UNSEEN_KINDS)
 
 
@@ -89,27 +90,34 @@ def _origin(analysis: Analysis, steps: StepSummary) -> str:
     """Say what a step is, and which clock the figures are from."""
     if analysis.server_steps:
         return origin_of_steps(analysis.server_steps, steps)
-    run = analysis.labelled.trace.run
-    sentences = [f"A step is {turn_of_loop(steps.source)}."] if steps.found_by == "loop" and steps.source else []
-    # The notes are about the run's own steps, and `--step` may have chosen others.
-    notes = run.notes if run and (run.source == steps.source or steps.is_true_time or run.mean_step_ns is None) else []
-    if run and run.source == steps.source:
-        sentences.append(inner_loops_sentence(run.inner_loops))
+    run, sentences = analysis.labelled.trace.run, []
+    # `--step` may have chosen other steps than those that the run was timed by.
+    own_run = run if run and run.source == steps.source else None
+    if steps.found_by == "loop" and steps.source:
+        sentences.append(loop_sentences(steps.source, own_run.inner_loops if own_run else []))
     if run and steps.is_true_time:
         unwatched = counted(sum(kind.count for kind in run.true_steps), "step")
         sentences.append(
             f"The step and its idle time are means over {unwatched} with no profiler. The kernels' times are from "
             f"{counted(steps.count, 'watched step')} of {time(steps.watched_mean_ns)}."
         )
-    else:
-        sentences += [_watched_steps(steps), "A profiler slows the host, so the true waits may be shorter."]
-        # A run that has no true step says why in its notes.
-        if analysis.why_no_true_step and not (run and run.mean_step_ns is None and run.notes):
-            sentences.append(str(analysis.why_no_true_step))
-    return " ".join(filter(None, [*sentences, *notes]))
+        return " ".join([*sentences, *run.notes])
+    sentences += [_watched_steps(steps), "A profiler slows the host, so the true waits may be shorter."]
+    return " ".join([*sentences, *_why_not_true_time(analysis, is_timed_loop=own_run is not None)])
+
+
+def _why_not_true_time(analysis: Analysis, *, is_timed_loop: bool) -> list[str]:
+    """Say why the figures are those under the profiler, with the run's notes if they are about these steps."""
+    run = analysis.labelled.trace.run
+    # A run that has no true step says why in its notes.
+    if run and run.mean_step_ns is None and run.notes:
+        return run.notes
+    reason = [str(analysis.why_no_true_step)] if analysis.why_no_true_step else []
+    return [*reason, *(run.notes if run and is_timed_loop else [])]
 
 
 def _watched_steps(steps: StepSummary) -> str:
+    """Say how many watched steps the figures are from, and how they were found."""
     text = f"This is the mean of {steps.count:,} steps" if steps.count > 1 else "This is 1 step"
     if len(steps.kinds) > 1:
         text += f" of {len(steps.kinds):,} kinds"
@@ -123,6 +131,7 @@ def _watched_steps(steps: StepSummary) -> str:
 
 
 def _between_steps(between: BetweenSteps | None) -> list[Block]:
+    """Say how much time lies in no step, unless it is next to none."""
     if between is None or between.total_ns <= _LEAST_CAUSE * between.span_ns:
         return []
     text = (
@@ -135,7 +144,8 @@ def _between_steps(between: BetweenSteps | None) -> list[Block]:
 
 
 def _split_blocks(heading: str, title: str, lines: list[GridLine[StepSplit]], steps: StepSummary) -> list[Block]:
-    scale = _scale(max(line.row.mean_ns for line in lines))
+    """Make a table of the step's parts, with a line for each kind of step or for each GPU."""
+    scale = Scale.of_step(max(line.row.mean_ns for line in lines))
     of_the_run: list[Column[StepSplit]] = [
         Column("of steps", lambda split: split.share if isinstance(split, KindSplit) else None, ROUGH_SHARE),
         Column("mean", lambda split: split.mean_ns, scale.time),
