@@ -73,6 +73,26 @@ def test_doctor_names_a_crash_and_a_mismatched_libcupti(fake, cli, monkeypatch):
     assert "problem CUPTI recorder  it crashed" in text
 
 
+def test_doctor_does_not_vouch_for_what_it_could_not_test(fake, monkeypatch):
+    monkeypatch.setattr(checks, "_in_child", lambda test: {"error": "it crashed"})
+    monkeypatch.setattr(checks, "_version_of", {"torch": "2.6.0+cu124"}.get)
+    found = {check.name: check for check in checks.run_checks()}
+    assert (found["subscriber"].status, "not known: it crashed" in found["subscriber"].detail) == ("note", True)
+    assert (found["torch"].status, found["torch"].fix) == ("problem", "Install PyTorch 2.7 or later.")
+
+
+def test_doctor_and_the_adapter_agree_on_the_oldest_torch(torch):
+    from kernelmark.adapters.torch import private
+
+    assert checks._OLDEST_TORCH == private.OLDEST_RELEASE
+
+
+def test_doctors_tests_import_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "json.py").write_text("raise SystemExit(9)")
+    assert "libcupti" in checks._in_child("subscriber")
+
+
 def test_the_demo_without_a_gpu_tells_the_story_from_step_to_advice(cli, no_driver, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     answer = cli("demo")

@@ -1,4 +1,4 @@
-"""`kernelmark demo`."""
+"""`kernelmark demo`: a report, a page and timelines of a program that ships with kernelmark."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from kernelmark.cli.terminal import say, show, show_warnings
+from kernelmark.cli import outputs
+from kernelmark.cli.terminal import say, show_warnings
 
 _FOLDER = Path("kernelmark-demo")
 
@@ -20,10 +21,10 @@ def command() -> None:
     from kernelmark.api.result import load
     from kernelmark.demo.source import LABELLED, PROGRAM, RAW, write_files
 
-    say(write_files(_FOLDER))
+    write_files(_FOLDER, say)
     result = load(_FOLDER / LABELLED)
     result.export(page := _FOLDER / "report.html")
-    show(str(result.report()))
+    outputs.deliver(result.report(), paths=(), form=None)
     show_warnings(result.warnings)
     say(f"Wrote {page} for a browser.")
     say(f"Wrote {_FOLDER / RAW} and {_FOLDER / LABELLED}. Open both in https://ui.perfetto.dev to compare.")

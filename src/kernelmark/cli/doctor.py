@@ -1,4 +1,4 @@
-"""`kernelmark doctor`."""
+"""`kernelmark doctor`: prints the checks of this machine."""
 
 from __future__ import annotations
 

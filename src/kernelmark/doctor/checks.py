@@ -18,6 +18,16 @@ from kernelmark.record import layouts, locate
 
 _CHILD_SECONDS = 180
 """A self-test that takes longer is reported as a problem, so that a hung GPU does not hang the command."""
+_CHILD_PROGRAM = """
+import sys
+sys.path = [path for path in sys.path if path]
+from kernelmark.doctor.self_test import main
+main(sys.argv[1])
+"""
+"""It takes the current folder off the path, since the user may have a `json.py` there, or PyTorch's source."""
+_FIRST_TORCH_WITH_IDS = 2, 12
+_OLDEST_TORCH = 2, 7
+"""As in `adapters/torch/private.py`, which cannot be imported without torch."""
 _VARIABLES = {
     "TEARDOWN_CUPTI": ("1", "torch.profiler will finalise CUPTI, after which a live graph fails to replay"),
     "CUDA_INJECTION64_PATH": (None, "that tool takes CUPTI, so no other profiler can record"),
@@ -46,12 +56,8 @@ def run_checks() -> Iterator[Check]:
         yield Check("driver", "ok", f"CUDA {driver.version_text(cuda.version)}")
     except KernelmarkError as error:
         yield Check("driver", "note", str(error), "Capture on a GPU machine, and read the files here.")
-    bindings, torch = _version_of("cuda-bindings"), _version_of("torch")
-    yield Check("bindings", "ok", f"ctypes; cuda-bindings is {bindings or 'not installed'}, and is not needed")
-    if torch:
-        yield Check("torch", "ok", torch)
-    else:
-        yield Check("torch", "note", "not installed", "km.graph needs it. CuPy and cuda-python programs use km.watch.")
+    torch = _version_of("torch")
+    yield _torch(torch)
     yield _native_library(cuda is not None)
     yield _metrics()
     yield from _variables()
@@ -69,6 +75,20 @@ def _version_of(distribution: str) -> str | None:
         return None
 
 
+def _release(version: str) -> tuple[int, ...]:
+    """Return the first two numbers of a version such as 2.11.0+cu130."""
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
+
+
+def _torch(version: str | None) -> Check:
+    if version is None:
+        return Check("torch", "note", "not installed", "km.graph needs it. CuPy and cuda-python programs use km.watch.")
+    if _release(version) < _OLDEST_TORCH:
+        fix = f"Install PyTorch {'.'.join(map(str, _OLDEST_TORCH))} or later."
+        return Check("torch", "problem", f"{version} is too old, so kernels get only your own marks", fix)
+    return Check("torch", "ok", version)
+
+
 def _native_library(has_driver: bool) -> Check:
     """Check that the compiled library loads. With no driver there is nothing to record, so its lack is a note."""
     try:
@@ -82,11 +102,12 @@ def _native_library(has_driver: bool) -> Check:
 def _metrics() -> Check:
     if version := _version_of("prometheus-client"):
         return Check("metrics", "ok", f"prometheus-client {version}")
-    fix = "For `kernelmark run --monitor`, run: pip install 'kernelmark[metrics]'"
+    fix = "For `kernelmark run --monitor`, run: pip install prometheus-client"
     return Check("metrics", "note", "prometheus-client is not installed", fix)
 
 
 def _variables() -> Iterator[Check]:
+    """Check the environment for variables that disturb profiling."""
     harmful = [name for name, (bad, _) in _VARIABLES.items() if name in os.environ and bad in (None, os.environ[name])]
     for name in harmful:
         yield Check("environment", "problem", f"{name}={os.environ[name]}: {_VARIABLES[name][1]}", f"Unset {name}.")
@@ -98,7 +119,7 @@ def _ids(cuda: driver.Driver, torch: str | None) -> Check:
     """Say where the ids come from that tie a replayed kernel to its node of the graph."""
     graphs = "the driver" if cuda.has_ids else "the launches that a profile sees"
     detail = f"km.profile gets node ids from CUPTI, and graph ids from {graphs}"
-    if torch and tuple(int(part) for part in torch.split(".")[:2] if part.isdecimal()) < (2, 12):
+    if torch and _release(torch) < _FIRST_TORCH_WITH_IDS:
         return Check(
             "ids",
             "note",
@@ -113,19 +134,24 @@ def _libraries(loaded: list[str], runtime_major: int | None) -> Iterator[Check]:
     in_use = set(map(os.path.realpath, loaded))
     paths = [*loaded, *(path for path in locate.installed() if os.path.realpath(path) not in in_use)]
     for path in paths:
-        major, is_loaded = locate.major_of(path), path in loaded
-        detail = f"{path} ({'loaded' if is_loaded else 'on the path'})"
-        if is_loaded and len(loaded) > 1:
-            yield Check("libcupti", "problem", f"{detail}, beside another", "Take the other off LD_LIBRARY_PATH.")
-        elif major and runtime_major and major != runtime_major:
-            fix = f"Install the libcupti of CUDA {runtime_major}." if is_loaded else None
-            detail += f" is for CUDA {major}, and the runtime is CUDA {runtime_major}"
-            yield Check("libcupti", "problem" if is_loaded else "note", detail, fix)
-        else:
-            yield Check("libcupti", "ok", detail)
+        yield _library(path, loaded, runtime_major)
     if not paths:
         fix = "For km.profile, install the one for your CUDA: nvidia-cuda-cupti (13) or nvidia-cuda-cupti-cu12."
         yield Check("libcupti", "problem" if runtime_major else "note", "none found", fix)
+
+
+def _library(path: str, loaded: list[str], runtime_major: int | None) -> Check:
+    """Check one libcupti. One that does not fit is a problem only if it was loaded."""
+    major, is_loaded = locate.major_of(path), path in loaded
+    detail = f"{path} ({'loaded' if is_loaded else 'on the path'})"
+    if is_loaded and len(loaded) > 1:
+        return Check("libcupti", "problem", f"{detail}, beside another", "Take the other off LD_LIBRARY_PATH.")
+    if not (major and runtime_major) or major == runtime_major:
+        return Check("libcupti", "ok", detail)
+    detail += f" is for CUDA {major}, and the runtime is CUDA {runtime_major}"
+    if is_loaded:
+        return Check("libcupti", "problem", detail, f"Install the libcupti of CUDA {runtime_major}.")
+    return Check("libcupti", "note", detail)
 
 
 def _self_tests(has_torch: bool) -> Iterator[Check]:
@@ -134,16 +160,22 @@ def _self_tests(has_torch: bool) -> Iterator[Check]:
     yield from _libraries(ours.get("libcupti", []), ours.get("runtime_major"))
     if (version := ours.get("cupti_version")) and not layouts.record_sizes(version):
         yield Check("record layout", "problem", f"CUPTI {version} is unknown", "Update kernelmark.")
-    if tool := _in_child("subscriber").get("subscriber"):
-        yield Check("subscriber", "problem", tool, "Run without that tool: only one can use CUPTI.")
-    else:
-        yield Check("subscriber", "ok", "no other tool holds CUPTI")
+    yield _subscriber(_in_child("subscriber"))
     yield _outcome("CUPTI recorder", ours)
     if "passed" in ours:
         yield _outcome("counters", _in_child("counters"))
     if has_torch:
         yield _outcome("torch.profiler", _in_child("torch"))
         yield _outcome("monitor", _in_child("monitor"))
+
+
+def _subscriber(result: dict[str, Any]) -> Check:
+    """Say whether another tool holds CUPTI. A test that failed shows nothing either way."""
+    if "subscriber" in result:
+        return Check("subscriber", "problem", result["subscriber"], "Run without that tool: only one can use CUPTI.")
+    if "error" in result:
+        return Check("subscriber", "note", f"whether another tool holds CUPTI is not known: {result['error']}")
+    return Check("subscriber", "ok", "no other tool holds CUPTI")
 
 
 def _outcome(name: str, result: dict[str, Any]) -> Check:
@@ -157,7 +189,7 @@ def _outcome(name: str, result: dict[str, Any]) -> Check:
 
 def _in_child(test: str) -> dict[str, Any]:
     """Run one test of `self_test.py` in a new process, and return its JSON. A crash or a hang gives an "error"."""
-    command = [sys.executable, "-m", "kernelmark.doctor.self_test", test]
+    command = [sys.executable, "-c", _CHILD_PROGRAM, test]
     try:
         child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_CHILD_SECONDS)
     except subprocess.TimeoutExpired:

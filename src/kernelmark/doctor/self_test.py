@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import importlib
 import json
-import sys
 import warnings
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
@@ -167,7 +166,3 @@ def main(test: str) -> None:
     except Exception as error:
         outcome["error"] = str(error) or type(error).__name__
     print(json.dumps(outcome | {"libcupti": libraries.loaded("libcupti")}))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
