@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
 from kernelmark.cli import outputs
@@ -13,6 +15,9 @@ from kernelmark.model.labels import LARGEST_STREAM
 from kernelmark.model.text import counted
 from kernelmark.timeline.options import LANES, TimelineOptions
 
+if TYPE_CHECKING:
+    from kernelmark.api.exporting import Annotated
+
 
 @click.command("annotate", short_help="Write TRACE as a timeline with labels.")
 @click.argument("trace")
@@ -21,6 +26,8 @@ from kernelmark.timeline.options import LANES, TimelineOptions
     "--labels",
     "--annotations",
     metavar="LABELS",
+    multiple=True,
+    callback=outputs.one_file,
     help="A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels.",
 )
 @click.option(
@@ -46,7 +53,10 @@ from kernelmark.timeline.options import LANES, TimelineOptions
     help="Put graph work whose scopes ask for no lane on stream N.",
 )
 @click.option(
-    "--replays", type=click.IntRange(min=1), metavar="N", help="Keep only N replays, from the middle of the trace."
+    "--replays",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Keep only N replays from the middle of the trace, or N steps if it has no graphs.",
 )
 @outputs.step_option
 @click.option("--no-python-frames", is_flag=True, help="Leave out the Python call stacks.")
@@ -76,12 +86,17 @@ def command(
     if done.coverage.unlabelled:
         fix = " Give the capture's labels with -a." if "no_labels" in done.coverage.unlabelled else ""
         say(done.coverage.sentence + fix)
-    events, shown = counted(done.events, "GPU event"), counted(done.replays, "graph replay")
+    say(f"Wrote {done.output}: {_contents(done, replays)}. {how_to_open(done.output)}")
+
+
+def _contents(done: Annotated, asked_replays: int | None) -> str:
+    """Say how many events and replays the output holds, and how much of the graphs' time is labelled."""
+    events, replays = counted(done.events, "GPU event"), counted(done.replays, "graph replay")
     if done.written_events != done.events:
         events = f"{done.written_events:,} of {events}"
-        shown = f"{replays:,} of {shown}" if replays is not None and replays < done.replays else shown
-    share = f", {_percent(done.coverage.share)} of graph time labelled" if done.replays else ""
-    say(f"Wrote {done.output}: {events}, {shown}{share}. {how_to_open(done.output)}")
+        if asked_replays is not None and asked_replays < done.replays:
+            replays = f"{asked_replays:,} of {replays}"
+    return f"{events}, {replays}, {_percent(done.coverage.share)} of graph time labelled" if done.replays else events
 
 
 def _percent(share: float) -> str:

@@ -58,7 +58,7 @@ def output_options(command: _Command) -> _Command:
 
 
 def one_file(context: click.Context, option: click.Parameter, paths: tuple[str, ...]) -> str | None:
-    """Refuse a second name for an output that is one file. Left alone, click would keep the last name in silence.
+    """Refuse a second name for an option that takes one file. Left alone, click would keep the last name in silence.
 
     This is the callback of an option with `multiple=True`."""
     if len(paths) > 1:

@@ -1,16 +1,20 @@
-"""`kernelmark run`."""
+"""`kernelmark run`: its flags, and the checks of them that must pass before the program starts."""
 
 from __future__ import annotations
 
 import math
 import os
 import time
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kernelmark.cli import outputs
 from kernelmark.formats.output import check_output
 from kernelmark.model.errors import KernelmarkError
+
+if TYPE_CHECKING:
+    from kernelmark.record.settings import Settings
 
 _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
 
@@ -23,7 +27,8 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
     metavar="OUT",
     multiple=True,
     callback=outputs.one_file,
-    help=f"The timeline. Each rank adds its number. [default: {_DEFAULT_OUTPUT}]",
+    help="Ends in .json, .json.gz or .json.zst for the trace. A .pftrace or an .html page gets the trace beside it. "
+    f"Each rank adds its number. [default: {_DEFAULT_OUTPUT}]",
 )
 @click.option("--steps", type=click.IntRange(1), help="Whole steps to record. [default: about 20]")
 @click.option("--seconds", type=click.FloatRange(0, 1e6, min_open=True), help="Record for this long.")
@@ -62,30 +67,17 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(
-    is_module: bool,
-    output: str | None,
-    steps: int | None,
-    seconds: float | None,
-    replays: int | None,
-    skip: int | None,
-    step: str | None,
-    signal: str | None,
-    recorder: str,
-    monitor: str | None,
-    fold: bool,
-    check: bool,
-    every_kernel: bool,
-    counters: bool,
-    modules: bool,
-    ops: bool,
-    by: str,
-    force: bool,
     program: str,
     args: tuple[str, ...],
+    is_module: bool,
+    output: str | None,
+    force: bool,
+    monitor: str | None,
+    **flags: Any,
 ) -> None:
     """Run an unedited program and say where each step's time goes.
 
-    PROGRAM is a Python script, a module after -m, a command such as torchrun, or any executable. The table goes to
+    PROGRAM is a Python script, a module after -m, a command such as torchrun, or any executable. The report goes to
     stderr. The program's own output and exit status are as without kernelmark.
     """
     from kernelmark.collect.program import find_program
@@ -93,62 +85,69 @@ def command(
     from kernelmark.formats.suffixes import check_timeline_name
     from kernelmark.record.settings import Settings
 
-    if every_kernel and not check:
+    path = output or _DEFAULT_OUTPUT
+    # Each of the other flags is the field of `Settings` that has its name.
+    settings = Settings(
+        output=os.path.abspath(path),
+        overwrite=force,
+        monitor=None if monitor is None else _address(monitor),
+        command_process=os.getpid(),
+        **flags,
+    )
+    _check_window_flags(settings)
+    _check_probe_flags(settings)
+    if settings.monitor is not None:
+        _check_metrics_server(*settings.monitor)
+    start = find_program(program, is_module=is_module)
+    # The default name gets a number if it is taken, so only its folder matters.
+    check_output(path, [program], overwrite=force or output is None)
+    check_timeline_name(path, or_page=True)
+    run_and_exit(start, list(args), settings._replace(started_ns=time.time_ns()))
+
+
+def _check_window_flags(settings: Settings) -> None:
+    """Refuse flags for the window and its recorder that contradict each other."""
+    if settings.replays is not None and (settings.steps is not None or settings.seconds is not None):
+        raise KernelmarkError("--replays does not go with --steps or --seconds. Leave one out.")
+    if settings.counters and (settings.recorder != "cupti" or settings.monitor is not None):
+        raise KernelmarkError("--counters does not go with --recorder torch or --monitor. Leave one out.")
+    if settings.seconds is not None and math.isnan(settings.seconds):
+        raise KernelmarkError("--seconds is not a number. Give one above 0.")
+
+
+def _check_probe_flags(settings: Settings) -> None:
+    """Refuse flags that would do nothing without --check or --monitor, or with them, since neither opens a window."""
+    window = settings.skip, settings.replays, settings.steps, settings.seconds, settings.step
+    shapes_a_window = any(value is not None for value in window)
+    if settings.every_kernel and not settings.check:
         raise KernelmarkError("--every-kernel is for --check. Add that, or leave it out.")
-    if check and (counters or recorder != "cupti" or (skip, replays, steps, seconds, step, signal) != (None,) * 6):
+    if settings.fold and settings.monitor is None:
+        raise KernelmarkError("--fold is for the metrics. Add --monitor, or leave it out.")
+    if settings.check and (shapes_a_window or settings.signal or settings.counters or settings.recorder != "cupti"):
         raise KernelmarkError(
             "--check records no profile, since a profiler would see its markers. Leave out --signal, --counters, "
             "--recorder, --step and the window's size, or profile in a run of its own."
         )
-    if replays is not None and (steps is not None or seconds is not None):
-        raise KernelmarkError("--replays does not go with --steps or --seconds. Leave one out.")
-    if counters and (recorder != "cupti" or monitor is not None):
-        raise KernelmarkError("--counters does not go with --recorder torch or --monitor. Leave one out.")
-    if seconds is not None and math.isnan(seconds):
-        raise KernelmarkError("--seconds is not a number. Give one above 0.")
-    if monitor is not None and not signal and (skip, replays, steps, seconds) != (None,) * 4:
+    if settings.monitor is not None and shapes_a_window and not settings.signal:
         raise KernelmarkError(
-            "--monitor opens no profile window by itself. Add --signal, or leave the window's size out."
+            "--monitor opens no profile window by itself. Add --signal, or leave out --step and the window's size."
         )
-    if fold and monitor is None:
-        raise KernelmarkError("--fold is for the metrics. Add --monitor, or leave it out.")
-    address = None if monitor is None else _free_address(monitor)
-    start = find_program(program, is_module=is_module)
-    # The default name gets a number if it is taken, so only its folder matters.
-    check_output(output or _DEFAULT_OUTPUT, [program], overwrite=force or output is None)
-    check_timeline_name(output or _DEFAULT_OUTPUT, or_page=True)
-    settings = Settings(
-        output=os.path.abspath(output or _DEFAULT_OUTPUT),
-        overwrite=force,
-        recorder=recorder,
-        skip=skip,
-        replays=replays,
-        steps=steps,
-        seconds=seconds,
-        signal=signal,
-        step=step,
-        modules=modules,
-        ops=ops,
-        by=by,
-        monitor=address,
-        fold=fold,
-        counters=counters,
-        check=check,
-        every_kernel=every_kernel,
-        command_process=os.getpid(),
-        started_ns=time.time_ns(),
-    )
-    run_and_exit(start, list(args), settings)
 
 
-def _free_address(text: str) -> tuple[str, int]:
-    from kernelmark.monitoring.metrics import client
-    from kernelmark.monitoring.server import LAST_PORT, LOOPBACK, MetricsServer
+def _address(text: str) -> tuple[str, int]:
+    """Parse the value of --monitor into a host and a port."""
+    from kernelmark.monitoring.server import LAST_PORT, LOOPBACK
 
     host, _, port = text.rpartition(":")
-    if not port.isdecimal() or len(port) > 5 or int(port) > LAST_PORT:
+    if not port.isdecimal() or len(port) > len(str(LAST_PORT)) or int(port) > LAST_PORT:
         raise KernelmarkError(f"--monitor is {text!r}. Give a port such as 9400, or a host and port: 0.0.0.0:9400.")
-    host = host.strip("[]") or LOOPBACK
+    return host.strip("[]") or LOOPBACK, int(port)
+
+
+def _check_metrics_server(host: str, port: int) -> None:
+    """Refuse now if prometheus-client is missing or the port is taken. The real server starts at the first capture."""
+    from kernelmark.monitoring.metrics import client
+    from kernelmark.monitoring.server import MetricsServer
+
     client()
-    MetricsServer(host, int(port), bytes).server_close()
-    return host, int(port)
+    MetricsServer(host, port, bytes).server_close()
