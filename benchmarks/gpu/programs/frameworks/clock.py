@@ -30,6 +30,8 @@ def tick():
 
 def done(result):
     """Print a hash of the program's result, and each step's milliseconds."""
+    if DEVICE == "cuda":
+        _marks[-1].synchronize()
     digest = hashlib.sha1(result.detach().cpu().numpy().tobytes()).hexdigest()[:10]
     pairs = itertools.pairwise(_marks)
     lengths = [1e3 * (end - start) if DEVICE == "cpu" else start.elapsed_time(end) for start, end in pairs]
