@@ -16,6 +16,8 @@ class KernelTrait(enum.Enum):
     """One of CuPy's elementwise functions, named with its dtypes. It has a thread for each element."""
     REDUCTION = r"::reduce_kernel"
     """A framework's own reduction, for one op."""
+    SELECTS_BY_MASK = r"^cupy_getitem_mask|DeviceSelectSweepKernel"
+    """Picks the elements for which a mask is true. The host waits for their number, which is the result's size."""
     COMPILED = r"triton_"
     """A compiler generated it, usually from several ops."""
     COMPILED_BY_PYTORCH = r"^triton_(poi|per|red|tem|for)_"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, Floats, median, sums
-from kernelmark.analyse.true_time.host_timeline import HostTimeline
+from kernelmark.analyse.true_time.host_timeline import HostTimeline, Role
 from kernelmark.analyse.waits import DeviceIdle, handed_over
 from kernelmark.model.arrays import Bools, Ints, concatenated, filled, gather
 from kernelmark.model.labelled import Labelled
@@ -108,11 +108,32 @@ class Playback:
         return [max(gpu_end - self.end, 0) for gpu_end in self.gpu_end]
 
 
+@dataclass
+class HostCalls:
+    """The host's launches and its waits for the GPU, in order, with their times for one GPU."""
+
+    step: Ints
+    event: Ints
+    """A launch's first GPU event. It is -1 for a wait."""
+    host_ns: Floats
+    """The host's own time since the call before. The first call of a step also has what follows the step's last."""
+    launching_ns: Floats
+    """The part of that which is the cost of launching."""
+    latency_ns: Floats
+    gpu_ns: Floats
+    left_ns: Floats
+    """The work that the GPU still has when a wait ends."""
+
+    def only(self, rows: Ints) -> HostCalls:
+        """Pick some of the calls."""
+        return HostCalls(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+
 class GpuQueues:
     """Plays the steps of a window again."""
 
     def __init__(self, timeline: HostTimeline, launches: Launches, devices: int) -> None:
-        self.launches, self._devices = launches, devices
+        self.launches, self._devices, self._timeline = launches, devices, timeline
         segments, wake = timeline.segments, timeline.syncs.wake
         times = concatenated(launches.time, wake)
         self._order = np.argsort(times, kind="stable")
@@ -163,6 +184,31 @@ class GpuQueues:
         delays = np.cumsum(sums(self._segment[count:], waits, len(lengths)))
         times = waits, np.array(launched, np.int64), np.array(gpu_free, np.int64)
         return Playback(edges[:-1] + delays, edges[1:] + delays, *times, int(edges[-1]) + delay, free)
+
+    def host_calls(self, lengths: Floats, device: int) -> HostCalls:
+        """List the calls of all steps, with the host's time before each if the segments have some lengths."""
+        launches, segments, syncs = self.launches, self._timeline.segments, self._timeline.syncs
+
+        def column(of_launches: Ints, of_syncs: Ints | int) -> Ints:
+            return np.concatenate([of_launches, np.broadcast_to(of_syncs, len(syncs.step))])[self._order]
+
+        step, segment = column(launches.step, syncs.step), self._segment[self._order]
+        first = np.flatnonzero(np.diff(step, prepend=-1))
+
+        def before_each(counted: Floats) -> Floats:
+            at = concatenated(0.0, np.cumsum(counted))[segment] + self._fraction[self._order] * counted[segment]
+            gaps = np.diff(at, prepend=0)
+            gaps[first] = 0
+            gaps[first] = np.bincount(segments.step, counted, step.max() + 1)[step[first]] - np.add.reduceat(
+                gaps, first
+            )
+            return np.maximum(gaps, 0)
+
+        own = launches.device == device
+        left = np.array([each[device] for each in self._left_at_wake], np.int64)
+        times = column(launches.latency * own, 0), column(self._occupancy * own, 0), column(0 * launches.time, left)
+        host = before_each(lengths), before_each(lengths * (segments.role == Role.LAUNCHING))
+        return HostCalls(step, column(launches.event, -1), *host, *(each.astype(float) for each in times))
 
     def dry_spells(self, playback: Playback, device: int) -> Cover:
         """Find the times at which a GPU had no launched work."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from kernelmark.analyse.columns import Cover, Floats
 from kernelmark.analyse.host import LAUNCHING_GRAPHS, LAUNCHING_KERNELS, LONGEST_DISPATCH_NS, IdleCause
-from kernelmark.analyse.true_time.gpu_queue import GpuQueues, Playback, launches_in
+from kernelmark.analyse.true_time.gpu_queue import GpuQueues, HostCalls, Playback, launches_in
 from kernelmark.analyse.true_time.groups import StepGroup
 from kernelmark.analyse.true_time.host_timeline import Role, host_timeline
 from kernelmark.analyse.true_time.line_lengths import LineLengths
@@ -113,6 +114,21 @@ class PlayedSteps:
         launched, costs = self._playback.launched, np.zeros(len(self._labelled.replay), np.int64)
         costs[self._launches.event] = self._launching.within(concatenated(0, launched[:-1]), launched)
         return np.where(self._labelled.replay < 0, costs, 0)
+
+    def host_calls(self, events: Ints) -> HostCalls | None:
+        """List the calls of the step that has some events of one GPU, or return None if it was not played.
+
+        One step's times on the host are noisy, so they are averaged over the steps of its kind with the same calls."""
+        launches = self._launches
+        if not len(own := np.flatnonzero(np.isin(launches.event, events))):
+            return None
+        step, calls = launches.step[own[0]], self._queues.host_calls(self._lengths(), int(launches.device[own[0]]))
+        rows = {each: np.flatnonzero(calls.step == each) for each in np.flatnonzero(self.kind == self.kind[step])}
+        is_wait = calls.event < 0
+        alike = [each for each in rows if np.array_equal(is_wait[rows[each]], is_wait[rows[step]])]
+        table, weights = np.stack([rows[each] for each in alike]), self.shares[alike] / self.shares[alike].sum()
+        host_ns, launching_ns = weights @ calls.host_ns[table], weights @ calls.launching_ns[table]
+        return replace(calls.only(rows[step]), host_ns=host_ns, launching_ns=launching_ns)
 
     @cached_property
     def _launching(self) -> Cover:

@@ -17,6 +17,7 @@ from kernelmark.analyse.idle import Idle, idle_with_causes, launch_bound_regions
 from kernelmark.analyse.parts import Part
 from kernelmark.analyse.steps import StepSplit, StepSummary, StepTimes, means_adding_up
 from kernelmark.analyse.true_time.balance import Split, balance
+from kernelmark.analyse.true_time.gpu_queue import HostCalls
 from kernelmark.analyse.true_time.groups import StepGroup, step_groups
 from kernelmark.analyse.true_time.played_steps import PlayedSteps
 from kernelmark.analyse.waits import IdleTime
@@ -137,6 +138,10 @@ class TrueStep:
         if kind in names and names.index(kind) in self._shares:
             return self._mean(held, names.index(kind))
         return float(np.average(held, weights=self._played.shares))
+
+    def host_calls(self, events: Ints) -> HostCalls | None:
+        """See `PlayedSteps.host_calls`."""
+        return self._played.host_calls(events)
 
 
 def _spread_over_loader_lines(split: Split, group: StepGroup) -> None:
