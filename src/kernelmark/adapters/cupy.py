@@ -13,6 +13,7 @@ from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.profilers import Profilers
 from kernelmark.capture.watcher import Captures
 from kernelmark.cuda import driver
+from kernelmark.model.errors import warn_on_failure
 
 
 class _LabelledGraph:
@@ -100,7 +101,8 @@ class CupyAdapter(Adapter):
             draft = streams.finish(watch)
             graph = end(stream)
             if captured := streams.register(watch, draft):
-                captured.add_executable(driver.load().exec_id(graph.graphExec))
+                with warn_on_failure("Labelling a capture"):
+                    captured.add_executable(driver.load().exec_id(graph.graphExec))
             return _LabelledGraph(graph, watch, self._profilers)
 
         return end_capture

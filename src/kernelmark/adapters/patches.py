@@ -72,8 +72,15 @@ class SharedPatches:
         self._lock = threading.RLock()
 
     def hold(self) -> Callable[[], None]:
-        """Install the patches if nobody holds them yet, and return a function that releases this hold."""
-        self._change(holders=1)
+        """Install the patches if nobody holds them yet, and return a function that releases this hold.
+
+        If installing them fails, those already made are undone, and the error is raised."""
+        with self._lock:
+            try:
+                self._change(holders=1)
+            except BaseException:
+                self._change(holders=-1)
+                raise
         return lambda: self._change(holders=-1)
 
     @contextlib.contextmanager

@@ -35,9 +35,22 @@ def _plain(value: Any, depth: int) -> object:
         if isinstance(value, Mapping):
             return plain_fields(value, depth + 1)
         return [_plain(item, depth + 1) for item in value]
-    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return _plain(value.item(), depth)
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        # Reading or printing a GPU array waits for the GPU, which would break a capture.
-        return f"{type(value).__name__}({list(value.shape)}, {value.dtype})"
+    return _plain_object(value, depth)
+
+
+def _plain_object(value: Any, depth: int) -> object:
+    """Convert a value of a type that JSON lacks: a numpy scalar to its number, and all else to text."""
+    if isinstance(value, type):
+        return plain_text(value.__name__)
+    if type(value).__module__ == "numpy" and hasattr(value, "item") and value.shape == ():
+        # Python has no type for a long double, so its `item` is the value again.
+        item = value.item()
+        return str(value) if type(item) is type(value) else _plain(item, depth)
+    # Reading or printing a GPU array waits for the GPU, which would break a capture.
+    try:
+        if hasattr(value, "shape") and hasattr(value, "dtype"):
+            return f"{type(value).__name__}({list(value.shape)}, {value.dtype})"
+    except Exception:
+        # An array may refuse to give its shape, as PyTorch's nested tensors do.
+        return type(value).__name__
     return plain_text(str(value))

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from kernelmark.checking.accesses import Tensor
 from kernelmark.checking.dataflow import Output
 from kernelmark.checking.nan_kernels import EXPONENTS, MOST_TENSORS, rows_of
-from kernelmark.model import fields
 from kernelmark.probes.kinds import CapturedGraph
+from kernelmark.probes.structure import NodeScope, scopes_of
 from kernelmark.record.nan_words import Checked
 
 _NODES_PER_SCAN = 12
@@ -65,9 +65,20 @@ class Plan(NamedTuple):
 
 
 def plan(graph: CapturedGraph, outputs: list[Output], *, every_kernel: bool) -> Plan:
+    """Choose the outputs to check, and group them into scans. With `every_kernel`, all that are used are checked."""
     spots = _spots(graph)
     readable = [out for out in outputs if out.intact_until >= out.node and out.tensor and rows_of(out.tensor)]
     results = _results(readable, spots)
+    scans = _scans(_needs(readable, results, spots, every_kernel), _ends_of_chains(graph))
+    scanned = {out for _, taken in scans for out in taken}
+    index = {out: at for at, out in enumerate(out for out in readable if out in scanned)}
+    return Plan(_checks(index, results, spots), [(node, [index[out] for out in taken]) for node, taken in scans])
+
+
+def _needs(
+    readable: list[Output], results: list[Output], spots: Sequence[Spot], every_kernel: bool
+) -> dict[Output, _Need]:
+    """Say how much each output needs a check. Those that need none, or are too large for their need, are left out."""
     passed_on = max((_bytes(out) for out in readable if _leaves_layer(out, spots)), default=math.inf)
     most_bytes = {
         _Need.LAYER: math.inf,
@@ -78,11 +89,11 @@ def plan(graph: CapturedGraph, outputs: list[Output], *, every_kernel: bool) -> 
         out: need for out in readable if (need := _need(out, spots, every_kernel)) and _bytes(out) <= most_bytes[need]
     }
     first_outputs = [out for out in readable if out.is_main and not spots[out.node].is_backward]
-    needs |= dict.fromkeys([*results, *first_outputs[:1]], _Need.LAYER)
-    scans = _scans(needs, _ends_of_chains(graph))
-    scanned = {out for _, taken in scans for out in taken}
-    index = {out: at for at, out in enumerate(out for out in readable if out in scanned)}
+    return needs | dict.fromkeys([*results, *first_outputs[:1]], _Need.LAYER)
 
+
+def _checks(index: dict[Output, int], results: list[Output], spots: Sequence[Spot]) -> list[Check]:
+    """Describe the check of each output in `index`, with what the collector needs to trace a NaN back from it."""
     checks, layer_began = [], -1
     for out in index:
         assert out.tensor is not None
@@ -92,27 +103,18 @@ def plan(graph: CapturedGraph, outputs: list[Output], *, every_kernel: bool) -> 
         checks.append(Check(out.tensor, spots[out.node], described, is_entry, out in results))
         if _leaves_layer(out, spots):
             layer_began = out.node
-    return Plan(checks, [(node, [index[out] for out in taken]) for node, taken in scans])
+    return checks
 
 
 def _spots(graph: CapturedGraph) -> list[Spot]:
-    @cache
-    def of_scope(index: int | None) -> Spot:
-        if index is None:
-            return Spot((), False, False, ())
-        scope = graph.labels.scopes[index]
-        outer = of_scope(scope.parent)
-        path = (*outer.path, scope.name) if scope.name else outer.path
-        is_backward = outer.is_backward or scope.fields.get(fields.PHASE) == fields.BACKWARD
-        in_module = outer.in_module or fields.MODULE in scope.fields
-        return Spot(path, is_backward, in_module, outer.layer or (path if _INDEXED.search(scope.name) else ()))
+    """Return each node's scope, with the layer that it lies in."""
 
-    return [
-        of_scope(node.scope)._replace(is_backward=True)
-        if node.fields.get(fields.PHASE) == fields.BACKWARD
-        else of_scope(node.scope)
-        for node in graph.captured.graph.nodes
-    ]
+    @cache
+    def with_layer(scope: NodeScope) -> Spot:
+        depth = next((depth for depth, name in enumerate(scope.path, 1) if _INDEXED.search(name)), 0)
+        return Spot(*scope, layer=scope.path[:depth])
+
+    return list(map(with_layer, scopes_of(graph.labels, graph.captured.graph.nodes)))
 
 
 def _bytes(output: Output) -> int:

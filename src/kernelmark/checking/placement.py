@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kernelmark.model import fields
 from kernelmark.model.collective_kernels import collective_of_kernel
 from kernelmark.model.labels import RECORDED_TYPES, Graph, Labels, Node
-from kernelmark.model.topology import parents_first
+from kernelmark.probes.structure import does_work, scopes_of, working_parents
 from kernelmark.record.check_messages import Marker
 
 _COST_SHARE = 0.03
@@ -73,34 +73,21 @@ def _least_time_ns(graph: Graph) -> float:
 
 
 def _work_of_nodes(labels: Labels, nodes: list[Node]) -> dict[int, _Work]:
-    """By position, for the nodes that do work on the GPU. NCCL hangs event and host nodes beside its kernels."""
-
-    @cache
-    def of_scope(index: int | None) -> tuple[tuple[str, ...], bool]:
-        scopes = [labels.scopes[at] for at in labels.chain(index)]
-        is_backward = any(scope.fields.get(fields.PHASE) == fields.BACKWARD for scope in scopes)
-        return tuple(scope.name for scope in scopes if scope.name), is_backward
-
+    """Describe, by position, the nodes that do work on the GPU."""
     is_named_for_a_collective = cache(collective_of_kernel)
-
-    def of_node(node: Node) -> _Work:
-        path, is_backward = of_scope(node.scope)
-        is_collective = fields.COLLECTIVE in node.fields or bool(is_named_for_a_collective(node.name or ""))
-        is_backward |= node.fields.get(fields.PHASE) == fields.BACKWARD
-        return _Work(path, is_backward, node.fields.get(fields.SOURCE), is_collective)
-
-    return {at: of_node(node) for at, node in enumerate(nodes) if node.type in (*RECORDED_TYPES, "graph")}
+    work = {}
+    for at, (node, scope) in enumerate(zip(nodes, scopes_of(labels, nodes), strict=True)):
+        if does_work(node):
+            is_collective = fields.COLLECTIVE in node.fields or bool(is_named_for_a_collective(node.name or ""))
+            work[at] = _Work(scope.path, scope.is_backward, node.fields.get(fields.SOURCE), is_collective)
+    return work
 
 
 def _levels(work: dict[int, _Work], size: int, edges: list[tuple[int, int]]) -> dict[Marker, int]:
     """Give each place where a marker could stand its level. The lower that is, the more the marker tells."""
-    parents: list[set[int]] = [set() for _ in range(size)]
-    for parent, child in edges:
-        parents[child].add(parent)
+    parents = working_parents(size, edges, work)
     # A node with no parent at all follows the graph's first marker directly.
-    follows_a_node = [bool(own) for own in parents]
-    for node in parents_first(size, edges):
-        parents[node] = set().union(*({parent} if parent in work else parents[parent] for parent in parents[node]))
+    follows_a_node = {child for _, child in edges}
     levels: dict[Marker, int] = {}
 
     def end_branches(ends: set[int], joining: list[int]) -> None:
@@ -113,7 +100,7 @@ def _levels(work: dict[int, _Work], size: int, edges: list[tuple[int, int]]) -> 
     for node, own in work.items():
         if parents[node]:
             levels[Marker(node)] = min(_level_between(work[parent], own) for parent in parents[node])
-        elif own.is_collective and follows_a_node[node]:
+        elif own.is_collective and node in follows_a_node:
             levels[Marker(node)] = _ALWAYS
         end_branches(parents[node], [node])
     end_branches(work.keys() - {parent for node in work for parent in parents[node]}, [])

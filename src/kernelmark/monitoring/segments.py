@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache, reduce
+from functools import reduce
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from kernelmark.model import fields
-from kernelmark.model.labels import RECORDED_TYPES, Graph, Labels
-from kernelmark.model.topology import parents_first
+from kernelmark.model.labels import Graph, Labels
 from kernelmark.probes.kernels import Place
+from kernelmark.probes.structure import does_work, scopes_of, working_parents
 
 MOST_SEGMENTS = 250
 _SEGMENTS_PER_NODE = 2 / 3
@@ -49,7 +48,7 @@ def plan(labels: Labels, graph: Graph, own: int, edges: list[tuple[int, int]]) -
     working = {at for at in range(own) if of_node[at]}
     if not working:
         return whole(labels, graph)
-    cuts, members = zip(*_cuts(_work_only(own, edges, working)), strict=True)
+    cuts, members = zip(*_cuts(working_parents(own, edges, working)), strict=True)
     blocks = [_shared([of_node[at] for at in nodes]) for nodes in members[1:]]
     # A cut's level is the depth of the scope that it lies in.
     levels = {at: len(a.shared(b).path) for at, (a, b) in enumerate(pairwise(blocks), 1) if a != b}
@@ -69,28 +68,9 @@ def _shared(segments: list[Segment | None]) -> Segment:
 
 
 def _of_nodes(labels: Labels, graph: Graph) -> list[Segment | None]:
-    """None for a node that does no work on the GPU."""
-
-    @cache
-    def of_scope(index: int | None) -> Segment:
-        scopes = [labels.scopes[at] for at in labels.chain(index)]
-        backward = any(scope.fields.get(fields.PHASE) == fields.BACKWARD for scope in scopes)
-        return Segment(tuple(scope.name for scope in scopes if scope.name), backward)
-
-    return [
-        of_scope(node.scope) if node.type in RECORDED_TYPES or node.type == "graph" else None for node in graph.nodes
-    ]
-
-
-def _work_only(size: int, edges: list[tuple[int, int]], working: set[int]) -> dict[int, set[int]]:
-    """The nodes that work, parents first, with their parents. NCCL hangs event and host nodes beside its kernels."""
-    above: list[set[int]] = [set() for _ in range(size)]
-    for parent, child in edges:
-        above[child].add(parent)
-    order = parents_first(size, edges)
-    for node in order:
-        above[node] = set().union(*({parent} if parent in working else above[parent] for parent in above[node]))
-    return {node: above[node] for node in order if node in working}
+    """Return the scope of each node as a segment, or None for a node that does no work on the GPU."""
+    pairs = zip(graph.nodes, scopes_of(labels, graph.nodes), strict=True)
+    return [Segment(scope.path, scope.is_backward) if does_work(node) else None for node, scope in pairs]
 
 
 def _cuts(parents: dict[int, set[int]]) -> Iterator[tuple[Place, list[int]]]:

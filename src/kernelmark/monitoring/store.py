@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -85,6 +86,12 @@ class _Times:
         return self._count, self._totals.copy(), newest
 
 
+class _GraphLabels(NamedTuple):
+    graph: Graph
+    scopes: list[Scope]
+    """The list that its nodes index. Graphs share one, until `km.clear_labels` starts the numbering again."""
+
+
 class _Generation:
     """The graphs that were alive just after one capture.
 
@@ -92,14 +99,17 @@ class _Generation:
     names, so a program that captures the same graphs gets the same names, whatever it launches and whenever we look.
     """
 
-    def __init__(self, scopes: list[Scope], graphs: dict[int, Graph]) -> None:
-        self.graphs, self._scopes = graphs, scopes
+    def __init__(self, graphs: dict[int, _GraphLabels]) -> None:
+        self._graphs = graphs
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """By counter."""
-        names = numbered(graph_names(Labels(self._scopes, list(self.graphs.values()))))
-        return dict(zip(self.graphs, names, strict=True))
+        """The name of each graph, by its counter."""
+        names = []
+        for _, same_scopes in groupby(self._graphs.values(), lambda labels: id(labels.scopes)):
+            graphs, scopes = zip(*same_scopes, strict=True)
+            names += graph_names(Labels(scopes[0], list(graphs)))
+        return dict(zip(self._graphs, numbered(names), strict=True))
 
 
 class SampleStore:
@@ -116,11 +126,11 @@ class SampleStore:
         self._timed: dict[int, messages.GraphTimed] = {}
         self._calls: dict[int, messages.CallsTimed] = {}
         self._times: dict[int, _Times] = {}
-        self._live: dict[int, Graph] = {}
+        self._live: dict[int, _GraphLabels] = {}
         self._destroyed: dict[int, _Generation] = {}
         """Each keeps the name that it had last."""
         self._scopes: list[Scope] = []
-        self._generation = _Generation([], {})
+        self._generation = _Generation({})
         # Reentrant, because a garbage collection can destroy a graph at any point.
         self._lock = threading.RLock()
 
@@ -140,9 +150,12 @@ class SampleStore:
     def _on_timed(self, timed: messages.GraphTimed) -> None:
         if timed.counter not in self._timed:
             labels, captured = self.registry.snapshot()
-            self._scopes = max(self._scopes, labels.scopes, key=len)
-            self._live[timed.counter] = next(entry.graph for entry in reversed(captured) if entry.number == timed.graph)
-            self._generation = _Generation(self._scopes, dict(self._live))
+            graph = next(entry.graph for entry in reversed(captured) if entry.number == timed.graph)
+            if self._scopes and not (labels.scopes and labels.scopes[0] is self._scopes[0]):
+                self._scopes = []  # The labels were cleared.
+            self._scopes += labels.scopes[len(self._scopes) :]
+            self._live[timed.counter] = _GraphLabels(graph, self._scopes)
+            self._generation = _Generation(dict(self._live))
         self._times[timed.counter], self._timed[timed.counter] = _Times(len(timed.segments)), timed
 
     def _on_destroyed(self, counter: int) -> None:

@@ -44,11 +44,14 @@ def copy_graph(driver: Driver, graph: int, nodes: list[int] | None = None) -> Gr
     copy = c_uint64()
     if driver.library.cuGraphClone(byref(copy), c_void_p(graph)):
         return None
-    twins = [
-        made(driver, "cuGraphNodeFindInClone", c_void_p(node), c_void_p(copy.value))
-        for node in nodes or driver.nodes(graph)
-    ]
-    return GraphCopy(copy.value, twins)
+    clone = GraphCopy(copy.value, [])
+    try:
+        for node in nodes or driver.nodes(graph):
+            clone.nodes.append(made(driver, "cuGraphNodeFindInClone", c_void_p(node), c_void_p(clone.handle)))
+    except BaseException:
+        clone.destroy(driver)
+        raise
+    return clone
 
 
 def instantiate(kernels: LoadedKernels, copy: GraphCopy, probes: Iterable[Probe], like: int) -> int:
@@ -65,8 +68,12 @@ def instantiate(kernels: LoadedKernels, copy: GraphCopy, probes: Iterable[Probe]
     flags = c_uint64()
     driver.call("cuGraphExecGetFlags", c_void_p(like), byref(flags))
     executable = made(driver, "cuGraphInstantiateWithFlags", c_void_p(copy.handle), flags)
-    # Or the first launch would do this, on the program's time.
-    driver.call("cuGraphUpload", c_void_p(executable), c_void_p(kernels.upload_stream))
+    try:
+        # Or the first launch would do this, on the program's time.
+        driver.call("cuGraphUpload", c_void_p(executable), c_void_p(kernels.upload_stream))
+    except BaseException:
+        driver.library.cuGraphExecDestroy(c_void_p(executable))
+        raise
     return executable
 
 

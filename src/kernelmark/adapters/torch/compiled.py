@@ -52,7 +52,9 @@ def _code_of_disabled_wrappers() -> tuple[CodeType, ...]:
 class _Call:
     """One run of a generated function. The lines that `inductor_codegen` wrote into it call these methods."""
 
-    def __init__(self, stack: ScopeStack, parent: Frame, region_of: _Call | None) -> None:
+    def __init__(self, stack: ScopeStack, parent: Frame, region_of: _Call | None, number: int) -> None:
+        """`region_of` is the call that this one is a nested region of. `number` grows with each call."""
+        self.number = number
         self._stack = stack
         self._options = options_of(parent)
         self._chain: Chain = ()
@@ -189,7 +191,12 @@ class CompiledHooks:
     def _resume(self, wrapper: FrameType) -> None:
         pauses, calls_before = self._open_calls.pop(wrapper)
         pauses.close()
-        options = options_of(self._stack.current())
+        frame = self._stack.current()
+        options = options_of(frame)
+        # Generated code that raises never reaches its `END` line, and its scope would label all later work.
+        while frame is not None and type(frame.owner) is _Call and frame.owner.number > calls_before:
+            frame.owner.end()
+            frame = frame.previous
         if calls_before == self._calls_with_provenance and options.modules and not options.eager:
             _warn_without_provenance()
 
@@ -199,7 +206,8 @@ class CompiledHooks:
         with warn_on_failure(_LABELLING):
             parent = self._autograd.current()
             if parent is not None and (options_of(parent).modules or options_of(parent).ops):
-                call = _Call(self._stack, parent, parent.inherited.get("compiled_call") if is_region else None)
+                region_of = parent.inherited.get("compiled_call") if is_region else None
+                call = _Call(self._stack, parent, region_of, self._calls_with_provenance)
                 if shared:
                     call.serve(*shared)
                 if makes_node:

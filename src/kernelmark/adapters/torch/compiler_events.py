@@ -57,20 +57,22 @@ class CompilerEvents:
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def _on_ending(self, original: Function) -> Function:
-        def note_and_call(metrics: Any) -> object:
+        def note_and_call(*args: Any, **kwargs: Any) -> object:
             with warn_on_failure("Reading torch.compile's reasons"):
+                metrics, *_ = *args, *kwargs.values()
                 self._note_compilation(metrics)
                 self._note_graph_breaks()
-            return original(metrics)
+            return original(*args, **kwargs)
 
         return note_and_call
 
     def _on_skip(self, original: Function) -> Function:
-        def note_and_call(msg: str) -> object:
+        def note_and_call(*args: Any, **kwargs: Any) -> object:
             with warn_on_failure("Reading torch.compile's reasons"):
-                frames = _FRAME.findall(msg) or _calling_frames()
-                self._tell_once(CompilerEvent("skipped_graphs", _reason(msg), _users_line(frames)))
-            return original(msg)
+                message, *_ = *args, *kwargs.values()
+                frames = _FRAME.findall(message) or _calling_frames()
+                self._tell_once(CompilerEvent("skipped_graphs", _reason(message), _users_line(frames)))
+            return original(*args, **kwargs)
 
         return note_and_call
 

@@ -31,6 +31,15 @@ key_of = hash
 _IS_PROFILING = "_is_profiler_enabled"
 
 
+def wrap_capture_ends(patches: Patches, make_wrapper: Callable[[Function], Function]) -> None:
+    """Wrap each method of `CUDAGraph` that ends a capture for the driver.
+
+    Newer releases let a program end one in two halves (https://github.com/pytorch/pytorch/pull/187746)."""
+    patches.wrap(torch.cuda.CUDAGraph, "capture_end", make_wrapper)
+    if hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", make_wrapper)
+
+
 class GraphHooks:
     def __init__(
         self,
@@ -208,10 +217,7 @@ class GraphHooks:
         # Underneath, so that the two sets of hooks on `capture_begin` come off in the reverse order.
         patches.callback(self.replay_hooks.hold())
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
-        # Newer releases let a program end a capture in two halves. The first is the one that ends it for the driver.
-        if hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
-            patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", self._ending)
+        wrap_capture_ends(patches, self._ending)
 
     def _install_replay_hooks(self, patches: Patches) -> None:
         plain = torch.cuda.CUDAGraph.replay

@@ -17,7 +17,7 @@ import torch
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import allocator, cuda, private, saved_tensors
-from kernelmark.adapters.torch.graphs import GraphHooks
+from kernelmark.adapters.torch.graphs import GraphHooks, wrap_capture_ends
 from kernelmark.adapters.torch.owners import OwnerFinder, owners_among
 from kernelmark.capture.stack import Frame, ScopeStack
 from kernelmark.model import fields
@@ -191,7 +191,7 @@ class _CaptureWatch:
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
+        wrap_capture_ends(patches, self._ending)
 
     def _beginning(self, begin: Function) -> Function:
         def capture_begin(graph: Any, *args: object, **kwargs: object) -> None:

@@ -17,6 +17,7 @@ from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches, SharedPatches, hidden_from_warnings
 from kernelmark.adapters.torch import private
 from kernelmark.adapters.torch.capture import LabelHooks
+from kernelmark.model.errors import warn_of_failure
 
 _MODULE_CALLER = private.Api("torch", "nn.Module._wrapped_call_impl", "module calls do not mark steps")
 _BACKWARD_PASS = private.Api("torch", "_C._current_graph_task_id", None)
@@ -30,9 +31,19 @@ def gpu_in_use() -> bool:
 
 
 def runs_on_gpu(module: Any, inputs: tuple[Any, ...]) -> bool:
-    """A dataset's transforms are modules too, and run once for each sample."""
-    values = itertools.chain(inputs, itertools.islice(module.parameters(), 1))
-    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+    """Whether one of a module's inputs, or its first parameter, is on a GPU.
+
+    A dataset's transforms are modules too. They run on the CPU, once for each sample, and mark no steps."""
+    # The program may have overridden `parameters`, and its tensor subclasses must not see us ask.
+    members = torch.nn.Module.named_modules(module)
+    weights = (weight for _, member in members for weight in member._parameters.values() if weight is not None)
+    try:
+        with torch._C.DisableTorchFunction():
+            values = itertools.chain(inputs, itertools.islice(weights, 1))
+            return any(issubclass(type(value), torch.Tensor) and value.is_cuda for value in values)
+    except Exception as error:
+        warn_of_failure("Finding out where a module runs", error)
+        return False
 
 
 def compilations() -> int:

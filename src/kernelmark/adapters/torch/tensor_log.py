@@ -118,7 +118,7 @@ class TensorLog:
     def _noting(self, run: Function) -> Function:
         """Inductor launches its Triton kernels past the dispatcher."""
 
-        def run_and_note(kernel: Any, *args: object, **kwargs: Any) -> object:
+        def run_and_note(kernel: Any, /, *args: object, **kwargs: Any) -> object:
             capture = None
             with warn_on_failure("Following a compiled kernel's tensors"):
                 streams, stream = cuda.StreamReader(cuda.load()), kwargs.get("stream") or 0

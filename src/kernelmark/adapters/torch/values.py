@@ -16,7 +16,7 @@ from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches
 from kernelmark.adapters.torch import allocator, private
 from kernelmark.adapters.torch.allocator_events import AllocatorEvents
-from kernelmark.adapters.torch.graphs import CudaGraph
+from kernelmark.adapters.torch.graphs import CudaGraph, wrap_capture_ends
 from kernelmark.adapters.torch.ops import OpLabels
 from kernelmark.adapters.torch.tensor_log import Row, TensorLog
 from kernelmark.checking.accesses import Accesses
@@ -61,10 +61,7 @@ class TorchValues:
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
-        # Newer releases let a program end a capture in two halves.
-        if hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
-            patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", self._ending)
+        wrap_capture_ends(patches, self._ending)
         patches.wrap(torch.amp.GradScaler, "__init__", self._noting_scaler)
         patches.callback(when_imported(_RECORD_COMPILED.module, lambda: _RECORD_COMPILED.wrap(patches, self._guarding)))
 
@@ -131,15 +128,14 @@ class TorchValues:
     def _guarding(self, record: Function) -> Function:
         """`reduce-overhead` replays a graph only if its inputs are where they were, even if they are other tensors."""
 
-        def record_with_inputs(
-            node: object, model: object, inputs: list[Any], *args: object, **kwargs: object
-        ) -> object:
+        def record_with_inputs(*args: Any, **kwargs: Any) -> object:
             with warn_on_failure(_DOING), torch._C.DisableTorchFunction():
+                _node, _model, inputs, *_ = *args, *kwargs.values()
                 self._thread.compiled_inputs = tuple(
                     each.data_ptr() for each in inputs if isinstance(each, torch.Tensor)
                 )
             try:
-                return record(node, model, inputs, *args, **kwargs)
+                return record(*args, **kwargs)
             finally:
                 self._thread.compiled_inputs = ()
 
