@@ -32,7 +32,7 @@ from kernelmark.sizes.saved import amounts_in
 
 @dataclass
 class Amount:
-    """One value per GPU event in each column."""
+    """An amount of work, such as FLOPs, with one value per GPU event in each column."""
 
     value: Floats
     """0 where it is not known."""
@@ -51,15 +51,16 @@ class Amounts:
 
 
 def amounts(labelled: Labelled) -> Amounts:
+    """Find each GPU event's pass, FLOPs and bytes, from what its labels declare or its op's arguments give."""
     table, label = labelled.attribution.table, labelled.attribution.label
     forward, backward = (column.take(label) for column in passes(table))
-    derived = [amounts_in(each.fields) for each in table]
-    kernels = _kernels_of_call(labelled) if any(any(each.values()) for each in derived) else None
-    found = (
-        _amount(labelled, name, backward, [each.get(name) for each in derived], kernels)
+    derived = [amounts_in(row.fields) for row in table]
+    kernels = _kernels_of_call(labelled) if any(any(work.values()) for work in derived) else None
+    flops, moved_bytes = (
+        _amount(labelled, name, backward, [work.get(name) for work in derived], kernels)
         for name in (fields.FLOPS, fields.MOVED_BYTES)
     )
-    return Amounts(forward, backward, *found)
+    return Amounts(forward, backward, flops, moved_bytes)
 
 
 def _kernels_of_call(labelled: Labelled) -> Ints:
@@ -88,6 +89,7 @@ def _is_backward(known: Fields) -> bool:
 
 
 def _declared(known: Fields, name: str) -> float | None:
+    """Read an amount from some fields. None if it is missing, or is no number that work can have."""
     value = known.get(name)
     return float(value) if isinstance(value, int | float) and value is not True and 0 <= value < 1e30 else None
 
@@ -95,26 +97,17 @@ def _declared(known: Fields, name: str) -> float | None:
 def _amount(
     labelled: Labelled, name: str, backward: Bools, derived: list[int | None], kernels: Ints | None
 ) -> Amount | None:
-    """`derived` has, for each label, what its op's arguments give for a whole call of so many `kernels`."""
+    """Share out one amount among the GPU events. None if no label has any.
+
+    `derived` has, for each label, what its op's arguments give for a whole call of so many `kernels`."""
     table, label = labelled.attribution.table, labelled.attribution.label
-    declared = [_declared(each.fields, name) for each in table]
-    derived = [None if name in each.fields else work for each, work in zip(table, derived, strict=True)]
+    declared = [_declared(row.fields, name) for row in table]
+    derived = [None if name in row.fields else work for row, work in zip(table, derived, strict=True)]
     if not any(declared) and not any(derived):
         return None
-    scopes = _ScopeShares(labelled.attribution.labels, name)
-    # The first kernel of an op carries its amount, and the others carry 0.
-    ops = {_without_amounts(each) for each, value in zip(table, declared, strict=True) if value == 0}
     pools: Numbering[Hashable] = Numbering()
-    rows = []
-    for each, value, on_node in zip(table, declared, _on_nodes(labelled.attribution, name), strict=True):
-        if value is None:
-            rows.append((0.0, -1))
-        elif not on_node and (found := scopes.of(each, value)):
-            rows.append((found[0], pools[found[1]]))
-        else:
-            op = _without_amounts(each) if ops else None
-            rows.append((value, pools[op] if op in ops else -1))
-    share, pool = map(np.array, zip(*rows, (0.0, -1), strict=True))
+    shares = _declared_shares(labelled.attribution, name, declared, pools)
+    share, pool = map(np.array, zip(*shares, (0.0, -1), strict=True))
     amount = Amount(share[label], pool.astype(np.int32)[label])
     if kernels is not None:
         # A producer that gives only arguments gives them to each kernel of the op.
@@ -128,8 +121,27 @@ def _amount(
     return amount
 
 
+def _declared_shares(
+    attribution: Attribution, name: str, declared: list[float | None], pools: Numbering[Hashable]
+) -> list[tuple[float, int]]:
+    """Give each label the value and the pool of one of its events, from what its node or its scopes declare."""
+    table, scopes = attribution.table, _ScopeShares(attribution.labels, name)
+    # The first kernel of an op carries its amount, and the others carry 0.
+    ops = {_without_amounts(label) for label, value in zip(table, declared, strict=True) if value == 0}
+    shares = []
+    for label, value, on_node in zip(table, declared, _on_nodes(attribution, name), strict=True):
+        if value is None:
+            shares.append((0.0, -1))
+        elif not on_node and (of_scope := scopes.of(label, value)):
+            shares.append((of_scope[0], pools[of_scope[1]]))
+        else:
+            op = _without_amounts(label) if ops else None
+            shares.append((value, pools[op] if op in ops else -1))
+    return shares
+
+
 def _on_nodes(attribution: Attribution, name: str) -> list[bool]:
-    """Per label, whether the field is known to be a node's own."""
+    """Tell, per label, whether a field is known to be its node's own."""
     example = np.full(len(attribution.table) + 1, -1)
     known = np.flatnonzero((attribution.graph >= 0) & (attribution.node >= 0))
     example[attribution.label[known]] = known
@@ -141,6 +153,7 @@ def _on_nodes(attribution: Attribution, name: str) -> list[bool]:
 
 
 def _without_amounts(label: Label) -> Hashable:
+    """Make a key that the labels of one op's kernels share."""
     others = {key: value for key, value in label.fields.items() if key not in (fields.FLOPS, fields.MOVED_BYTES)}
     return label.path, label.scopes, json.dumps(others, sort_keys=True, default=str)
 
@@ -182,9 +195,11 @@ class _ScopeShares:
         return tuple(name for at in self._chain(scope) if (name := self._scopes[at].name))
 
     def _declaring(self, scope: int | None) -> list[int]:
+        """List the scopes around a scope that declare the amount, from the outermost to itself."""
         return [at for at in self._chain(scope) if at in self._value]
 
     def _add(self, graph: Graph) -> None:
+        """Work out, for each declaring scope of a graph, what its inner scopes leave and how many nodes share that."""
         inner: dict[int, float] = defaultdict(float)
         nodes: dict[int, float] = defaultdict(float)
         around: set[int] = set()
@@ -208,7 +223,7 @@ class _ScopeShares:
                 self._nodes[key] += nodes[scope]
 
     def of(self, label: Label, value: float) -> tuple[float, Hashable] | None:
-        """An event's share and its pool; None unless the value in its label comes from a scope."""
+        """Return an event's share and its pool. None unless the value in its label comes from a scope."""
         paths = [label.path[:depth] for depth in range(len(label.path), -1, -1)]
         if _is_backward(label.fields) and (forward := self._forward.get(value)):
             return 0.0, (next((path for path in paths if path in forward), min(forward)), value)
@@ -222,7 +237,7 @@ class _ScopeShares:
 def _share_ranges(labelled: Labelled, name: str, in_label: Floats, backward: Bools, amount: Amount, pools: int) -> None:
     """Divide what host ranges declare among the eager events launched in them. `pools` numbers are in use."""
     trace = labelled.trace
-    value = np.array([*(_declared(each, name) for each in trace.field_sets), None], np.float64)[trace.ranges.fields]
+    value = np.array([*(_declared(known, name) for known in trace.field_sets), None], np.float64)[trace.ranges.fields]
     nesting = RangeNesting(trace, ~np.isnan(value))
     rows = np.flatnonzero(nesting.included)
     if not len(rows):

@@ -45,7 +45,7 @@ EAGER_WORK = "eager work"
 
 @dataclass
 class Totals:
-    """Of kernels, copies and memsets. An event without a valid time is counted but not timed."""
+    """The times of all kernels, copies and memsets. An event without a valid time is counted but not timed."""
 
     events: int
     sum_ns: int
@@ -55,6 +55,8 @@ class Totals:
 
 @dataclass
 class GraphCounts:
+    """How much of a trace is graph replays."""
+
     launches: int
     events: int
     labelled_events: int
@@ -63,7 +65,10 @@ class GraphCounts:
 
 
 class Analysis:
+    """All the numbers of one labelled trace, which reports and rules read. Recording faults are taken out first."""
+
     def __init__(self, labelled: Labelled, collective_kernels: Sequence[str] = (), peaks: Peaks | None = None) -> None:
+        """`collective_kernels` and `peaks` are the user's, as in `Result.report`."""
         self._users_peaks = peaks or {}
         self.faults = find_faults(labelled.trace)
         self.labelled = without_faults(labelled, self.faults)
@@ -75,6 +80,7 @@ class Analysis:
         self._why_no_schedule: dict[Part, str] = {}
 
     def grouping(self, by: str = PATH) -> Grouping:
+        """Sort the GPU events into rows, by path or as `grouping.group` allows."""
         if by not in self._groupings:
             self._groupings[by] = group(self.labelled, by)
         return self._groupings[by]
@@ -94,11 +100,11 @@ class Analysis:
     @cached_property
     def warnings(self) -> list[str]:
         labelled = self.labelled
-        found = [*labelled.warnings, *stepless_warnings(labelled), *loop_warnings(labelled, self.graphs)]
+        warnings = [*labelled.warnings, *stepless_warnings(labelled), *loop_warnings(labelled, self.graphs)]
         for pattern in self._collective_kernels:
             if not self.grouping(KERNEL).matching(pattern).any():
-                found.append(f"No kernel's name holds {pattern!r}, which was given as a collective.")
-        return found
+                warnings.append(f"No kernel's name holds {pattern!r}, which was given as a collective.")
+        return warnings
 
     @cached_property
     def graph_counts(self) -> GraphCounts:
@@ -133,25 +139,27 @@ class Analysis:
         return self.overall.only(self.labelled.replay < 0, EAGER_WORK)
 
     def group_of(self, graph: Part) -> ReplayGroup:
+        """Return the group of replays that one of `graphs` stands for."""
         labelled = self.labelled
         group: ReplayGroup = labelled.groups[labelled.replays.group[labelled.replay[graph.events[0]]]]
         return group
 
     def graph(self, name: str | None) -> Part:
-        """The graph of that name; with no name, the only one."""
-        found = [part for part in self.graphs if part.name == name] or self.graphs_named(name)
-        if len(found) > 1:
+        """Find the graph of that name, or with no name the only one. Raises `KernelmarkError` unless there is just
+        one."""
+        matches = [part for part in self.graphs if part.name == name] or self.graphs_named(name)
+        if len(matches) > 1:
             cause = "several graphs" if name is None else f"several graphs named {name!r}"
-            names = _names(part.name for part in found)
+            names = _names(part.name for part in matches)
             raise KernelmarkError(f"{self.labelled.trace.name} has {cause}. Name one of: {names}.")
-        return found[0]
+        return matches[0]
 
     def graphs_named(self, name: str | None) -> list[Part]:
-        """All that a user may mean by a name, and at least one."""
+        """Find all the graphs that a user may mean by a name. Raises `KernelmarkError` if there is none."""
         names = self.labelled.replays.group_names
         meant = set(names if name is None else (names[group] for group in self.labelled.groups_named(name)))
-        if found := [part for part in self.graphs if part.name in meant]:
-            return found
+        if matches := [part for part in self.graphs if part.name in meant]:
+            return matches
         trace = self.labelled.trace.name
         if not self.graphs:
             raise KernelmarkError(
@@ -166,7 +174,7 @@ class Analysis:
 
     @cached_property
     def peaks(self) -> list[Peaks]:
-        """Of each device."""
+        """The peaks of each of `devices`: its maker's, or the user's in their place."""
         return [{**published_peaks(device.name), **self._users_peaks} for device in self.devices]
 
     @cached_property
@@ -185,7 +193,7 @@ class Analysis:
             return None
         dtypes = computed_dtypes(self.labelled, self.amounts)
         reasons = (
-            why_no_limits(each.name, peaks, dtypes) for each, peaks in zip(self.devices, self.peaks, strict=True)
+            why_no_limits(device.name, peaks, dtypes) for device, peaks in zip(self.devices, self.peaks, strict=True)
         )
         return next(filter(None, reasons), None)
 
@@ -194,6 +202,7 @@ class Analysis:
         return self.labelled.trace.memory or traced_memory(self.labelled)
 
     def table(self, part: Part, by: str, shape: TableSize, wanted: Bools | None = None) -> TimeTable:
+        """Make a part's table, with rows by `by`. `wanted` is a column over all GPU events, and filters them."""
         if wanted is None and (part, by, shape) in self._tables:
             return self._tables[part, by, shape]
         table = tabulate(part, self.grouping(by), EventWork(self.amounts, self.limits, self.measured), shape, wanted)
@@ -204,6 +213,7 @@ class Analysis:
         return table
 
     def schedule(self, part: Part) -> critical.Schedule | None:
+        """Return the dependencies of a part's typical replay, or None if they are not known."""
         if part not in self._schedules and part not in self._why_no_schedule:
             try:
                 self._schedules[part] = critical.schedule(self.labelled, part)
@@ -212,9 +222,11 @@ class Analysis:
         return self._schedules.get(part)
 
     def why_no_schedule(self, part: Part) -> str | None:
+        """Say in a clause why `schedule` gives None."""
         return None if self.schedule(part) else self._why_no_schedule[part]
 
     def critical_path(self, graph: Part, shape: TableSize) -> critical.CriticalPath | None:
+        """Sum up a graph's critical path by scope. None if it has no `schedule`."""
         plan = self.schedule(graph)
         if plan is None:
             return None
@@ -223,7 +235,7 @@ class Analysis:
         return critical.critical_path(graph.name, plan, placed, self.gpu.duration[events])
 
     def predict(self, graph: Part, scope: str, speedup: float) -> int:
-        """A typical replay's elapsed time if the scope and all in it ran `speedup` times as fast."""
+        """Predict a typical replay's elapsed time if the scope and all in it ran `speedup` times as fast."""
         if not speedup > 0:
             raise KernelmarkError(f"The speed-up is {speedup}. Give a number above 0: 2 means twice as fast.")
         plan = self.schedule(graph)
@@ -313,7 +325,7 @@ class Analysis:
 
     @cached_property
     def stalls(self) -> list[Stall]:
-        """Those of the watched steps. In true time there are none, since the run has them as parts of its own."""
+        """The stalls of the watched steps. In true time there are none, since the run has them as parts of its own."""
         return find_stalls(self.idle_time) if self.steps and not self.has_true_time else []
 
     @cached_property

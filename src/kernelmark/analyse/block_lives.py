@@ -20,6 +20,7 @@ from kernelmark.model.memory import HolderKind
 
 _MIB = 1 << 20
 _SMALLEST_BLOCK = 512
+"""PyTorch rounds every request up to a multiple of this."""
 _LARGEST_SMALL_BLOCK = _MIB
 """PyTorch cuts a larger block from a free one only if more than this is left over. Otherwise it hands out all of it."""
 
@@ -47,6 +48,8 @@ Change = tuple[Life, int]
 
 @dataclass
 class Lives:
+    """The blocks in use when a recording began, what happened to blocks in order, and those in use at its end."""
+
     at_start: list[Life]
     changes: list[Change]
     at_end: list[Life]
@@ -57,6 +60,7 @@ class Lives:
 
 
 def time_of(change: Change) -> int:
+    """Return when a change happened, or 0 if that was outside the recording."""
     life, sign = change
     return (life.allocated_ns if sign > 0 else life.freed_ns) or 0
 
@@ -126,6 +130,7 @@ class _Edges:
             del self._edges[at]
 
     def block_size(self, address: int, requested: int) -> int:
+        """Work out the size of the block that the allocator gave for a request at an address."""
         size, never_split_from = self._rounded(requested), self._rounding.never_split_from
         at = bisect.bisect_left(self._edges, address + size)
         if size <= _LARGEST_SMALL_BLOCK or self._always_splits or at == len(self._edges):
@@ -135,6 +140,7 @@ class _Edges:
         return room if is_whole else size
 
     def _rounded(self, requested: int) -> int:
+        """Round a request up as the allocator does, with its setting `roundup_power2_divisions`."""
         unit = _SMALLEST_BLOCK
         if self._rounding.divisions and requested > 0:
             power = 1 << (requested.bit_length() - 1)

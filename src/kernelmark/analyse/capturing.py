@@ -28,12 +28,16 @@ _EDGE = 0.1
 _LARGEST_VALUE_BYTES = 1024
 """A larger copy to pinned memory is data that is moved out, for which the host need not wait."""
 _FEWEST_SHAPES = 3
+"""Two sizes, such as a full batch and the last one, are well served by a graph for each."""
 _SHORTEST_PAUSE_NS = 1_000_000
+"""A shorter pause is within the jitter of a host's scheduler."""
 _LONG_PAUSE = 0.1
 """Of the time in which a step is launched. So long between two launches is work of the host's own."""
 
 
 class Obstacle(NamedTuple):
+    """One reason why a step cannot be captured as it is, and where in the program that lies."""
+
     kind: Literal["shapes", "accumulation", "op", "read", "upload", "wait", "host"]
     """ "op" reads a value back for its own use, as `nonzero` does. The later kinds are the program's, and may move."""
     op: str | None = None
@@ -48,11 +52,11 @@ def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
     eager = (labelled.replay[steps.events] < 0) & labelled.trace.is_kernel()[steps.events]
     events, sample = steps.events[eager], steps.sample[eager]
     shapes: Numbering[str] = Numbering()
-    shape = np.array([*(shapes[str(each.fields.get(fields.SHAPES))] for each in labelled.attribution.table), -1])
+    shape = np.array([*(shapes[str(row.fields.get(fields.SHAPES))] for row in labelled.attribution.table), -1])
     # A signature has the kernel's grid, which shows the sizes where there are no shapes.
     size = gpu.signature[events].astype(np.int64) * (len(shapes) + 1) + shape[label[events]]
     sizes_of_step = [np.unique(size[own]) for own in split_by(np.arange(len(events)), sample)]
-    different = len({each.tobytes() for each in sizes_of_step})
+    different = len({sizes.tobytes() for sizes in sizes_of_step})
     if different < _FEWEST_SHAPES or 2 * different <= steps.samples:
         return None
     values, steps_with_it = np.unique(np.concatenate(sizes_of_step), return_counts=True)
@@ -67,24 +71,30 @@ def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
 
 def interruption(labelled: Labelled, steps: Part, launch: Ints) -> Obstacle | None:
     """Find what the host waits for, or works on, in the middle of most steps. `launch` is each GPU event's call."""
-    trace, gpu = labelled.trace, labelled.trace.gpu
-    is_kernel, blocks = trace.is_kernel(), np.array(list(map(_holds_the_host, trace.signatures)))[gpu.signature]
-    syncs = np.flatnonzero(trace.calls.kind == CallKind.SYNCHRONIZE)
+    trace, calls = labelled.trace, labelled.trace.calls
+    is_kernel, blocks = trace.is_kernel(), np.array(list(map(_holds_the_host, trace.signatures)))[trace.gpu.signature]
+    syncs = np.flatnonzero(calls.kind == CallKind.SYNCHRONIZE)
+    syncs = syncs[np.argsort(calls.start[syncs], kind="stable")]
+    sync_start = calls.start[syncs]
     seen: Counter[Obstacle] = Counter()
     for events in split_by(steps.events, steps.sample):
         eager = events[(labelled.replay[events] < 0) & (launch[events] >= 0)]
-        eager = eager[np.argsort(trace.calls.start[launch[eager]], kind="stable")]
-        launched = trace.calls.start[launch[eager]]
+        eager = eager[np.argsort(calls.start[launch[eager]], kind="stable")]
+        launched = calls.start[launch[eager]]
         if not len(of_kernels := launched[is_kernel[eager]]):
             continue
         edge = int(_EDGE * len(of_kernels))
         begin, end = of_kernels[edge], of_kernels[-1 - edge]
-        found = [_transfer(labelled, event) for event in eager[blocks[eager] & (launched > begin) & (launched < end)]]
-        inside = syncs[(trace.calls.start[syncs] > begin) & (trace.calls.start[syncs] < end)]
+        transfers = eager[blocks[eager] & (launched > begin) & (launched < end)]
+        waits = syncs[np.searchsorted(sync_start, begin, "right") : np.searchsorted(sync_start, end)]
         # Another thread, such as one that pins batches, may wait all it likes.
-        for call in inside[np.isin(trace.calls.track[inside], trace.calls.track[launch[eager]])] if not found else ():
-            found.append(Obstacle("wait", trace.names[trace.calls.name[call]]))
-        seen.update(dict.fromkeys(found or _host_work(labelled, events, launch, begin, end), 1))
+        waits = waits[np.isin(calls.track[waits], calls.track[launch[eager]])]
+        obstacles = (
+            [_transfer(labelled, event) for event in transfers]
+            or [Obstacle("wait", trace.names[calls.name[call]]) for call in waits]
+            or _host_work(labelled, events, launch, begin, end)
+        )
+        seen.update(dict.fromkeys(obstacles, 1))
     usual = [obstacle for obstacle, count in seen.items() if 2 * count >= steps.samples]
     worst = min(usual, key=lambda obstacle: obstacle.kind != "op", default=None)
     return worst and worst._replace(others=len(usual) - 1)
@@ -110,7 +120,7 @@ def _is_long_pause(pause_ns: Ints, step_ns: float) -> Bools:
 def reads_back(labelled: Labelled, steps: Part) -> list[Obstacle]:
     """List where the host reads a value from the GPU in most steps, from the most frequent on."""
     signatures = labelled.trace.signatures
-    is_read = np.array([is_download(each) and _holds_the_host(each) for each in signatures])
+    is_read = np.array([is_download(signature) and _holds_the_host(signature) for signature in signatures])
     reads = steps.events[is_read[labelled.trace.gpu.signature[steps.events]]]
     _, first, counts = np.unique(labelled.attribution.label[reads], return_index=True, return_counts=True)
     seen: Counter[Obstacle] = Counter()
@@ -132,11 +142,13 @@ def _host_work(labelled: Labelled, events: Ints, launch: Ints, begin: int, end: 
 
 
 def _holds_the_host(signature: Signature) -> bool:
+    """Tell whether the host must wait for a copy: one of a value that it reads, or any with pageable memory."""
     is_value = is_download(signature) and signature.bytes is not None and signature.bytes <= _LARGEST_VALUE_BYTES
     return is_value or is_pageable_copy(signature)
 
 
 def _transfer(labelled: Labelled, event: int) -> Obstacle:
+    """Describe a copy that holds the host."""
     if is_upload(labelled.trace.signatures[labelled.trace.gpu.signature[event]]):
         return _place(labelled, "upload", event)
     read = _place(labelled, "read", event)
@@ -144,6 +156,7 @@ def _transfer(labelled: Labelled, event: int) -> Obstacle:
 
 
 def _place(labelled: Labelled, kind: Literal["shapes", "read", "upload", "host"], event: int) -> Obstacle:
+    """Describe an obstacle with the op and the source line in an event's label."""
     label = labelled.attribution.label[event]
     known = labelled.attribution.table[label].fields if label >= 0 else {}
     op, source = known.get(fields.OP), known.get(fields.SOURCE)

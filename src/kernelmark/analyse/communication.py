@@ -110,8 +110,7 @@ def _uncovered(start: Ints, end: Ints, cover: Cover) -> Ints:
 
 
 def _bus_factor(name: str, ranks: int | None) -> float | None:
-    """Return the factor by which nccl-tests turns a collective's algorithm bandwidth into its bus bandwidth, or
-    None."""
+    """Return the factor by which nccl-tests turns a collective's algorithm bandwidth into its bus bandwidth."""
     plain = re.sub("[^a-z]", "", name.lower())
     for word, passes in ("allreduce", 2), ("gather", 1), ("scatter", 1), ("alltoall", 1):
         if word in plain:
@@ -120,6 +119,7 @@ def _bus_factor(name: str, ranks: int | None) -> float | None:
 
 
 def _collective(kind: CollectiveKind, duration: Ints, exposed: Ints, bubble: Ints) -> Collective:
+    """Sum up the calls of one kind, given the three times of each."""
     typical, factor = median(duration), _bus_factor(kind.name, kind.group_size)
     rate = 1e9 * kind.bytes / typical if kind.bytes and typical else None
     return Collective(

@@ -45,7 +45,7 @@ class Coverage:
     """By key of `REASONS`, the largest first. Reasons that do not apply are left out."""
 
     def fraction(self, part: Share) -> float:
-        """The part's share of graph time, or of graph events where nothing is timed."""
+        """Return a part's share of graph time, or of graph events where nothing is timed."""
         if self.total.sum_ns:
             return part.sum_ns / self.total.sum_ns
         return part.events / self.total.events if self.total.events else 0.0

@@ -21,8 +21,7 @@ _FEWEST_OVERTAKING = 5
 """A kernel may start before the one ahead of it in its stream has ended, but several launches cannot pass it."""
 _LEAST_OVERSHOOT_NS = 10_000
 """An event counts as outlasted only if an earlier one of its stream ends this much later."""
-_FEWEST_LOST = 3
-_LEAST_LOST_SHARE = 0.02
+_FEWEST_LOST, _LEAST_LOST_SHARE = 3, 0.02
 """A few launches leave no record in sound traces too: empty graphs, and those at the edges of the window."""
 _LEAST_STEPLESS_SHARE = 0.05
 """The share of the GPU time in no step above which the user is warned."""

@@ -19,7 +19,10 @@ _NEVER = 1 << 63
 
 
 def scopes_of_launches(labelled: Labelled, *, trains: bool = False, has_paths: bool = True) -> list[ScopeChange]:
-    """An op allocates its outputs and then launches its kernel, so an allocation gets the label of the next launch."""
+    """Work out which scope the host was in at each time, from the labels of its launches.
+
+    An op allocates its outputs and then launches its kernel, so an allocation gets the label of the next launch.
+    `trains` says that the program has gradients. Without `has_paths`, only the pass is given."""
     trace, attribution, call = labelled.trace, labelled.attribution, launch_calls(labelled.trace)
     events = np.flatnonzero(call >= 0)
     calls, first = np.unique(call[events], return_index=True)

@@ -19,10 +19,15 @@ from kernelmark.model.labelled import Labelled
 UNLABELLED_EAGER = "(unlabelled eager work)"
 
 FEWEST_LAUNCHES = 10
+"""A graph's own launch costs as much as several kernels', so it gains little in a region with fewer."""
+_NEARLY_ALL = 0.9
+"""A child with this share of a region's waiting is named in its place, since capturing the child alone would do."""
 
 
 @dataclass
 class CauseTime:
+    """For how long the GPUs were idle for one cause."""
+
     kind: CauseKind
     name: str
     source: str | None
@@ -54,7 +59,7 @@ class LaunchBound:
 
 @dataclass
 class Idle:
-    """Summed over the GPUs. The three parts add up to `idle_ns`, and so do the causes."""
+    """The idle time of all GPUs together. The three parts add up to `idle_ns`, and so do the causes."""
 
     span_ns: int
     idle_ns: int
@@ -69,13 +74,13 @@ class Idle:
     """Calls that held the host until the GPU ran dry, each with the waiting that it kept the host from preventing."""
 
 
-def summarise_idle(labelled: Labelled, paths: Grouping, found: IdleTime, part: Part) -> Idle:
-    """`part` is the steps, or the whole trace."""
+def summarise_idle(labelled: Labelled, paths: Grouping, idle: IdleTime, part: Part) -> Idle:
+    """Sum up the idle time in `part`, which is the steps or the whole trace."""
     windows = slice(-1) if part.unit == "step" else slice(-1, None)
     span, causes = 0, Counter[IdleCause]()
-    by_sync = np.zeros(len(found.causes), np.int64)
+    by_sync = np.zeros(len(idle.causes), np.int64)
     late, waited = [np.empty(0, np.int32)], [np.empty(0, np.int64)]
-    for device in found.devices:
+    for device in idle.devices:
         start, end, waits = device.start[windows], device.end[windows], device.waits
         span += int((end - start).sum())
         causes.update({cause: int(times[windows].sum()) for cause, times in device.by_cause.items()})
@@ -87,7 +92,7 @@ def summarise_idle(labelled: Labelled, paths: Grouping, found: IdleTime, part: P
         late.append(waits.event[row[short]])
         waited.append(length[short])
     regions = launch_bound_regions(labelled, paths, part, np.concatenate(late), np.concatenate(waited))
-    return idle_with_causes(span, causes, regions, Counter(dict(zip(found.causes, by_sync.tolist(), strict=True))))
+    return idle_with_causes(span, causes, regions, Counter(dict(zip(idle.causes, by_sync.tolist(), strict=True))))
 
 
 def idle_with_causes(
@@ -100,6 +105,7 @@ def idle_with_causes(
 
 
 def ranked(times: Counter[IdleCause]) -> list[CauseTime]:
+    """List the causes that have any time, the longest first."""
     return [CauseTime(*cause, ns) for cause, ns in times.most_common() if ns]
 
 
@@ -131,7 +137,7 @@ def launch_bound_regions(
         if parent > 0 and taken[parent]:
             taken[node] = True
             # Name the outermost region, unless one child holds nearly all its waiting.
-            if bound and parent in regions and waited >= 0.9 * regions[parent].wait_ns:
+            if bound and parent in regions and waited >= _NEARLY_ALL * regions[parent].wait_ns:
                 del regions[parent]
                 regions[node] = region
         elif bound:

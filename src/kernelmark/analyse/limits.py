@@ -26,14 +26,16 @@ BOUNDS: tuple[Bound, ...] = "memory", "compute", "latency", "link"
 TINY_NS = 3_000
 """A kernel this short mostly starts and ends, whatever its size."""
 _SHORT_NS = 10_000
+"""A longer kernel has had time to get up to speed, so its latency is not what bounds it."""
 _LEAST_BUSY = 0.3
 """A short kernel that reaches less than this share of both peaks has too little work to get up to speed."""
 _NEAR_PEAK = 0.5
+"""Counters that show over this share of a peak name what bounds a kernel of unknown size."""
 
 
 @dataclass
 class Limits:
-    """One value per GPU event in each column."""
+    """What bounds each GPU event and how fast it could be, with one value per event in each column."""
 
     bound: Ints
     """Indexes BOUNDS; -1 for work of unknown size."""
@@ -42,19 +44,19 @@ class Limits:
 
 
 def limits(labelled: Labelled, amounts: Amounts, measured: Measured | None, peaks: Sequence[Peaks]) -> Limits | None:
-    """`peaks` has those of each device."""
+    """Hold each event's work against its GPU's peaks. `peaks` has those of each device. None if no peak is known."""
     trace, attribution = labelled.trace, labelled.attribution
     if not any(peaks):
         return None
     duration, device = np.maximum(trace.gpu.duration, 0), device_column(trace)[1]
 
     def per_ns(names: Sequence[str | None]) -> Floats:
-        return np.array([[each.get(name or "", np.nan) / 1e9 for name in names] for each in peaks])
+        return np.array([[of_gpu.get(name or "", np.nan) / 1e9 for name in names] for of_gpu in peaks])
 
-    flops, moved = (_by_time(each, duration) for each in (amounts.flops, amounts.moved_bytes))
+    flops, moved = (_by_time(amount, duration) for amount in (amounts.flops, amounts.moved_bytes))
     dtypes = [*(computed_dtype(label.fields) for label in attribution.table), None]
     compute = flops / per_ns(dtypes)[device, attribution.label]
-    rounds = [KernelTrait.ROUNDS_TO_TF32 in kernel_traits(each.name) for each in trace.signatures]
+    rounds = [KernelTrait.ROUNDS_TO_TF32 in kernel_traits(signature.name) for signature in trace.signatures]
     on_tensor_cores = np.array(rounds)[trace.gpu.signature]
     tf32 = np.array([dtype == "float32" for dtype in dtypes])[attribution.label] & (
         on_tensor_cores | (compute > duration)
@@ -92,7 +94,7 @@ def computed_dtypes(labelled: Labelled, amounts: Amounts) -> set[str]:
 
 
 def _by_time(amount: Amount | None, duration: Ints) -> Floats:
-    """Each event's part of its pool, if all ran at one rate."""
+    """Give each event its part of its pool's amount, as if all the pool's events ran at one rate."""
     if amount is None:
         return np.zeros(len(duration))
     value, pooled = np.where(duration > 0, amount.value, 0), amount.pool >= 0
@@ -102,12 +104,12 @@ def _by_time(amount: Amount | None, duration: Ints) -> Floats:
 
 
 def row_limits(
-    found: Limits, events: Ints, duration: Ints, total: Callable[[NDArray[Any]], NDArray[Any]]
+    roofline: Limits, events: Ints, duration: Ints, total: Callable[[NDArray[Any]], NDArray[Any]]
 ) -> list[tuple[Bound | None, float | None, int | None]]:
-    """For each row: what bounds most of its time, that part's share of its peak, and the headroom of all that is known.
+    """Find each row's bound, that part's share of its peak, and the headroom of all its work of known size.
 
-    `total` sums a value for each of `events` by row."""
-    bound, least = found.bound[events], found.least_ns[events]
+    A row's bound is what limits most of its time. `total` sums a value for each of `events` by row."""
+    bound, least = roofline.bound[events], roofline.least_ns[events]
     times = np.stack([total(duration * (bound == at)) for at in range(-1, len(BOUNDS))], axis=1).tolist()
     floors = np.stack([total(least * (bound == at)) for at in range(len(BOUNDS))], axis=1).tolist()
     rows: list[tuple[Bound | None, float | None, int | None]] = []

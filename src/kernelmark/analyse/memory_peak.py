@@ -43,16 +43,16 @@ def memory_of(
     record: MemoryRecord, labelled: Labelled | None, find_capture: FindCapture = lambda marker: None
 ) -> Memory | None:
     """Describe the device with the highest peak. `labelled` is the trace of the time that was recorded."""
-    found = (_Ledger(record, device, labelled, find_capture).memory() for device in record.devices)
+    memories = (_Ledger(record, device, labelled, find_capture).memory() for device in record.devices)
     return max(
-        (memory for memory in found if memory.peak_bytes or memory.failed_bytes),
+        (memory for memory in memories if memory.peak_bytes or memory.failed_bytes),
         key=lambda memory: memory.peak_bytes,
         default=None,
     )
 
 
 class _Ledger:
-    """The blocks of one device."""
+    """Follows the blocks of one device through a recording, and names what each is for."""
 
     def __init__(self, record: MemoryRecord, device: Device, labelled: Labelled | None, find: FindCapture) -> None:
         self._record, self._device = record, device
@@ -72,11 +72,14 @@ class _Ledger:
         self._changes = self._until_failure() if record.failed_bytes is not None else self._with_replays(replays, find)
 
     def _until_failure(self) -> list[Change]:
+        """List the changes up to the last allocation that failed."""
         failed_ns = max((event.time_ns for event in self._events if event.action == OUT_OF_MEMORY), default=0)
         return [change for change in self._lives.changes if time_of(change) <= failed_ns]
 
     def _with_replays(self, replays: list[_Replay], find_capture: FindCapture) -> list[Change]:
-        """A replay allocates nothing. So each graph repeats its capture's changes, at its fullest launch."""
+        """Splice each graph's changes into the recorded ones, at the launch of it when most was allocated.
+
+        A replay allocates nothing, but uses the blocks that its capture allocated, in the same order."""
         changes, reading = self._lives.changes, self._record.reading
         times = list(itertools.accumulate(map(time_of, changes), max))
         levels = [0, *itertools.accumulate(sign * life.size for life, sign in changes)]
@@ -97,6 +100,7 @@ class _Ledger:
         return spliced + changes[done:]
 
     def _of_capture(self, capture: CaptureRecord, replay: _Replay) -> Lives | None:
+        """Follow the blocks of a graph's capture. None if it allocated nothing on this device."""
         segments = [segment for segment in capture.reading.segments if segment.device == self._device.number]
         if not segments:
             return None
@@ -108,6 +112,7 @@ class _Ledger:
         return lives
 
     def memory(self) -> Memory:
+        """Describe the device's peak, or the moment at which it ran out of memory."""
         device, failed_bytes = self._device, self._record.failed_bytes
         holders, moments = sum_up(self._lives.at_start, self._changes, at_end=failed_bytes is not None)
         recorded_bytes = sum(holder.bytes for holder in holders)
@@ -130,7 +135,7 @@ class _Pools:
     """The private pools of one device."""
 
     def __init__(self, segments: list[Segment], graphs: list[tuple[Pool, str, str]], replays: list[_Replay]) -> None:
-        self._segments = sorted((each for each in segments if each.pool != DEFAULT_POOL), key=lambda each: each.address)
+        self._segments = sorted((own for own in segments if own.pool != DEFAULT_POOL), key=lambda own: own.address)
         self._starts = [segment.address for segment in self._segments]
         reserved: Counter[Pool] = Counter()
         for segment in self._segments:
@@ -151,12 +156,10 @@ class _Pools:
             if at >= 0 and life.address < self._starts[at] + self._segments[at].size:
                 life.pool = self._numbers[self._segments[at].pool]
                 life.kind = "graph_pool" if life.kind in ("activations", "other") else life.kind
-            elif life.kind == "graph_pool":
-                life.kind = "other"
 
 
 def _events_in(segments: list[Segment], events: list[Event]) -> list[Event]:
-    """Other threads allocate outside the pool meanwhile, and the capture itself frees blocks there."""
+    """Keep the events in some segments. Other threads, and the capture itself, also use memory outside the pool."""
     edges = sorted(edge for segment in segments for edge in (segment.address, segment.address + segment.size))
     return [event for event in events if bisect.bisect_right(edges, event.address) % 2]
 

@@ -69,6 +69,7 @@ class Part:
 
     @cached_property
     def timing(self) -> Timing:
+        """The summed, busy and elapsed time of each sample. Long parts are measured some whole samples at a time."""
         busy, elapsed, end = np.zeros((3, self.samples), np.int64)
         if self.samples == 1:
             events = slice(None) if len(self.events) == len(self.gpu) else self.events

@@ -11,7 +11,7 @@ from kernelmark.model.labelled import Label
 
 
 def passes(table: list[Label]) -> tuple[Bools, Bools]:
-    """For each label, and last for events with none, tell whether it is of the forward and of the backward pass.
+    """Tell, for each label and last for events with none, whether it is of the forward and of the backward pass.
 
     Nothing is a forward pass in a trace with no backward pass."""
     labels = [*table, Label(())]

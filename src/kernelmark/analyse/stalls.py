@@ -50,6 +50,7 @@ def find_stalls(idle: IdleTime) -> list[Stall]:
 
 
 def _stalls(idle: IdleTime, device: DeviceIdle) -> Iterator[Stall]:
+    """Yield each long wait of one GPU whose causes the other steps hardly have."""
     waits, start, end = device.waits, device.start[:-1], device.end[:-1]
     least_ns = max(_LEAST_SHARE * int((end - start).sum()), _LEAST_NS)
     # A wait that a side thread's kernels interrupt is one wait.

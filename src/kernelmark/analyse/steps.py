@@ -24,8 +24,9 @@ from kernelmark.model.trace import GpuEvents
 
 @dataclass
 class StepTimes:
-    """The split of each whole step, with a sample for each GPU that its process uses. `graph + eager + idle ==
-    total`."""
+    """The split of each whole step, with a sample for each GPU that its process uses.
+
+    In each sample, `graph + eager + idle == total`."""
 
     step: Ints
     """Indexes `Labelled.steps`."""

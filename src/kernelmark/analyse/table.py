@@ -92,7 +92,9 @@ class TimeRow(Stat):
 
 @dataclass
 class TimeTable:
-    """In `sum_ns`, exactly: outermost rows + unlabelled + filtered = summed; summed - overlap + gaps = elapsed."""
+    """A part's time by row, with the totals that lead from the rows to its elapsed time.
+
+    In `sum_ns`, exactly: outermost rows + unlabelled + filtered = summed, and summed - overlap + gaps = elapsed."""
 
     name: str
     by: str

@@ -1,4 +1,8 @@
-"""Which host thread answers for a GPU's wait: the one that feeds the GPU, and not any that happens to launch next."""
+"""Which host thread answers for a GPU's wait: the one that feeds the GPU, and not any that happens to launch next.
+
+A *team* is some threads that work in turn, as a main thread and autograd's do, and its *leader* is the one for which
+the others act. The *feeder* of a step is the leader whose team launched most of its GPU time.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +50,7 @@ class Threads:
         return leader, np.flatnonzero(self._leader == leader)
 
     def feeders(self, events: Bools) -> Ints:
-        """For each GPU event, find the leader whose team launched most of the time of some `events` in its step.
+        """Find, for each GPU event, the leader whose team launched most of the time of some `events` in its step.
 
         Work in no step counts as one more step."""
         labelled, rows = self._labelled, positions(events & (self._launcher >= 0))

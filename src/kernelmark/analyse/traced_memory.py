@@ -54,7 +54,7 @@ def traced_memory(labelled: Labelled) -> Memory | None:
 
 
 def _lives_in(rows: NDArray[Any], epoch_ns: int) -> Lives:
-    """There is one change for each row."""
+    """Follow the blocks through a trace's allocations. There is one change for each row."""
     live: dict[int, Life] = {}
     at_start, changes = list[Life](), list[Change]()
     for time, address, change in rows[["time", "address", "change"]].tolist():
@@ -72,7 +72,9 @@ def _lives_in(rows: NDArray[Any], epoch_ns: int) -> Lives:
 
 
 def _with_unseen_changes(changes: list[Change], rows: NDArray[Any]) -> list[Change]:
-    """The profiler misses the allocations of threads that it does not follow, but its totals include them."""
+    """Add a change wherever the profiler's total moved by more than its event says.
+
+    It misses the allocations of threads that it does not follow, but its totals include them."""
     unseen = [0, *(np.diff(rows["allocated"]) - rows["change"][1:]).tolist()]
     complete: list[Change] = []
     for change, size in zip(changes, unseen, strict=True):

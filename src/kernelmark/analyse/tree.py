@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -14,8 +15,6 @@ from kernelmark.model.trace import Ints
 
 Path = tuple[str, ...]
 _Array = TypeVar("_Array", bound=NDArray[Any])
-
-_NUMBERED = re.compile(r"(.*?)\d+", re.DOTALL)
 
 
 class Tree:
@@ -58,7 +57,7 @@ class Tree:
         return total
 
     def row_totals(self, own: _Array) -> _Array:
-        """As `roll_up`, but the root keeps only its own value: its row is that of the unlabelled events."""
+        """Roll up values, but leave the root only its own, since its row is that of the unlabelled events."""
         total = self.roll_up(own)
         total[0] = own[0]
         return total
@@ -81,7 +80,6 @@ def fold(paths: Sequence[Path]) -> tuple[list[Path], dict[Path, int]]:
     levels = defaultdict(list)
     for node, path in enumerate(tree.paths):
         levels[len(path)].append(node)
-    stems = {name: _NUMBERED.fullmatch(name) for name in {path[-1] for path in tree.paths[1:]}}
     folded: list[Path] = [()] * len(tree)
     members = {}
     for depth in range(1, len(levels)):
@@ -89,8 +87,8 @@ def fold(paths: Sequence[Path]) -> tuple[list[Path], dict[Path, int]]:
         for node in levels[depth]:
             above, name = folded[tree.parent[node]], tree.paths[node][-1]
             folded[node] = (*above, name)
-            if stem := stems[name]:
-                families[above, stem[1]].append(node)
+            if (stem := name.rstrip(string.digits)) != name:
+                families[above, stem].append(node)
         for (above, prefix), nodes in families.items():
             count = len({tree.paths[node][-1] for node in nodes})
             # `layers.0` and `layers.1` are an indexed list, but `fc1` and `fc2` are two names.

@@ -18,6 +18,7 @@ from kernelmark.model.labelled import Labelled
 from kernelmark.model.trace import Trace, no_ints
 
 _WAITS_AT_ONCE = 1 << 15
+"""The host's activity is worked out for so many waits at a time, which bounds the memory."""
 
 INSIDE_REPLAYS = IdleCause("gaps", "gaps inside replays")
 QUEUED = IdleCause("queued", "launched, not yet begun")
@@ -97,8 +98,7 @@ class IdleTime:
         return self.host.causes
 
     def activity(self, device: DeviceIdle, step: int | None = None) -> Iterator[Activity]:
-        """Yield what the host did during all waits, or those that touch a step. It comes in pieces, to bound the
-        memory."""
+        """Yield what the host did during all waits, or those that touch a step, in pieces that bound the memory."""
         waits, cuts = device.waits, np.concatenate([device.start, device.end])
         if step is not None:
             at = np.searchsorted(device.steps, step)

@@ -18,6 +18,8 @@ TRACED = np.dtype([(name, np.int64) for name in ("time", "device", "address", "c
 
 
 class Event(msgspec.Struct, array_like=True, gc=False):
+    """One thing that the allocator did."""
+
     action: str
     """One of the names above, or another of PyTorch's."""
     device: int
@@ -80,6 +82,8 @@ class Owners(msgspec.Struct):
 
 
 class Device(msgspec.Struct):
+    """One GPU's memory, as the driver and the framework count it."""
+
     number: int
     capacity_bytes: int
     """All its memory, or the share to which the program has limited itself."""

@@ -12,7 +12,9 @@ for which it was asked to."""
 
 
 class CompilerEvent(msgspec.Struct, omit_defaults=True, frozen=True):
-    """It is stored in a labelled trace as it is, so a new field needs a default."""
+    """One recompilation, graph break or piece of code that the compiler left out.
+
+    It is stored in a labelled trace as it is, so a new field needs a default."""
 
     kind: CompilerEventKind
     reason: str

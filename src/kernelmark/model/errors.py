@@ -78,6 +78,7 @@ def _level_of_caller() -> int:
 
 @functools.cache
 def _debug_logger() -> logging.Logger:
+    """Set up the debug log. `logging` is imported only now, since that takes a while."""
     import logging
 
     handler = logging.StreamHandler(sys.__stderr__)

@@ -29,13 +29,15 @@ NUMBA = "numba"
 
 @dataclass(frozen=True)
 class DeviceFacts:
+    """What a trace says of one GPU."""
+
     name: str | None = None
     memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
 class Facts:
-    """None stands for "the trace does not say"."""
+    """What a trace's header says. None stands for "the trace does not say"."""
 
     base_time_ns: int = 0
     """What to add to a time in the file to get the host's wall time."""

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 _LONGEST = 60
+"""In characters. It leaves half of a table's 120 columns for the numbers."""
 
 # These kernels are named for how they loop, or only for being kernels. Their template arguments say what they compute.
 _LOOPS = re.compile(r"elementwise_kernel|^reduce_kernel|^multi_tensor_apply")

@@ -170,7 +170,7 @@ def is_optimizers_scope(name: str) -> bool:
 
 
 def updating_optimizer(name: str) -> str | None:
-    """For the step of a path that is an optimizer's update, return the optimizer's class, such as "AdamW"."""
+    """Return the optimizer's class, such as "AdamW", if a step of a path is an optimizer's update."""
     match = re.fullmatch(r"Optimizer\.step#(.+)\.step", name)
     return match[1] if match else None
 

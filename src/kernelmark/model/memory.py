@@ -54,7 +54,7 @@ class Moment(msgspec.Struct, array_like=True):
 
 
 class Memory(msgspec.Struct, omit_defaults=True):
-    """Of the GPU on which the process has its highest peak."""
+    """The peak of memory and its holders, on the GPU where the process has its highest peak."""
 
     device: _Bytes
     peak_bytes: _Bytes
@@ -80,7 +80,7 @@ class Memory(msgspec.Struct, omit_defaults=True):
         """Refuse what a damaged file may hold."""
         if self.unrecorded_bytes < 0 or not self.capacity_bytes:
             raise ValueError("its holders, its peak and its capacity do not fit together")
-        if any(each.kind == "graph_pool" and each.pool not in range(len(self.pools)) for each in self.holders):
+        if any(holder.kind == "graph_pool" and holder.pool not in range(len(self.pools)) for holder in self.holders):
             raise ValueError("a holder's pool is missing")
         if any(len(moment.held) != len(HOLDER_KINDS) for moment in self.moments):
             raise ValueError("its moments do not fit the kinds of holder")
@@ -95,10 +95,11 @@ class Memory(msgspec.Struct, omit_defaults=True):
         return self.peak_bytes - self.recorded_bytes
 
     def held_by(self, *kinds: HolderKind) -> int:
+        """Sum what the holders of some kinds have at the highest recorded point."""
         return sum(holder.bytes for holder in self.holders if holder.kind in kinds)
 
     def most_held_by(self, *kinds: HolderKind) -> int:
-        """At any recorded moment, which need not be that of the peak."""
+        """Find the most that the holders of some kinds have at any recorded moment, which need not be the peak."""
         columns = [HOLDER_KINDS.index(kind) for kind in kinds]
         at_moments = (sum(moment.held[column] for column in columns) for moment in self.moments)
         return max(self.held_by(*kinds), max(at_moments, default=0))

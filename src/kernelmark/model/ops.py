@@ -13,6 +13,8 @@ from kernelmark.model.fields import op_name
 
 
 class OpKind(enum.Enum):
+    """The kinds of work that rules tell apart."""
+
     PRODUCT = "product"
     """A matrix product, or a batch of them."""
     CONVOLUTION = "convolution"

@@ -9,4 +9,4 @@ StageProgress = Callable[[int, int], None]
 
 
 def silent(stage: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
+    """Show no progress. This is the default `Progress`."""

@@ -140,7 +140,7 @@ class SourceFile:
 
 
 class HostThread(NamedTuple):
-    """Autograd's threads have no `threading.Thread`."""
+    """A thread by its two ids. Autograd's threads have no `threading.Thread`."""
 
     ident: int
     native_id: int
@@ -159,6 +159,8 @@ class HostRange(NamedTuple):
 
 @dataclass
 class Trace:
+    """One recording or file: its events as columns, the tables that they index, and what else it says."""
+
     name: str
     """The path or a description, for messages."""
     gpu: GpuEvents = field(default_factory=GpuEvents)
@@ -211,8 +213,10 @@ class Trace:
 
     def is_kernel(self) -> Bools:
         """Tell for each GPU event whether it is a kernel, and no copy or memset."""
-        found: Bools = np.array([each.type == "kernel" for each in self.signatures], np.bool_)[self.gpu.signature]
-        return found
+        is_kernel: Bools = np.array([signature.type == "kernel" for signature in self.signatures], np.bool_)[
+            self.gpu.signature
+        ]
+        return is_kernel
 
     @property
     def epoch_ns(self) -> int:

@@ -29,35 +29,35 @@ _COMMON_OPS = re.compile(r"dot_general|conv_general_dilated|reduce_\w+|broadcast
 
 
 def function_name(module: str) -> str:
-    """The outermost scope of all that a compiled module runs."""
+    """Name the outermost scope of all that a compiled module runs: `step` for `jit_step`."""
     return scope_name(re.sub(r"^(p?jit|pmap)_", "", module))
 
 
 def instruction_kind(instruction: str) -> str:
-    """Without its number. It stands in for an op that has no name."""
+    """Drop the number from an instruction's name. The rest stands in for an op that has no name."""
     return re.sub(r"(\.\d+)+$", "", instruction)
 
 
 @functools.lru_cache(1 << 14)
 def op_fields(op_name: str, *, whole: bool = True) -> Fields:
-    """The scopes inside the compiled function under `SCOPES`, the op, and whether it is part of the backward pass.
+    """Read an op's name as fields: its scopes inside the compiled function, its op, and its pass.
 
     A name that is not `whole` is what the ops of a fusion have in common, and so may end in a scope."""
     if ";" in op_name:
         return shared_fields([op_fields(name, whole=whole) for name in op_name.split(";")])
     steps = _split(_FUNCTION.sub("", op_name))
-    found: Fields = {}
+    known: Fields = {}
     if steps and not _TRANSFORM.fullmatch(steps[-1]) and (whole or _COMMON_OPS.fullmatch(steps[-1])):
-        found[fields.OP] = steps.pop().partition("[")[0]
+        known[fields.OP] = steps.pop().partition("[")[0]
     scopes = []
     for step in steps:
         while (wrapped := _TRANSFORM.fullmatch(step)) and _TRANSFORMS.fullmatch(wrapped[1]):
             step = wrapped[2]
             if wrapped[1] == "transpose":
-                found[fields.PHASE] = fields.BACKWARD
+                known[fields.PHASE] = fields.BACKWARD
         scopes += [part for part in _split(step) if not _NO_SCOPE.fullmatch(part)]
     # A Flax module that calls its base class is named twice.
-    return {fields.SCOPES: [scope_name(name) for name, _ in groupby(scopes)]} | found
+    return {fields.SCOPES: [scope_name(name) for name, _ in groupby(scopes)]} | known
 
 
 def stated_work(known: Fields, amount: str) -> int | None:
@@ -66,15 +66,15 @@ def stated_work(known: Fields, amount: str) -> int | None:
     return work if type(work) is int and 0 <= work < 2**63 else None
 
 
-def shared_fields(each: Sequence[Fields]) -> Fields:
-    """What is true of several ops."""
-    steps = zip(*(one.get(fields.SCOPES, ()) for one in each), strict=False)
-    shared = {key: value for key, value in each[0].items() if all(one.get(key) == value for one in each)}
+def shared_fields(ops: Sequence[Fields]) -> Fields:
+    """Keep the fields that several ops share, and the outer scopes that they all lie in."""
+    steps = zip(*(op.get(fields.SCOPES, ()) for op in ops), strict=False)
+    shared = {key: value for key, value in ops[0].items() if all(op.get(key) == value for op in ops)}
     return shared | {fields.SCOPES: [same[0] for same in takewhile(lambda same: len(set(same)) == 1, steps)]}
 
 
 def _split(name: str) -> list[str]:
-    """At the slashes outside brackets."""
+    """Split a name at the slashes that lie outside brackets."""
     steps: list[str] = []
     depth = 0
     for part in name.split("/") if name else ():

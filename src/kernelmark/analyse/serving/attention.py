@@ -21,7 +21,7 @@ from kernelmark.sizes.saved import computed_dtype, op_of
 
 @dataclass
 class AttentionTime:
-    """Of one kind of step in the window."""
+    """The attention of all layers, in one kind of step in the window."""
 
     kind: str
     context_tokens: float
@@ -34,10 +34,10 @@ class AttentionTime:
 
 
 def is_attention(labelled: Labelled, engine: Engine) -> Bools:
-    """Tell it for each GPU event."""
+    """Tell for each GPU event whether it is a kernel of the engine's attention op."""
     of_labels = [op_of(label.fields) == engine.attention_op for label in labelled.attribution.table]
-    found: Bools = np.array([*of_labels, False])[labelled.attribution.label]
-    return found
+    of_events: Bools = np.array([*of_labels, False])[labelled.attribution.label]
+    return of_events
 
 
 def with_attention(amounts: Amounts, labelled: Labelled) -> Amounts:
@@ -100,6 +100,7 @@ def _work(layer: AttentionLayer, tokens: int, pairs: int, keys: int, element_byt
 
 
 def _with_values(amount: Amount | None, length: int, events: Ints, values: np.ndarray, call: Ints) -> Amount:
+    """Copy an amount, and give some events new values. Those of one `call` become a new pool."""
     value = np.zeros(length) if amount is None else amount.value.copy()
     pool = (filled(length) if amount is None else amount.pool).astype(np.int32)
     value[events], pool[events] = values, pool.max() + 1 + call
@@ -110,7 +111,7 @@ def attention_times(
     labelled: Labelled, engine: Engine, batches: Sequence[Batch], kinds: Sequence[Part], limits: Limits | None
 ) -> list[AttentionTime]:
     """Sum up the attention of all layers, for each kind of step that has any."""
-    wanted, found = is_attention(labelled, engine), []
+    wanted, times = is_attention(labelled, engine), []
     for kind in kinds:
         own = kind.only(wanted, kind.name)
         if not (total_ns := int(own.durations().sum())):
@@ -122,5 +123,5 @@ def attention_times(
         rows = np.unique(labelled.step[kind.events]).tolist()
         context = float(np.mean([sum(lengths) for row in rows for lengths in batches[row].lengths] or [0]))
         share = total_ns / int(kind.durations().sum())
-        found.append(AttentionTime(kind.name, context, round(total_ns / kind.samples), share, bound, of_peak))
-    return found
+        times.append(AttentionTime(kind.name, context, round(total_ns / kind.samples), share, bound, of_peak))
+    return times

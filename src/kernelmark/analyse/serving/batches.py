@@ -14,7 +14,7 @@ from kernelmark.model.server import DECODE, Batch, Phase
 
 
 class BatchColumns:
-    """One value per batch in each column."""
+    """Some batches as columns, with one value per batch in each."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         self.kind = np.array([batch.load.kind for batch in batches], str)
@@ -59,5 +59,5 @@ def steps_by_size(labelled: Labelled, steps: Part, batches: Sequence[Batch]) -> 
 
 
 def next_power_of_two(number: int) -> int:
-    """A power of two gives itself."""
+    """Round a number up to a power of two."""
     return 1 << (number - 1).bit_length()

@@ -18,7 +18,7 @@ _OUTSIDE_THE_MODEL = {(Phase.PREPARING_INPUTS.title,), (Phase.SAMPLING.title,)}
 
 
 class GpuWork:
-    """One value per timed batch in each column."""
+    """The GPU's estimated times in the timed batches, with one value per batch in each column."""
 
     def __init__(
         self, labelled: Labelled, times: StepTimes, batches: Sequence[Batch], engine: Engine, timed: BatchColumns
@@ -39,7 +39,8 @@ def _curve(tokens: Ints, times_ns: Ints | Floats) -> tuple[Ints, Floats]:
 
 
 def _busy(watched: BatchColumns, busy_ns: Ints, timed: BatchColumns) -> Floats:
-    found = np.full(len(timed), np.nan)
+    """Estimate how long the GPU works in each timed batch, by linear interpolation over the window's sizes."""
+    estimates = np.full(len(timed), np.nan)
     for has_prefill in False, True:
         alike, own = watched.has_prefill == has_prefill, timed.has_prefill == has_prefill
         if alike.any():
@@ -47,14 +48,15 @@ def _busy(watched: BatchColumns, busy_ns: Ints, timed: BatchColumns) -> Floats:
             guides = alike | (watched.padded_tokens < watched.padded_tokens[alike].min())
             sizes, medians = _curve(watched.padded_tokens[guides], busy_ns[guides])
             tokens = timed.padded_tokens[own]
-            found[own] = np.interp(tokens, sizes, medians)
+            estimates[own] = np.interp(tokens, sizes, medians)
             # Prefill is bound by compute, so it grows with its tokens. Decode mostly reads the same weights.
-            found[own] *= np.maximum(tokens / sizes[-1], 1) if has_prefill else 1
-    capped: Floats = np.minimum(found, timed.true_ns)
+            estimates[own] *= np.maximum(tokens / sizes[-1], 1) if has_prefill else 1
+    capped: Floats = np.minimum(estimates, timed.true_ns)
     return capped
 
 
 def _shares_in_graphs(watched: BatchColumns, times: StepTimes, timed: BatchColumns) -> Floats:
+    """Give each timed batch the share of the GPU's time that is in graphs, in watched steps launched as it was."""
     shares = np.zeros(len(timed))
     for launch in "graph", "pieces":
         alike = watched.launch == launch

@@ -36,6 +36,8 @@ class OutsideGraphs:
 
 @dataclass
 class _Reason:
+    """A reason why some batches were not one graph, the setting that removes it, and how they would then run."""
+
     launch: Launch
     words: str
     batches: Bools
@@ -47,8 +49,10 @@ class _Reason:
 def outside_graphs(
     engine: Engine, timed: BatchColumns, usual: Bools, pipeline: Pipeline, has_gpu_time: Bools
 ) -> list[OutsideGraphs]:
-    """`pipeline` has the `usual` batches, which are all but the stalls. The largest gain comes first."""
-    found, left = [], timed.launch != "graph"
+    """Sort the batches that were not one graph by their reasons, the largest gain first.
+
+    `pipeline` has the `usual` batches, which are all but the stalls."""
+    rows, left = [], timed.launch != "graph"
     for reason in _reasons(engine, timed):
         own = reason.batches = reason.batches & left & (timed.launch == reason.launch)
         if own.any():
@@ -59,12 +63,12 @@ def outside_graphs(
                 gain_ns, value, is_measured = _best_change(reason, timed, usual, pipeline)
                 row.change, row.gain_ns = engine.change(reason.setting, value), round(gain_ns / len(timed))
                 row.is_upper_bound = not (is_measured and has_gpu_time[own].all())
-            found.append(row)
-    return sorted(found, key=lambda row: -(row.gain_ns or 0))
+            rows.append(row)
+    return sorted(rows, key=lambda row: -(row.gain_ns or 0))
 
 
 def _reasons(engine: Engine, timed: BatchColumns) -> Iterator[_Reason]:
-    """The first that fits a batch is its reason."""
+    """Yield the reasons that may apply to an engine. The first that fits a batch is its reason."""
     every, largest = np.ones(len(timed), np.bool_), max(engine.graph_sizes, default=0)
     if not largest:
         yield _Reason("eager", "graphs are switched off", every, "graphs")

@@ -28,6 +28,7 @@ class Pipeline:
 
     @cached_property
     def total_ns(self) -> float:
+        """How long all the batches take, by a discrete-event simulation of the host and one GPU queue."""
         host = gpu = 0.0
         phases = (self.host_ns[:, phase] for phase in (Phase.PREPARING_INPUTS, Phase.LAUNCHING, Phase.SAMPLING))
         batches = np.column_stack([*phases, self.host_ns[:, _AFTER_THE_WAIT].sum(axis=1), self.gpu_ns])
@@ -39,5 +40,5 @@ class Pipeline:
         return max(host, gpu)
 
     def gain_ns(self, changed: Pipeline) -> float:
-        """Over all the batches."""
+        """Compute how much sooner all the batches are done after a change."""
         return max(self.total_ns - changed.total_ns, 0)

@@ -52,6 +52,8 @@ class BatchGroup:
 
 
 class ServerSteps:
+    """A server's steps in true time: the batches that were timed without a profiler, with the window's GPU work."""
+
     def __init__(self, labelled: Labelled, times: StepTimes, serving: Serving, batches: Sequence[Batch]) -> None:
         """`batches` has that of each step in the window. At least one batch must have been timed."""
         self.engine, self.follows_a_profiler = serving.engine, serving.follows_a_profiler
@@ -62,6 +64,7 @@ class ServerSteps:
         """The part of `span_ns` in which the scheduler had nothing to run."""
 
     def group(self, kind: str, launch: Launch | None = None) -> BatchGroup | None:
+        """Sum up the batches of one kind, or of `ALL_STEPS`, that were launched in one way or in any. None if none."""
         timed = self.timed
         own = ((timed.kind == kind) | (kind == ALL_STEPS)) & (True if launch is None else timed.launch == launch)
         if not own.any():
@@ -97,14 +100,16 @@ class ServerSteps:
 
     @cached_property
     def is_stall(self) -> Bools:
-        """A stall, such as the first use of a kernel that must be compiled, says nothing of what a setting gains."""
-        timed, found = self.timed, np.zeros(len(self.timed), np.bool_)
+        """Per timed batch, whether it is a stall, such as the first use of a kernel that must be compiled.
+
+        A stall says nothing of what a setting gains."""
+        timed, is_stall = self.timed, np.zeros(len(self.timed), np.bool_)
         for has_prefill, launch in set(zip(timed.has_prefill.tolist(), timed.launch.tolist(), strict=True)):
             own = (timed.has_prefill == has_prefill) & (timed.launch == launch)
             larger = np.maximum(timed.tokens[own] / np.median(timed.tokens[own]), 1)
-            found[own] = timed.true_ns[own] > _STALL * np.median(timed.true_ns[own]) * larger
-        found &= timed.true_ns >= _LEAST_SHARE_OF_A_STALL * timed.true_ns.sum()
-        return found
+            is_stall[own] = timed.true_ns[own] > _STALL * np.median(timed.true_ns[own]) * larger
+        is_stall &= timed.true_ns >= _LEAST_SHARE_OF_A_STALL * timed.true_ns.sum()
+        return is_stall
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -145,6 +150,7 @@ class ServerSteps:
         return idle_with_causes(summary.count * summary.mean_ns, causes, [], Counter())
 
     def _with_means(self, watched: _Split, own: Bools) -> _Split:
+        """Put the true means of some batches in the place of a split's watched ones."""
         columns = self.timed.true_ns, self.gpu.busy_ns, self.gpu.graph_ns
         true, busy, graph = (float(np.nan_to_num(column[own]).mean()) for column in columns)
         graph_ns, eager_ns, idle_ns = means_adding_up([graph, busy - graph, true - busy], round(true))

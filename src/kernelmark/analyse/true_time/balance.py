@@ -51,7 +51,7 @@ def balance(split: Split, true_ns: float, unplaced: Mapping[IdleCause, float]) -
 
 
 def _lengthen(split: Split, missing_ns: float, unplaced: Mapping[IdleCause, float]) -> None:
-    """The step is longer by as much of the unplaced work as the GPU's queue does not hide."""
+    """Add time to a split: as much of the unplaced work as the GPU's queue does not hide, and then unexplained time."""
     unplaced_ns = sum(unplaced.values())
     exposed_ns = min(missing_ns, unplaced_ns)
     for cause, work_ns in unplaced.items():
@@ -60,7 +60,8 @@ def _lengthen(split: Split, missing_ns: float, unplaced: Mapping[IdleCause, floa
 
 
 def _shorten(split: Split, true_ns: float) -> None:
-    """The host's lines have their true lengths already. So what was timed under the profiler gives way first."""
+    """Take time off a split. The host's lines are true already, so what was timed under the profiler gives way
+    first."""
     for kinds in _INFLATED_BY_PROFILERS:
         causes = [cause for cause in split.causes if cause.kind in kinds]
         kept = _kept(sum(split.causes[cause] for cause in causes), split.total_ns - true_ns)

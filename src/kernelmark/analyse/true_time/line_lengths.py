@@ -23,6 +23,7 @@ _ALWAYS_BUSY = 0.1
 _PLAYBACK_ERROR = 0.1
 """A played wait for the GPU may be too long by this share, so such a remainder is no sign of another waiting line."""
 _RAKING_ROUNDS = 10
+"""Each round fits one line's weights after another. A step seldom has several such lines, so few rounds do."""
 _LEAST_WEIGHT = 1e-6
 """No step's weight falls to nothing, so that each kind of step keeps a mean."""
 
