@@ -30,7 +30,7 @@ def rate(per_s: float, unit: float) -> str:
 def percent(part: float, whole: float, decimals: int = 0) -> str:
     """Spell a share, as in `42%`. It is never rounded to nothing or to everything."""
     share, least = 100 * part / whole if whole else 0.0, 10.0**-decimals
-    if 0 < share < least / 2:
+    if 0 < share <= least / 2:
         return f"<{least:.{decimals}f}%"
     return f"{min(share, 100 - least) if share < 100 else share:.{decimals}f}%"
 
