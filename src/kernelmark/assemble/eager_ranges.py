@@ -191,6 +191,7 @@ class _Sweep:
     def run(self, rows: Iterable[Row]) -> None:
         """Sort the starts and ends of all rows and passes by time, and apply each to its thread."""
         events: list[tuple[int, _Event, Any, Any]] = []
+        # The wall clock can stand still or be set back, and an end must come after its start all the same.
         for row in rows:
             if (thread := self.threads.get(row.system_thread)) is None:
                 thread = self.threads[row.system_thread] = _Thread(HostThread(row.thread, row.system_thread))
@@ -204,7 +205,8 @@ class _Sweep:
                 )
                 events += (row.start_ns, start, thread, row), (max(row.end_ns, row.start_ns + 1), end, thread, row)
         for call in self._logs.backward_calls:
-            events += (call.start_ns, _Event.PASS_START, None, call), (call.end_ns, _Event.PASS_END, None, call)
+            end_ns = max(call.end_ns, call.start_ns + 1)
+            events += (call.start_ns, _Event.PASS_START, None, call), (end_ns, _Event.PASS_END, None, call)
         events.sort(key=operator.itemgetter(0, 1))
         for time_ns, kind, thread, details in events:
             if time_ns > self._logs.end_ns:

@@ -24,6 +24,7 @@ from kernelmark.record.samples import Sample, place_at, samples_in
 _WAITS = RangeKind.PYTHON, RangeKind.DATA_LOADER
 """The kinds of range that only serve to say why the GPU waited."""
 _LOW_HALF = 0xFFFFFFFF
+"""CUPTI's own id of a thread is the low 32 bits of `pthread_self()`."""
 
 
 def read_window(journal: Journal, registry: Registry) -> tuple[Trace, list[SeenLaunch]]:
