@@ -63,6 +63,7 @@ def test_python_frames_give_the_users_innermost_function(tmp_path):
         ("/home/me/data.py(12): __getitem__", 2500, 2000),
         ("/usr/lib/python3.12/json/decoder.py(3): decode", 2600, 500),
         ("<built-in function sleep>", 3200, 500),
+        (f"/tmp/torchinductor_me/ab/cab{'x' * 49}.py(45): call", 5200, 500),
         ("train.py(30): brief", 6000, 10),
         ("train.py(40): log", 7000, 3000),
     ]

@@ -13,7 +13,7 @@ from kernelmark.model.arrays import changes, concatenated, split_by
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.nesting import Nesting
 from kernelmark.model.trace import Ints, RangeKind, Ranges, Trace, Track
-from kernelmark.model.user_code import LIBRARIES
+from kernelmark.model.user_code import LIBRARIES, is_compiled_code
 
 _FRAME = re.compile(
     r"(?:.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/)?(?P<file>[^<].*)\((?P<line>\d+)\): (?P<name>.+)"
@@ -25,7 +25,9 @@ _NOT_THE_USERS = sys.stdlib_module_names | {*LIBRARIES, "kernelmark"}
 def is_users(frame_name: str) -> bool:
     """Tell whether a frame, named like `train.py(41): main`, is in the user's code."""
     frame = _FRAME.fullmatch(frame_name)
-    return frame is not None and re.split(r"[/.]", frame["file"])[0] not in _NOT_THE_USERS
+    if frame is None or is_compiled_code(frame["file"]):
+        return False
+    return re.split(r"[/.]", frame["file"])[0] not in _NOT_THE_USERS
 
 
 def add_functions(trace: Trace, frames: Frames, tracks: list[Track], name: Ints, names: list[str]) -> None:
