@@ -15,6 +15,7 @@ from kernelmark.model.errors import KernelmarkError
 from tests.formats.test_damage import ARGS, LOOKALIKE
 from tests.formats.test_refusals import nested
 from tests.formats.traces import document, event, saved, totals
+from tests.support.environment import OTHER_PROFILERS
 
 EVENTS = [event(b"k%d" % (n % 5), n, [*ARGS, LOOKALIKE, *[b""] * 30][n % 43]) for n in range(500)]
 
@@ -97,7 +98,7 @@ def test_an_interrupted_write_stops_the_threads(tmp_path, request):
 
 def test_threads_keep_the_order_and_take_few_jobs_ahead(pools):
     jobs = iter(range(100))
-    results = workers.map_on_threads(str, jobs, total_bytes=1)
+    results = workers.map_on_threads(str, jobs, threads=2)
     assert next(results) == "0"
     assert next(jobs) == 5
     assert list(results) == [str(job) for job in range(1, 100) if job != 5]
@@ -111,7 +112,7 @@ def test_no_job_is_lost_when_threads_cannot_start(pools, monkeypatch, accepted):
         return real_submit(pool, work, job)
 
     monkeypatch.setattr(futures.ThreadPoolExecutor, "submit", submit)
-    assert list(workers.map_on_threads(str, range(10), total_bytes=1)) == list("0123456789")
+    assert list(workers.map_on_threads(str, range(10), threads=2)) == list("0123456789")
 
 
 LATE_EXPORT = """
@@ -144,6 +145,13 @@ def test_reading_and_writing_work_at_exit_and_in_a_daemonic_worker(tmp_path, whe
     done = subprocess.run([sys.executable, script, where, source], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("500\n", "")
     assert totals(reader.read_trace(f"{source}.json.zst")) == totals(reader.read_trace(source))
+
+
+def test_an_nsight_export_can_be_read_at_exit(tmp_path):
+    source = saved(tmp_path, (OTHER_PROFILERS / "nsys_cpp_whole_graphs.sqlite.gz").read_bytes(), "report.sqlite.gz")
+    script = saved(tmp_path, LATE_EXPORT.encode(), "train.py")
+    done = subprocess.run([sys.executable, script, "atexit", source], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("19\n", "")
 
 
 USERS_SCRIPT = """

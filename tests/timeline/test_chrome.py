@@ -157,7 +157,7 @@ def test_a_slice_among_kernels_moves_with_its_arrow_and_can_come_back(tmp_path):
         assert [e["args"]["kernelmark"] for e in written if e.get("cat") == "cuda_sync"] == [7]
 
 
-@pytest.mark.parametrize("spelling", [b"%d.%03d", b'"%d.%03d"'])
+@pytest.mark.parametrize("spelling", [b"%d.%03d", b'"%d.%03d"', b"%d.%03d000000"])
 def test_epoch_times_move_into_the_header_exactly(tmp_path, spelling):
     times = [1778655655736000001, 1778655655736002501, 1778655655736005002]
     stamps = [spelling % divmod(time, 1000) for time in times]

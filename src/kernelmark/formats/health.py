@@ -11,11 +11,12 @@ from kernelmark.model.trace import Trace
 
 
 def recording_warnings(trace: Trace) -> list[str]:
+    """Warn of GPU events that have no time, and of a profile that has launches and no kernels."""
     return _untimed(trace) + _failed_profile(trace)
 
 
 def explain_no_events(trace: Trace, how_to_record: str) -> list[str]:
-    """For a trace with no GPU events that is whole, shows no capture, and is no failed profile."""
+    """Say why a trace has no GPU events, unless it is partial, shows a capture, or is a failed profile."""
     captures = (trace.calls.kind == CallKind.BEGIN_CAPTURE).any()
     if len(trace.gpu) or trace.partial or captures or len(unrecorded_launches(trace)):
         return []
@@ -37,6 +38,7 @@ def _untimed(trace: Trace) -> list[str]:
 
 
 def _failed_profile(trace: Trace) -> list[str]:
+    """Warn of a profile that has launches and no kernels, with its likely causes."""
     if trace.is_kernel().any():
         return []
     count = len(unrecorded_launches(trace))

@@ -22,6 +22,7 @@ from kernelmark.model.progress import Progress, silent
 from kernelmark.model.trace import Trace
 
 HEAD_BYTES = 1 << 16
+"""A file's kind is told from so many bytes. They reach past a usual header, to the first events."""
 GIVE_A_TRACE = "Give a trace from kernelmark, torch.profiler, Nsight Systems or JAX."
 _ON_ROCM = "On ROCm, give a trace from torch.profiler or JAX."
 _JAX_ON_A_GPU = "Check that jax.devices() lists a GPU, and that JAX printed no error about CUPTI."
@@ -118,8 +119,7 @@ KINDS = (
 
 @dataclass(eq=False)
 class Input:
-    """A file that has been identified. It serves as a path that can be opened again, and prints as the user's name for
-    it."""
+    """A file that has been identified. It is a path that can be opened again, and prints as the user named it."""
 
     name: str
     location: str
@@ -170,6 +170,7 @@ def identify(path: StrPath) -> Input:
 
 
 def is_pipe(path: StrPath) -> bool:
+    """Tell whether a path is a pipe, which can be read only once."""
     try:
         return stat.S_ISFIFO(os.stat(path).st_mode)
     except OSError:

@@ -78,6 +78,6 @@ def spell_range(kind: int, name: str, own: Fields) -> tuple[str, str, Fields]:
 
 @functools.cache
 def _composite_ops() -> frozenset[str]:
-    """The ops that PyTorch breaks into others before autograd sees them."""
+    """Read the names of the ops that PyTorch breaks into others before autograd sees them."""
     lines = resources.files(__package__).joinpath("composite_ops.txt").read_text("utf-8").splitlines()
     return frozenset(f"aten.{name}" for line in lines if not line.startswith("#") for name in line.split())

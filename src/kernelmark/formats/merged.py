@@ -23,6 +23,7 @@ from kernelmark.timeline.slices import SliceBlock
 
 HEADER_KEY = "kernelmarkMerged"
 _LARGEST_LEAD_NS = 3600 * 10**9
+"""Viewers drop negative times, so the merged clock begins this long before the first trace."""
 
 
 def first_start(trace: Trace) -> int:
@@ -104,6 +105,7 @@ class MergedJson:
         return self._threads.setdefault((pid, tid), (self._pid(pid), tid))
 
     def _events(self, events: list[DrawnEvent]) -> Iterator[bytes]:
+        """Encode some events that were copied from a rank's file, with new pids, ids and times."""
         texts: list[bytes] = []
         for event in events:
             thread, start = self._thread(event.pid, event.tid), max(event.start + self._offset, 0)

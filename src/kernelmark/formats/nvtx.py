@@ -21,6 +21,8 @@ _XLA_KEY = re.compile(r"(?:^|,)(\w+)=")
 
 
 class NvtxRange(NamedTuple):
+    """What the text of one range says. `sequence` is autograd's number, or -1."""
+
     kind: RangeKind
     name: str
     fields: Fields
@@ -53,8 +55,9 @@ def _from_xla(title: str, details: dict[str, str]) -> NvtxRange:
 
 
 def _from_torch(name: str, details: str) -> NvtxRange:
-    """Read a range of `emit_nvtx`, which spells ops and `record_function` alike. Only autograd's have sequence
-    numbers."""
+    """Read a range of `emit_nvtx`, which spells ops and `record_function` alike.
+
+    Only autograd's ranges have sequence numbers."""
     kind, sequence = op_kind(name), _TORCH_SEQUENCE.search(details)
     if kind == RangeKind.STEP or (kind == RangeKind.FUNCTION and not sequence and not name.startswith("triton")):
         return _annotation(name)

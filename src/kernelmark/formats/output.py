@@ -49,8 +49,7 @@ def _refusing(path: StrPath) -> Iterator[None]:
 
 
 def _destination(path: StrPath) -> Path:
-    """Resolve the file that a write lands in. The checks must look at that: `new/../t.json` names no file until
-    then."""
+    """Resolve the file that a write lands in. The checks need that, since `new/../t.json` names no file before."""
     if _is_stream(path):
         return Path(path)
     target = Path(os.path.realpath(path))

@@ -21,6 +21,7 @@ from kernelmark.formats.output import StrPath
 from kernelmark.model.errors import KernelmarkError
 
 BLOCK_BYTES = 1 << 20
+"""Thousands of events, so that the fixed costs of a block are small, and few enough to keep the memory low."""
 MAX_WHOLE_FILE_BYTES = 512 << 20
 """The most that `read_bytes` unpacks."""
 
@@ -29,7 +30,9 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 """The second is a skippable frame, with which parallel compressors begin."""
 _MAGIC_BYTES = 4
 _LARGE_GZIP_BYTES = 4 << 20
+"""A smaller file is unpacked in a moment by `gzip`, which saves more of one that is cut short."""
 _READ_BYTES = 1 << 15
+"""Compressed data is read in small parts, since the part in which damage is met is lost."""
 
 
 class Stream:
@@ -65,6 +68,7 @@ class Stream:
         return blocks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(blocks, encoding, "replace"))
 
     def _block(self) -> bytes:
+        """Read the next block, which is short or empty at the end. Damage is noted in `fault`."""
         parts, wanted = [], self._block_bytes
         try:
             while (

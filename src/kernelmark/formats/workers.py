@@ -36,13 +36,22 @@ _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 
-class _Pending(NamedTuple):
-    future: futures.Future[None]
-    file: IO[bytes]
-    """Holds the jobs, and then their results."""
+class _Group(NamedTuple):
+    """A few jobs that go to a worker together."""
+
+    jobs: list[bytes]
+    results: list[Any] | None = None
+    """Set where this process has done the jobs itself."""
+    pending: tuple[futures.Future[None], IO[bytes]] | None = None
+    """Otherwise the worker's future, and the file that holds the jobs and then their results."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.pending is None or self.pending[0].done()
 
 
 def cores() -> int:
+    """Count the processor cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -58,70 +67,88 @@ def process_pool(workers: int) -> futures.Executor:
 def work_ahead(
     work: Callable[[bytes], _Result], jobs: Iterable[bytes], total_bytes: Callable[[], float]
 ) -> Generator[tuple[bytes, _Result | None], None, None]:
-    """Each job in order, with the result of `work`, or with None if that failed or is left to the caller.
+    """Yield each job in order, with the result of `work`, or with None if that failed or is left to the caller.
 
-    `work` must pickle. Workers start once `total_bytes`, which may be an estimate, shows that they pay."""
+    `work` must pickle. Worker processes start once `total_bytes`, which may be an estimate, shows that they pay."""
     _keep_buffers_mapped()
     remaining = iter(jobs)
     for data in remaining:
         yield data, None
-        if total_bytes() > LARGE_BYTES and (workers := _worker_count()):
+        if total_bytes() > LARGE_BYTES and (count := _worker_count()):
             break
     else:
         return
-    from concurrent.futures import BrokenExecutor
-
-    waiting: collections.deque[tuple[list[bytes], _Pending | list[Any]]] = collections.deque()
-    free: list[IO[bytes]] = []
-
-    def oldest() -> Iterator[tuple[bytes, _Result | None]]:
-        group, results = waiting.popleft()
-        if isinstance(results, _Pending):
-            free.append(file := results.file)
-            file.seek(0)
-            if failure := results.future.exception():
-                log_debug("A worker failed, so this process does its work.", failure)
-            results = [None] * len(group) if failure else pickle.load(file)
-        return zip(group, results, strict=True)
-
+    waiting: collections.deque[_Group] = collections.deque()
     with contextlib.ExitStack() as stack:
-        started: list[futures.Future[None]] = []
+        workers = _Workers(work, count, stack)
+        while group := list(itertools.islice(remaining, _GROUP_JOBS)):
+            waiting.append(workers.start(group))
+            while waiting and (waiting[0].is_done or len(waiting) > (count + 1) * _GROUPS_PER_WORKER):
+                yield from workers.finish(waiting.popleft())
+        while waiting:
+            yield from workers.finish(waiting.popleft())
+
+
+class _Workers:
+    """A pool of processes that lasts as long as `stack`. This process does the jobs that none of them can take."""
+
+    def __init__(self, work: Callable[[bytes], object], count: int, stack: contextlib.ExitStack) -> None:
+        self._work = work
+        self._free_files: list[IO[bytes]] = []
+        self._started: list[futures.Future[None]] = []
         try:
-            for _ in range(workers * _GROUPS_PER_WORKER):
-                free.append(stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelmark-", buffering=0)))
-            pool = process_pool(workers)
-            stack.callback(pool.shutdown, cancel_futures=True)
-            started = [pool.submit(_import, getattr(work, "func", work).__module__) for _ in range(workers)]
+            self._free_files = [
+                stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelmark-", buffering=0))  # noqa: SIM115
+                for _ in range(count * _GROUPS_PER_WORKER)
+            ]
+            self._pool = process_pool(count)
+            stack.callback(self._pool.shutdown, cancel_futures=True)
+            module = getattr(work, "func", work).__module__
+            self._started = [self._pool.submit(_import, module) for _ in range(count)]
         except (OSError, RuntimeError):
             # No pool can start where there are no semaphores, or while the interpreter shuts down.
             log_failure("Starting the workers")
-        while group := list(itertools.islice(remaining, _GROUP_JOBS)):
-            pending = None
-            if free and started and started[0].done():
-                with contextlib.suppress(OSError, BrokenExecutor):
-                    _overwrite((file := free.pop()).name, (work, group))
-                    pending = _Pending(pool.submit(_work_on_file, file.name), file)
-            waiting.append((group, pending or [_attempt(work, data) for data in group]))
-            while waiting and (
-                not isinstance(first := waiting[0][1], _Pending)
-                or first.future.done()
-                or len(waiting) > (workers + 1) * _GROUPS_PER_WORKER
-            ):
-                yield from oldest()
-        while waiting:
-            yield from oldest()
+
+    def start(self, jobs: list[bytes]) -> _Group:
+        """Hand some jobs to the pool, or do them now if it is full, broken or still starting."""
+        if self._free_files and self._started and self._started[0].done():
+            from concurrent.futures import BrokenExecutor
+
+            file = self._free_files.pop()
+            with contextlib.suppress(OSError, BrokenExecutor):
+                _overwrite(file.name, (self._work, jobs))
+                return _Group(jobs, pending=(self._pool.submit(_work_on_file, file.name), file))
+        return _Group(jobs, [_attempt(self._work, data) for data in jobs])
+
+    def finish(self, group: _Group) -> Iterator[tuple[bytes, Any]]:
+        """Wait for a group, and pair its jobs with their results. Those of a worker that failed are None."""
+        results = group.results or [None] * len(group.jobs)
+        if group.pending is not None:
+            future, file = group.pending
+            if failure := future.exception():
+                log_debug("A worker failed, so this process does its work.", failure)
+            else:
+                file.seek(0)
+                results = pickle.load(file)
+            self._free_files.append(file)
+        return zip(group.jobs, results, strict=True)
+
+
+def threads_for(total_bytes: int) -> int:
+    """Choose how many threads help this one with a file of some size."""
+    return min(cores() - 1, _MAX_WORKERS) if total_bytes > LARGE_BYTES else 0
 
 
 def map_on_threads(
-    work: Callable[[_Job], _Result], jobs: Iterable[_Job], total_bytes: int
+    work: Callable[[_Job], _Result], jobs: Iterable[_Job], threads: int
 ) -> Generator[_Result, None, None]:
-    """Give the result of `work` for each job in order, with threads working a few jobs ahead if the file is large.
+    """Yield the result of `work` for each job in order, with some threads working a few jobs ahead.
 
-    This is for work that spends its time in numpy, which releases the GIL. `Executor.map` would not do, since it takes
-    all the jobs into memory at once."""
+    This is for work that spends its time in numpy or SQLite, which release the GIL. `Executor.map` would not do, since
+    it takes all the jobs into memory at once, and fails where no thread can start."""
     remaining: Iterator[_Job] = iter(jobs)
     waiting: collections.deque[futures.Future[_Result]] = collections.deque()
-    if total_bytes > LARGE_BYTES and (threads := min(cores() - 1, _MAX_WORKERS)):
+    if threads:
         with contextlib.ExitStack() as stack:
             pool = None
             for job in remaining:
@@ -147,7 +174,9 @@ def _thread_pool(threads: int) -> futures.Executor:
 
 
 def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
-    """A failure may mean nothing, as when a piece starts inside a string. Only the caller can know."""
+    """Do one job, and return None if it fails.
+
+    A failure may mean nothing, as when a piece starts inside a string. Only the caller can know."""
     try:
         return work(data)
     except Exception:
@@ -156,13 +185,14 @@ def _attempt(work: Callable[[bytes], _Result], data: bytes) -> _Result | None:
 
 
 def _work_on_file(path: str) -> None:
+    """In a worker, do the jobs that a file holds, and put their results in their place."""
     with open(path, "rb") as file:
         work, pieces = pickle.load(file)
     _overwrite(path, [_attempt(work, data) for data in pieces])
 
 
 def _overwrite(path: str, value: object) -> None:
-    """Without truncating, which would make the file system give up its pages and find new ones."""
+    """Pickle a value over a file's start. Truncating would make the file system give up its pages and find new ones."""
     with open(path, "r+b") as file:
         pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
 
@@ -172,6 +202,7 @@ def _import(module: str) -> None:
 
 
 def _worker_count() -> int:
+    """Choose how many worker processes to start, which is none where that is unsafe or would not pay."""
     import multiprocessing
 
     if multiprocessing.parent_process() is not None:

@@ -62,6 +62,8 @@ class BatchPart(NamedTuple):
 
 @dataclass
 class Batch:
+    """The events of one piece, as columns, and how much of the piece they took."""
+
     roles: bytes
     """A `Role` for each event."""
     parts: dict[Role, BatchPart]
@@ -70,33 +72,38 @@ class Batch:
     allocations: bytes = b""
     """Rows of `model.allocations.TRACED`."""
     used: int = 0
+    """How many of the piece's bytes are dealt with."""
     closed: bool = False
+    """The list of events ends at `used`."""
     salvaged: bool = False
+    """The piece did not parse as it was, so its events went through `pieces.salvage`."""
     kineto_layout: bool = False
+    """Its whitespace is torch.profiler's own."""
     repairs: Repairs = field(default_factory=Repairs)
 
 
 @collector_paused()
 def parse(piece: bytes, final: bool = False, inline_annotated: bool = False) -> Batch:
-    """The whole events of a piece that starts at an event."""
+    """Parse the whole events of a piece that starts at an event. With `final`, no more data will come."""
     events = None if final or (text := pieces.as_list(piece)) is None else _sound_events(text)
     if events is not None and text is not None:
         batch = _Events(events, text).batch(inline_annotated)
         batch.used = len(piece)
     else:
-        found = pieces.salvage(piece, final=final)
-        text = found.as_list()
+        salvaged = pieces.salvage(piece, final=final)
+        text = salvaged.as_list()
         try:
             events = decode_events(text)
         except msgspec.ValidationError:
-            events = list(map(decode_odd_event, found.events))
+            events = list(map(decode_odd_event, salvaged.events))
         batch = _Events(events, text).batch(inline_annotated)
-        batch.used, batch.closed, batch.repairs, batch.salvaged = found.used, found.closed, found.repairs, True
+        batch.used, batch.closed, batch.repairs, batch.salvaged = salvaged.used, salvaged.closed, salvaged.repairs, True
     batch.kineto_layout = piece.find(_KINETO_LAYOUT, 0, 4096) >= 0
     return batch
 
 
 def _sound_events(text: bytes) -> list[Event] | None:
+    """Decode a list of events, or return None if it needs any repair."""
     if len(text) > limits.MAX_EVENT_BYTES or not is_utf8(text):
         return None
     try:
@@ -106,7 +113,9 @@ def _sound_events(text: bytes) -> list[Event] | None:
 
 
 class _Events:
-    """Columns are pulled out by comprehensions, which read a struct's fields several times as fast as attrgetter."""
+    """Turns decoded events into a `Batch`.
+
+    Columns are pulled out by comprehensions, which read a struct's fields several times as fast as attrgetter."""
 
     def __init__(self, events: list[Event], text: bytes) -> None:
         self._events = events
@@ -114,6 +123,7 @@ class _Events:
         self.roles = self._roles()
 
     def batch(self, inline_annotated: bool) -> Batch:
+        """Make the columns of each role. `inline_annotated` says that the header has `pytorch_labels.INLINE_FLAG`."""
         roles = Role.CALL, Role.SLICE, Role.FRAME, Role.LOOSE_ARROW
         calls, slices, frames, arrows = (self._pick(self._rows(role)) for role in roles)
         launches = [(e.name, e.pid, e.tid, (a := e.args).kernel, a.grid, a.block, a.bytes, a.size) for e in calls]
@@ -146,6 +156,7 @@ class _Events:
         return [events[row] for row in rows]
 
     def _roles(self) -> NDArray[np.uint8]:
+        """Give each event its `Role`. An arrow that does not sit on the event just before it is a loose one."""
         events = self._events
         kinds = _keyed([e.cat if e.ph == "X" else _ARROW if e.ph == "f" else (e.ph, e.cat) for e in events])
         known = [role_of("X", kind) if isinstance(kind, str) else role_of(*kind) for kind in kinds.keys]
@@ -168,29 +179,38 @@ class _Events:
         return split_object(split_object(self._texts[row])["args"])
 
     def _gpu(self, inline_annotated: bool) -> BatchPart:
+        """Make the columns of the kernels, copies and memsets."""
         rows = self._rows(Role.GPU)
         events = self._pick(rows)
         args = [e.args for e in events]
         shared = [
             (e.cat, e.name, (a := e.args).grid, a.block, a.bytes, e.pid, e.tid, a.device, a.stream) for e in events
         ]
-        special = [a for a in args if a.collective or a.name or a.annotation or a.old_name]
-        spliced = inline_annotated or any(a.name or a.annotation or a.old_name for a in special)
-        extra = None
-        if spliced or special:
-            extra = _keyed(
-                self._extra(row, spliced) if a.own == -1 and (a.collective or (spliced and a.node_id != -1)) else None
-                for row, a in zip(rows, args, strict=True)
-            )
         graph, node = _node_ids([a.graph_id for a in args], [a.node_id for a in args])
         correlation, own = ids([a.correlation for a in args]), ids([a.own for a in args])
+        extra = self._extras(rows, args, inline_annotated)
         return _part(events, shared, extra, correlation=correlation, graph_id=graph, node_id=node, own=own)
 
-    def _extra(self, row: int, spliced: bool) -> tuple[bytes, bytes]:
+    def _extras(self, rows: list[int], args: list[Args], inline_annotated: bool) -> Keyed | None:
+        """Read the collective fields and PyTorch's annotations of some GPU events. None if no event has either.
+
+        That decodes all of an event's args, which is slow. The events that kernelmark labelled have both in the header.
+        """
+        special = [a for a in args if a.collective or a.name or a.annotation or a.old_name]
+        annotated = inline_annotated or any(a.name or a.annotation or a.old_name for a in special)
+        if not annotated and not special:
+            return None
+        return _keyed(
+            self._extra(row, annotated) if a.own == -1 and (a.collective or (annotated and a.node_id != -1)) else None
+            for row, a in zip(rows, args, strict=True)
+        )
+
+    def _extra(self, row: int, annotated: bool) -> tuple[bytes, bytes]:
         args = self._all_args(row)
-        return _collective(args), pytorch_labels.annotation_args(args) if spliced else b""
+        return _collective(args), pytorch_labels.annotation_args(args) if annotated else b""
 
     def _ranges(self) -> BatchPart:
+        """Make the columns of the host's ranges, with their inputs as JSON. The frames of modules count as ranges."""
         modules = [row for row in self._rows(Role.FRAME) if self._events[row].name.startswith(MODULE_PREFIX)]
         rows = sorted(self._rows(Role.RANGE) + modules)
         events = self._pick(rows)
@@ -213,6 +233,7 @@ class _Events:
 
 
 def _frames(events: list[Event]) -> BatchPart:
+    """Make the columns of Python frames. Only those that last long enough keep their names."""
     part = _part(events, [(e.pid, e.tid) for e in events])
     long = np.flatnonzero(part.duration >= _SHORTEST_FUNCTION_NS)
     names, rows = _keyed([events[row].name for row in long.tolist()]), np.full(len(events), -1, np.int32)
@@ -228,16 +249,20 @@ def _part(
 
 
 def _keyed(values: Iterable[Hashable]) -> Keyed:
+    """Intern some values, by order of first appearance."""
     numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
     return Keyed(np.fromiter(map(numbers.__getitem__, values), np.int32), list(numbers))
 
 
 def _as_bytes(values: Sequence[msgspec.Raw]) -> list[bytes]:
+    """Copy raw values out as `bytes`. Joining and splitting them is quicker than a call for each."""
     return b"\0".join(values).split(b"\0") if values else []
 
 
 def _node_ids(graph_ids: Sequence[object], node_ids: Sequence[object]) -> tuple[Ints, Ints]:
-    """A node id comes with its graph's id in its high half, or alone and counted from 0."""
+    """Return the graph and the node of each event, or -1.
+
+    A node id comes with its graph's id in its high half, or alone and counted from 0."""
     graph, node = ids(graph_ids), ids(node_ids)
     packed = node >> 32
     graph = np.where(graph > 0, graph, np.where((packed > 0) | (node == 0), packed, graph))

@@ -28,8 +28,9 @@ _FAR_NS = 60 * 10**9
 
 
 class GrowingColumn:
-    """A column of integers that grows in place. One value throughout takes no room, and 32 bits serve while they
-    can."""
+    """A column of integers that grows in place.
+
+    It takes no room while all its values are equal, and 32 bits each for as long as they fit."""
 
     def __init__(self, *, times: bool = False) -> None:
         self._data = bytearray()
@@ -39,6 +40,7 @@ class GrowingColumn:
         self._count = 0
 
     def extend(self, values: Ints) -> None:
+        """Append values, and widen or spread out the earlier ones if these require it."""
         if not len(values):
             return
         low, high = int(values.min()), int(values.max())
@@ -139,6 +141,7 @@ class Columns:
         return first if first > _FAR_NS or first < 0 else 0
 
     def _new_gpu_row(self, key: tuple[Any, ...]) -> tuple[int, int]:
+        """Intern a GPU event's signature and track."""
         category, name, grid, block, size, pid, tid, device, stream = key
         kind = GPU_TYPES[category.lower()]
         if kind == "kernel":

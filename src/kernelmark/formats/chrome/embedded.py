@@ -28,6 +28,7 @@ from kernelmark.model.text import whole_number
 from kernelmark.model.trace import Ints, RangeKind, Trace, Track, no_ints
 
 TRACE_VERSION = 1
+"""Raise it only for a change that older releases would misread. They refuse a higher one."""
 LABEL_ARGS = ("label", "label_match", "original_stream")
 """The args that are known to be ours even where the header is lost."""
 
@@ -68,6 +69,8 @@ class SideThread(NamedTuple):
 
 
 class SavedLabels(msgspec.Struct):
+    """The value of the top-level key "kernelmark": all that is needed to read the file with no label file."""
+
     trace: int
     """The version of this format."""
     first_entry: _Number
@@ -129,7 +132,7 @@ def restore(trace: Trace, text: bytes | None, numbers: OwnArgs, annotation: Ints
         _restore_from_args(trace, own)
     elif annotations:
         inline = bool(trace.header.get(pytorch_labels.INLINE_FLAG))
-        _restore_found(trace, [pytorch_labels.interpret(text, inline=inline) for text in annotations], annotation)
+        _restore_labels(trace, [pytorch_labels.interpret(text, inline=inline) for text in annotations], annotation)
 
 
 def _source(trace: Trace) -> Source:
@@ -138,6 +141,7 @@ def _source(trace: Trace) -> Source:
 
 
 def _decode(text: bytes, name: str) -> SavedLabels:
+    """Decode the saved labels. Raises `KernelmarkError` if they are damaged, or from a newer release."""
     try:
         version = msgspec.json.decode(text, type=_Version, strict=False).trace
         if version > TRACE_VERSION:
@@ -155,13 +159,16 @@ def _damaged(name: str, cause: str) -> KernelmarkError:
 
 
 def _covers(header: SavedLabels, own: Ints) -> bool:
+    """Tell whether the header has an entry for every number in `own`, which events from another file would lack."""
     marked = own[own >= 0]
     first, end = header.first_entry, header.first_entry + len(header.entries)
     return not len(marked) or first <= marked.min() <= marked.max() < end
 
 
 def _restore_ranges(trace: Trace, saved: list[SavedRange], own: Ints) -> None:
-    """A range that another program has renamed, or whose kind is from a newer release, stays as it was read."""
+    """Give the ranges that kernelmark wrote their kinds, names and fields back.
+
+    A range that another program has renamed, or whose kind is from a newer release, stays as it was read."""
     ranges, names = trace.ranges, Numbering.starting_with(trace.names)
     table = np.full((len(saved) + 1, 4), -1, np.int32)
     for number, (kind_name, name, fields) in enumerate(saved):
@@ -180,6 +187,7 @@ def _restore_ranges(trace: Trace, saved: list[SavedRange], own: Ints) -> None:
 
 
 def _restore_own(trace: Trace, header: SavedLabels, own: Ints) -> None:
+    """Restore the labels, replays and tracks from a header that kernelmark wrote."""
     labels = parse_labels(bytes(header.labels), trace.name)
     _check(header, labels, trace.name)
     entry = np.where(own >= 0, own - np.int64(header.first_entry), -1).astype(np.int32)
@@ -218,7 +226,7 @@ def _processes(header: SavedLabels) -> list[int]:
 
 
 def _rejoin_threads(trace: Trace, threads: list[SideThread]) -> None:
-    """Leaves a track twice in `trace.tracks`, which `_move` merges."""
+    """Put the slices on side threads back on their own. A track is then twice in `trace.tracks`, until `_move`."""
     source = _source(trace)
     source.threads = {(pid, tid): home for pid, tid, home in threads}
 
@@ -248,6 +256,7 @@ def _verdict(saved: SavedVerdict, labels: Labels, name: str) -> Verdict:
 
 
 def _check(header: SavedLabels, labels: Labels, name: str) -> None:
+    """Refuse a header in which an index points at nothing."""
     for number, entry in enumerate(header.entries):
         nodes = labels.graphs[entry.graph].nodes if 0 <= entry.graph < len(labels.graphs) else []
         if not (
@@ -267,19 +276,19 @@ def _check(header: SavedLabels, labels: Labels, name: str) -> None:
 
 
 def _restore_from_args(trace: Trace, own: Ints) -> None:
-    """Some programs keep the events and drop the header. The paths are still there."""
+    """Restore the paths from the events' own args, since some programs keep the events and drop the header."""
     source = _source(trace)
-    found: Numbering[tuple[object, int | None] | None] = Numbering()
+    numbers: Numbering[tuple[object, int | None] | None] = Numbering()
     rows: list[int] = []
     for extent, piece in source.pieces(lambda done, total: None):
         for role, event in zip(extent.roles, split_list(extent.events(piece)), strict=True):
             if role == Role.GPU:
-                rows.append(found[_path_and_stream(event) if own[len(rows)] >= 0 else None])
+                rows.append(numbers[_path_and_stream(event) if own[len(rows)] >= 0 else None])
     labels = []
-    for path, stream in filter(None, found):
+    for path, stream in filter(None, numbers):
         steps = tuple(path.split("/")) if isinstance(path, str) else ()
-        labels.append(pytorch_labels.FoundLabel(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
-    _restore_found(trace, labels, np.array(rows, np.int32))
+        labels.append(pytorch_labels.EventLabel(Label(steps, scopes=(-1,) * len(steps)) if steps else None, stream))
+    _restore_labels(trace, labels, np.array(rows, np.int32))
     trace.warnings.append(
         f'{trace.name} has lost the "kernelmark" key that goes with its labelled events, '
         "so only their paths are known. Give the label file with -a for fields and the critical path."
@@ -292,20 +301,21 @@ def _path_and_stream(event: msgspec.Raw) -> tuple[object, int | None]:
     return path if isinstance(path, str) else None, whole_number(args.get("original_stream", args.get("stream")))
 
 
-def _restore_found(trace: Trace, found: list[pytorch_labels.FoundLabel], rows: Ints) -> None:
+def _restore_labels(trace: Trace, labels: list[pytorch_labels.EventLabel], rows: Ints) -> None:
+    """Set labels that have no nodes, and undo PyTorch's moves to lanes. `rows` indexes `labels` for each GPU event."""
     numbers: Numbering[bytes | None] = Numbering()
-    label = np.array([*(numbers[_key(item.label)] for item in found), -1], np.int32)[rows]
+    label = np.array([*(numbers[_key(item.label)] for item in labels), -1], np.int32)[rows]
     if numbers:
         nothing = np.broadcast_to(np.int32(-1), len(label))
         table = [msgspec.json.decode(text, type=Label) for text in numbers if text]
         match = np.where(label >= 0, np.int8(Match.EMBEDDED), np.int8(Match.NONE))
         trace.embedded = Attribution(Labels(source=trace.name), table, label, nothing, nothing, match)
-    moved = np.flatnonzero(np.array([*(item.hardware_stream is not None for item in found), False])[rows])
+    moved = np.flatnonzero(np.array([*(item.hardware_stream is not None for item in labels), False])[rows])
     if len(moved):
         pairs, inverse = np.unique(rows[moved].astype(np.int64) << 32 | trace.gpu.track[moved], return_inverse=True)
         homes = []
         for pair in pairs.tolist():
-            stream, track = found[pair >> 32].hardware_stream or 0, trace.tracks[pair & 0xFFFFFFFF]
+            stream, track = labels[pair >> 32].hardware_stream or 0, trace.tracks[pair & 0xFFFFFFFF]
             homes.append(
                 track._replace(tid=stream if isinstance(track.tid, int) else f"stream {stream}", stream=stream)
             )
@@ -319,7 +329,9 @@ def _key(label: Label | None) -> bytes | None:
 
 
 def _move(trace: Trace, homes: list[Track], home: Ints) -> None:
-    """`home` indexes `homes`, and is -1 for a GPU event that stays. Tracks that this leaves empty are dropped."""
+    """Move GPU events to other tracks, and drop the tracks that this leaves empty.
+
+    `home` indexes `homes`, and is -1 for an event that stays."""
     candidates = trace.tracks + homes
     gpu = np.where(home >= 0, home + len(trace.tracks), trace.gpu.track)
     used = np.array([track.device is None for track in candidates], np.bool_)

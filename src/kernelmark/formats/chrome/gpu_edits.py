@@ -22,9 +22,8 @@ from kernelmark.timeline.layout import Layout
 
 _STEP_EVENTS = 1 << 16
 """How many events are sorted into edits at a time, which bounds the memory."""
-_ENTRY_BLOCK = 1_000_000
-_ENTRY_BLOCKS = 2000
-"""Keeps entry numbers within 32 bits."""
+_ENTRY_BLOCK, _ENTRY_BLOCKS = 1_000_000, 2000
+"""A file's entries begin at one of so many multiples of a million, which keeps their numbers within 32 bits."""
 
 
 class GpuEdit(NamedTuple):
@@ -54,9 +53,9 @@ class GpuEdits:
         self._added: Numbering[tuple[str, ...]] = Numbering()
         self._fields: Numbering[int | None] = Numbering()
         self._plain: dict[tuple[int, Match], tuple[int, bytes]] = {}
-        self.found: list[GpuEdit] = []
+        self.table: list[GpuEdit] = []
         self.index = np.full(len(layout.row), -1, np.int32)
-        """Per GPU event, an index into `found`; -1 where slimming leaves it out."""
+        """Per GPU event, an index into `table`; -1 where slimming leaves it out."""
         self._find()
         self.first_entry = zlib.crc32(msgspec.json.encode(self._tables())) % _ENTRY_BLOCKS * _ENTRY_BLOCK
 
@@ -139,11 +138,12 @@ class GpuEdits:
             keys = list(zip(*(column[first].tolist() for column in columns), strict=True))
             for key in keys:
                 if key not in numbers:
-                    numbers[key] = len(self.found)
-                    self.found.append(self._edit(*key))
+                    numbers[key] = len(self.table)
+                    self.table.append(self._edit(*key))
             self.index[kept] = np.array([numbers[key] for key in keys], np.int32)[kind]
 
     def _edit(self, label: int, graph: int, node: int, matched: int, track: int, fields: int, row: int) -> GpuEdit:
+        """Make the edit for some GPU events. Those with no label that stay on their stream get no entry."""
         home, place, match = self._labelled.trace.tracks[track], self._layout.rows[row], Match(matched)
         stream = None if place.stream == home.stream else place.stream
         stays = stream is None and place.tid == home.tid and not self._several_processes

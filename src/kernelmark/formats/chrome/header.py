@@ -16,6 +16,7 @@ OWN_KEY = "kernelmark"
 """The top-level key of a label file, and of a trace that kernelmark labelled."""
 
 _OPENING_BYTES = 64
+"""Enough to see whether the file opens an object or a list of objects."""
 _KEY = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*){0,256}")\s*:\s*(?=\S)')
 _COMMAS = re.compile(rb"[ \t\r\n,]*")
 _AFTER_VALUE = re.compile(rb'\s*(?:,\s*(?:["}]|\Z)|\}|\Z)')

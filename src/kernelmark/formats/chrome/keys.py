@@ -16,7 +16,9 @@ from kernelmark.model.trace import Bools, Ints, no_ints
 Hashes = NDArray[np.uint64]
 
 _WORD = 8
+"""Keys are hashed this many bytes at a time."""
 _MAX_NUMBER_BYTES = 24
+"""Holds any 64-bit integer, or a time with nanoseconds. An event with a longer number is parsed instead."""
 _PADDING = b"\xff" * (_MAX_NUMBER_BYTES + _WORD)
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(_WORD + 1)], np.uint64)
 _MIX = np.uint64(0x9E3779B97F4A7C15)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kernelmark.model.errors import KernelmarkError
 
 MAX_EVENT_BYTES = 32 << 20
+"""An event is held whole while it is parsed or repaired, so this bounds the memory."""
 MAX_HEADER_BYTES = 32 << 20
 """For the top-level keys on one side of "traceEvents", besides "kernelmark"."""
 MAX_EMBEDDED_BYTES = 512 << 20

@@ -18,6 +18,7 @@ _MAX_NS = 1 << 62
 """The year 2116. Below it, the sum or difference of two times cannot overflow."""
 _SCALES = np.array([1000, 100, 10, 1])
 _MAX_TEXT = 64
+"""A longer text is no time. This bounds the precision that converting one exactly needs."""
 _EXACT = decimal.Context(prec=2 * _MAX_TEXT, rounding=decimal.ROUND_HALF_EVEN)
 
 Text = bytes | msgspec.Raw

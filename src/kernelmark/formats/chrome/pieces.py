@@ -22,6 +22,7 @@ _BETWEEN = re.compile(rb"[ \t\r\n,]*")
 _AFTER_EVENT = re.compile(rb"\s*(?:[,\]{\0]|\Z)")
 _LIST_END = re.compile(rb'\]\s*(?:\}\s*\Z|,\s*"[^"]*"\s*:|\Z)')
 _FIRST_WINDOW_BYTES = 4096
+"""A few events, so that the first search nearly always finds a boundary."""
 
 
 def cut(blocks: Iterable[bytes]) -> Iterator[bytes]:

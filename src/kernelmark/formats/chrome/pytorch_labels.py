@@ -29,7 +29,7 @@ _MAX_BRACKETS = 64
 """Text with more brackets is not decoded, which bounds how deep an annotation can nest."""
 
 
-class FoundLabel(NamedTuple):
+class EventLabel(NamedTuple):
     """What PyTorch's args on one event say."""
 
     label: Label | None
@@ -49,7 +49,7 @@ def annotation_args(args: dict[str, msgspec.Raw]) -> bytes:
     return msgspec.json.encode(kept)
 
 
-def interpret(text: bytes, *, inline: bool) -> FoundLabel:
+def interpret(text: bytes, *, inline: bool) -> EventLabel:
     """Make a label of the result of `annotation_args`. `inline` says that the header has INLINE_FLAG."""
     fields: dict[str, Any] = loads(text)
     stream, original, lane = (whole_number(fields.pop(key, None)) for key in _STREAMS)
@@ -65,8 +65,8 @@ def interpret(text: bytes, *, inline: bool) -> FoundLabel:
     names = [fields.pop(key) for key in _NAME_KEYS if key in fields]
     path = (scope_name(str(names[0])),) if names and names[0] not in ("", None) else ()
     if not path and not fields and lane is None:
-        return FoundLabel(None, original)
-    return FoundLabel(Label(path, fields, lane, scopes=(-1,) * len(path)), original)
+        return EventLabel(None, original)
+    return EventLabel(Label(path, fields, lane, scopes=(-1,) * len(path)), original)
 
 
 def _annotations(value: object) -> list[Any]:

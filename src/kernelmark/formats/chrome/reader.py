@@ -29,7 +29,7 @@ from kernelmark.model.trace import Calls, GpuEvents, Ranges, Trace
 
 
 def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int = BLOCK_BYTES) -> Trace:
-    """The file must stay as it is for as long as a timeline may be written from the result."""
+    """Read a Chrome JSON trace. The file must stay as it is for as long as a timeline may be written from it."""
     file = identify(path)
     with open_stream(file, block_bytes) as stream, limits.enforced(file):
         reading = _Reading(file, stream, progress)
@@ -38,6 +38,8 @@ def read_trace(path: StrPath, *, progress: Progress = silent, block_bytes: int =
 
 
 class _Reading:
+    """The state of reading one file: call `read`, and then `trace`."""
+
     def __init__(self, file: Input, stream: Stream, progress: Progress) -> None:
         self.name = file.name
         self.file = file
@@ -55,6 +57,7 @@ class _Reading:
         self.kineto_layout = False
 
     def read(self) -> None:
+        """Read the keys before the list of events, the events, and the keys after them."""
         try:
             blocks = self.top_level.open(self.stream)
         except KernelmarkError:
@@ -69,11 +72,11 @@ class _Reading:
         self.progress(self.stream.size, self.stream.size)
 
     def _likely_size(self) -> float:
-        """Judged by how far the bytes read so far have unpacked."""
+        """Estimate the file's unpacked size, from how far the bytes read so far have unpacked."""
         return self.parsed_bytes * max(1, self.stream.size / max(self.stream.position, 1))
 
     def _events(self, parsed: Iterator[tuple[bytes, Batch | None]], work: functools.partial[Batch]) -> bytes | None:
-        """Gives the bytes in hand after the list of events, if that has an end."""
+        """Keep the events of all the pieces. Returns the bytes in hand after the list, or None if it has no end."""
         unfinished, tried = bytearray(), 0
         for piece, batch in parsed:
             if unfinished:
@@ -109,6 +112,7 @@ class _Reading:
         self.kineto_layout |= batch.kineto_layout
 
     def trace(self) -> Trace:
+        """Join what was read into a trace, with the labels that it carries and the warnings about its state."""
         columns = self.columns
         origin = columns.origin()
         gpu, arrows = columns.gpu.finish(origin), columns.loose_arrows.finish(origin)

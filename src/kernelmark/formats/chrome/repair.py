@@ -217,6 +217,7 @@ class _Repairer:
         return position, byte == closer
 
     def _object(self, position: int, depth: int) -> tuple[bytes, int]:
+        """Read an object's members, from just after its opening brace. Runs of sound ones are copied at once."""
         members: list[bytes] = []
         while True:
             position, closed = self._next_item(position, b"}", first=not members)

@@ -116,6 +116,8 @@ class Head(msgspec.Struct, gc=False):
 
 
 class Event(Head, gc=False):
+    """The keys of an event that the reader looks at. The decoder skips the others."""
+
     args: Args = Args()
 
 

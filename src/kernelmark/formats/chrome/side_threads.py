@@ -51,10 +51,10 @@ class SideThreads:
     """Decides which slices move to side threads, and makes up those threads' ids and titles."""
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
-        self.found: list[SideThread] = []
+        self.table: list[SideThread] = []
         self.titles: list[str] = []
         self.moves: dict[Role, Picks] = {}
-        """The events that go to a side thread, with its position in `found`."""
+        """The events that go to a side thread, with its position in `table`."""
         tables = host_tables(trace)
         threads: Numbering[tuple[ThreadId, bool]] = Numbering()
         start, duration, thread = _drawn(trace, layout, tables, threads)
@@ -67,7 +67,7 @@ class SideThreads:
         free = (tid for tid in itertools.count(FIRST_MADE_UP_ID) if str(tid) not in taken)
         for example in moved[examples].tolist():
             (pid, tid), activity = homes[thread[example]]
-            self.found.append(SideThread(pid, next(free), tid))
+            self.table.append(SideThread(pid, next(free), tid))
             title = activity_title(tid) if activity else f"thread {tid}"
             self.titles.append(f"{title}: overlapping" if level[example] else title)
         first = 0

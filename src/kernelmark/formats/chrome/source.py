@@ -13,12 +13,11 @@ import numpy as np
 from kernelmark.formats.chrome import pieces
 from kernelmark.formats.output import StrPath
 from kernelmark.formats.stream import open_stream
+from kernelmark.model.arrays import blocks
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import Fields
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, SourceFile, Trace, Track, no_ints
-
-_STEP_EVENTS = 1 << 16
 
 
 class Extent(NamedTuple):
@@ -145,12 +144,14 @@ def chrome_source(trace: Trace) -> Source | None:
 
 
 class _Cursor:
+    """Reads a file's blocks as one run of bytes, without copying them."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = filter(None, blocks)
         self._rest = memoryview(b"")
 
     def take(self, size: int) -> Iterator[memoryview]:
-        """The next `size` bytes in parts, or as many as there are."""
+        """Yield the next `size` bytes in parts, or as many as there are."""
         while size > 0 and (block := self._rest or memoryview(next(self._blocks, b""))):
             self._rest = block[size:]
             yield block[:size]
@@ -160,9 +161,9 @@ class _Cursor:
 def _rows_among(values: Ints, ordered: Ints) -> Ints:
     """Return the positions of the values that are in `ordered`. `np.isin` would sort a copy of all the values."""
     rows = [no_ints()]
-    for offset in range(0, len(values), _STEP_EVENTS):
-        part = values[offset : offset + _STEP_EVENTS]
-        rows.append(offset + np.flatnonzero(ordered.take(np.searchsorted(ordered, part), mode="clip") == part))
+    for block in blocks(len(values)):
+        part = values[block]
+        rows.append(block.start + np.flatnonzero(ordered.take(np.searchsorted(ordered, part), mode="clip") == part))
     return np.concatenate(rows)
 
 

@@ -22,7 +22,7 @@ from kernelmark.formats.chrome.schema import NULL, OWN_ARG, Role, decode_odd_eve
 from kernelmark.formats.chrome.side_threads import Picks, SideThreads, gpu_rows, host_tables
 from kernelmark.formats.chrome.source import Source
 from kernelmark.formats.chrome.splice_points import SplicePoints, splice_points
-from kernelmark.formats.workers import map_on_threads
+from kernelmark.formats.workers import map_on_threads, threads_for
 from kernelmark.model.arrays import concatenated
 from kernelmark.model.progress import StageProgress
 from kernelmark.model.trace import Bools, Ints, Trace
@@ -49,12 +49,12 @@ class Splicer:
         self._threads = threads
         self._shift = shift
         self._untimed = _untimed_events(trace, source)
-        self._side_tids = _objects([_encode(thread.tid) for thread in threads.found])
+        self._side_tids = _objects([_encode(thread.tid) for thread in threads.table])
         self._former_tids = {_encode(tid) for _, tid in self._source.threads}
         # The last of each serves the index -1.
-        self._tids = _objects([*(_encode(edit.tid) for edit in edits.found), b""])
-        self._streams = _objects([*map(edits.stream_text, edits.found), b""])
-        self._changes = np.array([*(edit.entry >= 0 or self._source.moved for edit in edits.found), False])
+        self._tids = _objects([*(_encode(edit.tid) for edit in edits.table), b""])
+        self._streams = _objects([*map(edits.stream_text, edits.table), b""])
+        self._changes = np.array([*(edit.entry >= 0 or self._source.moved for edit in edits.table), False])
         self._gpu_rows = gpu_rows(trace, layout)
         self._is_gpu_range = np.zeros(len(self._source.slices.start) + 1, np.bool_)
         self._placed = self._place_ranges()
@@ -66,7 +66,7 @@ class Splicer:
         self._retitled = self._gpu_rows | {(row.pid, row.tid) for row in layout.rows}
 
     def events(self, progress: StageProgress) -> Generator[bytes, None, None]:
-        """Yield the text of all the events, piece by piece. Workers may find the splice points ahead."""
+        """Yield the text of all the events, piece by piece. Threads may find the splice points ahead."""
         added = hashes_of(self._edits.keys())
         size = sum(extent.used for extent in self._source.extents)
 
@@ -75,7 +75,7 @@ class Splicer:
             return text, piece, splice_points(text, added, with_ts=self._shift != 0)
 
         pieces = iter_pieces(self._trace, self._source, progress)
-        with contextlib.closing(map_on_threads(scanned, pieces, size)) as done:
+        with contextlib.closing(map_on_threads(scanned, pieces, threads_for(size))) as done:
             yield from itertools.starmap(self._spliced, done)
         for number in self._placed:
             yield SEPARATOR + self._held[number]
@@ -108,11 +108,13 @@ class Splicer:
             event = decode_odd_event(text[starts[row] : ends[row]])
             dropped[row] = event.name in _ROW_METADATA and track_of(event.pid, event.tid)[:2] in self._retitled
 
+        # An event is parsed if a value that must change in it was not found, which shows as the position -1.
         changed = self._changes[edit]
         parsed = odd | aside | self._misspelt[piece.arrow_track] | (changed & (tid[0] < 0))
         parsed |= changed & is_gpu & ((stream[0] < 0) | clashes | self._source.moved)
         thread, untimed = _picked(self._threads.moves, piece), _picked(self._untimed, piece) >= 0
-        parsed |= ((thread >= 0) & (tid[0] < 0)) | untimed
+        shifts = self._shifts(piece)
+        parsed |= ((thread >= 0) & (tid[0] < 0)) | untimed | (shifts & (ts[0] < 0))
         if self._former_tids:
             parsed |= [text[a:b] in self._former_tids for a, b in zip(tid[0].tolist(), tid[1].tolist(), strict=True)]
         parsed &= ~dropped
@@ -125,7 +127,6 @@ class Splicer:
         cuts.add(stream[0][rows], stream[1][rows], self._streams[edit[rows]])
         rows = np.flatnonzero(spliced & (thread >= 0) & ~changed)
         cuts.add(tid[0][rows], tid[1][rows], self._side_tids[thread[rows]])
-        shifts = self._shifts(piece)
         if self._shift:
             self._rebase(text, *ts, spliced & shifts, cuts)
         # An event's separator goes with it, and lies between the end of the one before and its start.
@@ -184,7 +185,7 @@ class Splicer:
     def _set_thread(self, event: Members, arrow_track: int, side_thread: int) -> None:
         """Move a parsed event to its side thread, or back to the thread that it belongs on."""
         if side_thread >= 0:
-            event["tid"] = self._threads.found[side_thread].tid
+            event["tid"] = self._threads.table[side_thread].tid
         elif self._misspelt[arrow_track]:
             event["tid"] = str(self._source.tracks[arrow_track].tid)
         elif self._former_tids:
@@ -195,7 +196,7 @@ class Splicer:
     def _reparsed(self, event: Members, piece: Piece, row: int, number: int) -> bytes:
         """Finish an event that splicing would get wrong. Returns its text with its separator, or nothing."""
         if self._changes[number]:
-            edit = self._edits.found[number]
+            edit = self._edits.table[number]
             event["tid"] = edit.tid
             if piece.roles[row] == Role.GPU:
                 args = args_of(event)

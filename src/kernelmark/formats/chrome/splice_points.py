@@ -10,8 +10,7 @@ from kernelmark.model.trace import Bools, Ints
 
 
 class SplicePoints(NamedTuple):
-    """Where some values lie in each event's text. Each pair is a start and an end, or -1 where there is no such
-    value."""
+    """Where some values lie in each event's text. Each pair is a start and an end, or -1 for a missing value."""
 
     event: tuple[Ints, Ints]
     tid: tuple[Ints, Ints]

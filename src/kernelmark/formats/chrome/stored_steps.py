@@ -1,4 +1,4 @@
-"""The steps, the loops, the run and a server's batches in the header of a labelled trace.
+"""The steps, the loops, the run, the memory and a server's batches in the header of a labelled trace.
 
 A file that holds its steps means the same in every later release, however steps are found by then. Times in the file
 are nanoseconds on the clock of its events' `ts`.
@@ -96,6 +96,7 @@ def restore_steps(trace: Trace, steps: msgspec.Raw, loops: msgspec.Raw, run: msg
 
 
 def _restored(trace: Trace, key: str, text: msgspec.Raw, read: Callable[[msgspec.Raw], _Part]) -> _Part | None:
+    """Read one stored part. If it is damaged, warn and return None."""
     if text == ABSENT:
         return None
     try:
@@ -109,6 +110,7 @@ def _restored(trace: Trace, key: str, text: msgspec.Raw, read: Callable[[msgspec
 
 
 def _read_steps(text: msgspec.Raw, offset: int) -> Steps:
+    """Decode the steps. Raises `ValueError` if they are out of order, or do not fit together."""
     saved = msgspec.json.decode(text, type=SavedSteps, strict=False)
     times = [_shifted(column, offset) for column in (saved.start, saved.end, saved.host_start, saved.host_end)]
     start, end, host_start, host_end = times
@@ -173,7 +175,7 @@ def _check_intervals(start: list[int], end: list[int]) -> None:
 
 
 def _check_amounts(value: Any) -> None:
-    """Every number in a run is a count or a length of time."""
+    """Refuse negative and huge numbers anywhere in a value, since all those in a run are counts or lengths of time."""
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _check_amounts(item)

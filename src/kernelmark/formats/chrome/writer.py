@@ -41,9 +41,11 @@ _DAY_NS = 86_400 * 10**9
 _GPU_SORT_INDEX = 5_000_000
 """The profiler's, which puts GPUs below processes."""
 _STEP_EVENTS = 1 << 18
+"""How many GPU events are written from the columns at a time, which bounds the memory."""
 
 
 def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: StageProgress) -> None:
+    """Write the header, with all that kernelmark saves in it, and then the events."""
     trace, source = labelled.trace, chrome_source(labelled.trace)
     edits, threads, shift = GpuEdits(labelled, layout), SideThreads(trace, layout), _time_shift(trace)
     offset = trace.origin_ns - shift
@@ -53,7 +55,7 @@ def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: 
         events = _from_columns(trace, slices, range_block, layout, edits, threads, offset, progress)
     else:
         ranges, events = source.ranges, Splicer(trace, source, layout, edits, threads, shift).events(progress)
-    saved = edits.header(threads.found, ranges)
+    saved = edits.header(threads.table, ranges)
     saved.counters, saved.memory = save_counters(trace, offset), save_memory(trace.memory)
     saved.steps, saved.run = save_steps(labelled.steps, offset), save_run(trace.run)
     # A loop's steps are all taken to be whole, which they are not once some of their work is left out.
@@ -76,7 +78,7 @@ def write_chrome(labelled: Labelled, layout: Layout, file: IO[bytes], progress: 
 
 
 def _time_shift(trace: Trace) -> int:
-    """What to move from the events' times into the header. Viewers round huge times and drop negative ones.
+    """Choose how much of the events' times to move into the header. Viewers round huge times and drop negative ones.
 
     A day is left for events before the first that the columns hold."""
     tables = trace.gpu, trace.calls, trace.ranges
@@ -111,6 +113,7 @@ def _from_columns(
     offset: int,
     progress: StageProgress,
 ) -> Generator[bytes, None, None]:
+    """Yield the events of a trace that has no Chrome JSON file to copy, spelled as torch.profiler spells them."""
     for pid, device in {track.pid: track.device for track in trace.tracks}.items():
         yield metadata("process_name", pid, 0, {"name": "python"})
         yield metadata("process_labels", pid, 0, {"labels": "CPU" if device is None else f"GPU {device}"})
@@ -119,7 +122,7 @@ def _from_columns(
         if track.device is None and track.stream is None:
             yield metadata("thread_name", track.pid, track.tid, {"name": f"thread {track.tid}"})
 
-    hosts = [(each.pid, each.tid) for each in trace.tracks] + [(each.pid, each.tid) for each in threads.found]
+    hosts = [(track.pid, track.tid) for track in trace.tracks] + [(side.pid, side.tid) for side in threads.table]
     for block, side in (
         (ranges, threads.column(Role.RANGE, len(trace.ranges))[slices.shown_ranges]),
         (slices.calls(), threads.column(Role.CALL, len(trace.calls))[slices.shown_calls]),
@@ -129,16 +132,16 @@ def _from_columns(
     # In the order of the columns, which the matcher reads as the order of arrival.
     for part in blocks(len(trace.gpu), _STEP_EVENTS):
         if len(events := part.start + np.flatnonzero(layout.row[part] >= 0)):
-            block = slices.gpu(events, lambda event, own: edits.args(edits.found[edits.index[event]], own))
+            block = slices.gpu(events, lambda event, own: edits.args(edits.table[edits.index[event]], own))
             yield from slices_text(block, [(row.pid, row.tid) for row in layout.rows], offset)
         progress(min(part.stop, len(trace.gpu)), len(trace.gpu))
 
 
 def _spans_and_titles(layout: Layout, threads: SideThreads, offset: int) -> Iterator[bytes]:
-    """To be run last, because writing the events adds rows."""
+    """Yield the spans of scopes and the titles of rows. It must run last, because writing the events adds rows."""
     for block in span_blocks(layout):
         yield from slices_text(block, [(row.pid, row.tid) for row in layout.rows], offset)
-    for thread, title in zip(threads.found, threads.titles, strict=True):
+    for thread, title in zip(threads.table, threads.titles, strict=True):
         yield metadata("thread_name", thread.pid, thread.tid, {"name": title, OWN_ARG: 1})
     for row in layout.rows:
         yield metadata("thread_name", row.pid, row.tid, {"name": row.title, OWN_ARG: 1})

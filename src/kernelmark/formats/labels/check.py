@@ -27,6 +27,7 @@ def faults(labels: Labels) -> Iterator[str]:
 
 
 def _scope_faults(labels: Labels) -> Iterator[str]:
+    """Check each scope's parent, lane and fields, and that the scopes form a tree of bounded depth."""
     scopes = labels.scopes
     for index, scope in enumerate(scopes):
         if scope.parent is not None and not 0 <= scope.parent < len(scopes):
@@ -70,6 +71,7 @@ def _type_faults(graph: Graph) -> Iterator[str]:
 
 
 def _node_faults(graph: Graph, scopes: int) -> Iterator[str]:
+    """Check each node's scope, stream and fields, and the conditional node whose body it is in."""
     nodes = graph.nodes
     for position, node in enumerate(nodes):
         if node.scope is not None and not 0 <= node.scope < scopes:

@@ -102,6 +102,7 @@ class _Plain:
         self._room = MAX_EXPANDED_SIZE
 
     def copy(self, value: Any, depth: int = 0) -> Any:
+        """Copy a value. Containers become lists and dicts, and what JSON lacks becomes text."""
         self._room -= _VALUE_SIZE + (len(value) if isinstance(value, str | bytes) else 0)
         if self._room < 0:
             raise _refusal(self._source, f"its values come to more than {MAX_EXPANDED_SIZE >> 20} MiB")

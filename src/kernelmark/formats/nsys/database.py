@@ -8,7 +8,6 @@ import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from kernelmark.formats.inputs import Input
 from kernelmark.formats.nsys.columns import Column
 from kernelmark.formats.stream import open_stream
-from kernelmark.formats.workers import cores
+from kernelmark.formats.workers import cores, map_on_threads
 from kernelmark.model.arrays import Ints
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.text import counted
@@ -25,9 +24,11 @@ from kernelmark.model.text import counted
 _CHUNK_ROWS = 1 << 16
 """How many rows one query reads, which bounds the text that SQLite builds for it."""
 _MAX_THREADS = 4
+"""One thread turns all the chunks into events, and more readers than this would wait for it."""
 _NULL, _NO_NUMBER = -(1 << 63) + 1, -(1 << 63) + 2
 """What a query gives in place of these. Both lie below every column's range."""
 _MOST_WARNINGS = 5
+"""One damaged table can have a fault in every column, and the report should still fit a screen."""
 
 
 class Database:
@@ -92,8 +93,9 @@ class Database:
             [texts] = self._query(query, first, min(first + _CHUNK_ROWS, 1 << 63) - 1)
             return [np.fromstring(text, np.int64, sep=",") for text in texts if text is not None]
 
-        with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool:
-            for values in filter(None, pool.map(chunk, self._chunk_starts(table))):
+        threads = min(cores(), _MAX_THREADS)
+        with contextlib.closing(map_on_threads(chunk, self._chunk_starts(table), threads)) as chunks:
+            for values in filter(None, chunks):
                 yield [self._checked(table, column, read) for column, read in zip(columns, values, strict=True)]
 
     def _checked(self, table: str, column: Column, values: Ints) -> Ints:

@@ -113,8 +113,7 @@ class _History:
         return sorted(calls.start[self._calls[named[calls.name[self._calls]]]].tolist())
 
     def _parts(self, executable: int) -> list[_Graph]:
-        """Return an executable, then its child graphs and conditional bodies, which the same call cloned, depth
-        first."""
+        """List an executable, then its child graphs and conditional bodies, depth first. One call cloned them all."""
         graph = self._graphs.get(executable)
         if graph is None or graph.cloned_by < 0 or executable != min(self._clones[graph.cloned_by]):
             return []

@@ -69,6 +69,7 @@ class _Export:
         """Each process numbers the GPUs that it can see."""
 
     def trace(self, file: Input) -> Trace:
+        """Read all the tables that we know, and tie each graph's events to the calls that made their nodes."""
         whole_graphs = list(self._whole_graphs())
         gpu = GpuEvents(*_joined([*self._gpu_events(), *whole_graphs], 7))
         gpu.fields = np.broadcast_to(np.int32(-1), len(gpu))
@@ -121,8 +122,7 @@ class _Export:
                 yield [*common, _narrow(graph), _narrow(position)]
 
     def _whole_graphs(self) -> Iterator[list[Ints]]:
-        """Yield the launches that have one record for the whole graph, which is Nsight's default, as `_gpu_events`
-        does."""
+        """Yield the launches that have one record for the whole graph, which is Nsight's default, in chunks."""
         table = ACTIVITY + "GRAPH_TRACE"
         graph = columns.EXECUTABLE if columns.EXECUTABLE.name in self._database.tables.get(table, ()) else columns.GRAPH
         for chunk in self._activities(table, graph, [], lambda number: Signature("kernel", f"(all of graph {number})")):
@@ -157,8 +157,7 @@ class _Export:
         return self._tables.tracks[Track(process & _ID_MASK, global_tid & _ID_MASK, process=self._processes[process])]
 
     def _calls(self) -> Iterator[list[Ints]]:
-        """Yield the CUDA calls in chunks, as the first columns of `Calls`. Names lose their version, such as
-        `_v7000`."""
+        """Yield the CUDA calls in chunks, as the first columns of `Calls`. Names lose a version such as `_v7000`."""
 
         def name_of(name: int) -> int:
             return self._tables.names[re.sub(r"_v\d{4,}$", "", self._strings.get(name, _UNNAMED))]

@@ -54,8 +54,7 @@ class TrackTree:
         self._threads: list[SliceThread] = []
 
     def new_descriptors(self) -> bytes:
-        """Take the packets that describe the tracks made since the last call. They must precede those tracks'
-        events."""
+        """Take the packets that describe the tracks made since the last call. They go before those tracks' events."""
         descriptors, self._unwritten = self._unwritten, []
         return b"".join(descriptors)
 
@@ -112,6 +111,7 @@ class TrackTree:
         return self._track(("process", pid), lambda uuid: wire.process_track(uuid, self._pids[pid], name))
 
     def _host_thread(self, pid: int | str, tid: str, level: int) -> int:
+        """Return the track of a host thread. Only a real process has real threads, and the others get child tracks."""
         name = self._drawing.thread_titles.get((pid, tid), "thread" if tid.lstrip("-").isdecimal() or not tid else tid)
         if level or pid in self._drawing.gpu_titles or pid in _PROFILERS_OWN:
             name = f"{name} {tid}" if name == "thread" else name  # Perfetto adds the tid to real threads only.

@@ -73,6 +73,7 @@ class _Packets:
         self._samples: list[tuple[int | str, str, int, float]] = []
 
     def packets(self) -> Iterator[bytes]:
+        """Yield the encoded GPU slices, then the host's slices in order, then the counters."""
         for part in self._drawing.parts():
             if isinstance(part, SliceBlock):
                 yield self._block(part)
@@ -133,8 +134,7 @@ class _Packets:
         return b""
 
     def _event(self, event: DrawnEvent) -> None:
-        """Take in one event of Chrome's trace format, by its phase: a slice, an arrow's end, a begin, an end or a
-        counter."""
+        """Take in one event of Chrome's format, by its phase: a slice, an arrow's end, a begin, an end or a counter."""
         phase = event.phase
         if phase == "X" or phase in _INSTANTS:
             self._keep(event)

@@ -35,6 +35,7 @@ _COPY = re.compile(r"Memcpy([HDP])2([HDP])")
 _HOST_PID = 701
 """As XLA's own JSON has it."""
 _MAX_NUMBER = 1 << 61
+"""Bounds times and ids, so that the sum of two fits in 64 bits."""
 
 
 class Program(NamedTuple):
@@ -73,8 +74,7 @@ class XlaProfile:
         self._signature = functools.cache(lambda *key: self._tables.signatures[_signature(*key)])
 
     def line(self, plane: str, number: int) -> AddEvent | None:
-        """Return the function that takes a line's events, or None if it is of no use. `number` is its stream or
-        thread."""
+        """Return the function that takes a line's events, or None to skip it. `number` is its stream or thread."""
         if device := _DEVICE.match(plane):
             where = int(device[1]), number & 0x7FFFFFFF
             return functools.partial(self._on_gpu, Track(*where, *where))
@@ -83,6 +83,7 @@ class XlaProfile:
         return None
 
     def _on_gpu(self, line: Track, name: str, start: int, duration: int, stats: Stats) -> None:
+        """Add a kernel, copy or memset. For one outside any graph, note the op of its launch."""
         details = [str(stats.get(f"{kind}_details", "")) for kind in ("kernel", "memcpy", "memset")]
         if not any(details):
             return  # Viewers add lines that sum up the streams.

@@ -97,8 +97,8 @@ class ModuleSchedule:
         return None
 
     def _next_to(self, neighbour: str | None, step: int) -> Bools:
-        """Mark where the first kernel on one side of an instruction can be: anywhere, if control can go elsewhere
-        there."""
+        """Mark where the first kernel on one side of an instruction can be. Where control can branch, it is
+        anywhere."""
         possible = np.zeros(len(self._order), np.bool_)
         position = self._position.get(neighbour or "")
         while position is not None and (instruction := self._order[position := position + step]):

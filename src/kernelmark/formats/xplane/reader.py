@@ -37,6 +37,7 @@ def read_trace(file: Input, *, progress: Progress = silent) -> Trace:
 
 
 def _read(file: Input, space: Any, progress: Progress) -> Trace:
+    """Make a trace of a decoded `XSpace` message."""
     planes = list(map(_Plane, space.planes))
     modules = {
         name: stats["Hlo Proto"] for source in planes for name, stats in source.kinds.values() if "Hlo Proto" in stats

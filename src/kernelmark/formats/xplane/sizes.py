@@ -45,6 +45,7 @@ _CONVOLUTIONS = {
 }
 """Which of the two operands and the result have the shapes of the forward pass's output and of its weight."""
 _MOST_SHAPES, _MOST_DIMENSIONS = 8, 32
+"""These bound the shapes in a label. A fusion can have hundreds of operands."""
 
 
 class _DotDimensions(msgspec.Struct):
