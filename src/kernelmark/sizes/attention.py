@@ -61,6 +61,7 @@ class _Attention:
         return sequences, query[-2], queries // sequences, keys // sequences
 
     def _visible_pairs(self, call: Call, queries: int, keys: int) -> int:
+        """Count the pairs of one sequence and one head that the causal mask and the window let through."""
         mask = call.number(self.causal)
         before, after = (None, None) if self.window is None else (call.value(self.window), call.value(self.window + 1))
         after = 0 if mask else after
@@ -77,7 +78,7 @@ def _pairs_up_to(distance: int, queries: int, keys: int) -> int:
         return max(side, 0) * (side + 1) // 2
 
     def pairs_of_rows_up_to(length: int) -> int:
-        """Of rows of 1, 2, ... `length` keys, each cut to the keys that there are."""
+        """Count the pairs in rows of 1, 2, ... `length` keys, each cut to the keys that there are."""
         return triangle(length) - triangle(length - keys)
 
     return pairs_of_rows_up_to(distance + queries) - pairs_of_rows_up_to(distance)

@@ -61,6 +61,7 @@ def operands_in(values: Iterable[Any]) -> list[Operand]:
 
 
 def stored_bytes(operands: Iterable[Operand]) -> int:
+    """Sum the bytes that a kernel must read of some tensors. A number is passed to it as an argument."""
     return sum(operand.stored_bytes for operand in operands if not operand.is_number)
 
 
@@ -86,7 +87,7 @@ class Call:
         return operands_in(self.arguments)
 
     def tensor(self, number: int) -> Operand:
-        """Counting the tensors alone."""
+        """Return a tensor by its place among the tensors alone."""
         if number >= len(self.tensors):
             raise UnknownSizeError
         return self.tensors[number]
@@ -104,6 +105,7 @@ class Call:
         return value
 
     def numbers(self, position: int) -> list[int]:
+        """Return a list of whole numbers or flags."""
         value = self.value(position)
         if type(value) is not list or not all(isinstance(each, int) for each in value):
             raise UnknownSizeError

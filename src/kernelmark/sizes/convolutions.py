@@ -19,7 +19,7 @@ def convolution_flops(image_elements: int, weight_elements: int, image_channels:
 
 
 def _forward(call: Call, *, stride: int, padding: int, dilation: int, transposed: int | None = None) -> Work:
-    """The keywords give the positions of those arguments."""
+    """Count a forward pass. The keywords give the positions of those arguments."""
     image, weight = call.tensor(0), call.tensor(1)
     is_transposed = transposed is not None and bool(call.number(transposed))
     if call.results:
@@ -43,21 +43,26 @@ def _for_each_axis(values: list[int], weight: Operand) -> list[int]:
 
 
 def _narrowed(size: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
+    """Compute the output's size on one axis of a convolution."""
     return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 
 
 def _widened(size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int) -> int:
+    """Compute the output's size on one axis of a transposed convolution."""
     return (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + extra + 1
 
 
 def _backward(call: Call) -> Work:
+    """Count the gradients that `convolution_backward` was asked for."""
     gradient, image, weight = call.tensor(0), call.tensor(1), call.tensor(2)
+    # Its output_mask has a flag each for the input, the weight and the bias.
     wanted = call.numbers(10)
     if len(wanted) != 3:
         raise UnknownSizeError
     # The input's gradient reads the weight and writes an image. The weight's reads the image and writes a weight.
     passes = wanted[0] + wanted[1]
-    one_pass = convolution_flops((image if call.number(7) else gradient).elements, weight.elements, weight[0])
+    is_transposed = call.number(7)
+    one_pass = convolution_flops((image if is_transposed else gradient).elements, weight.elements, weight[0])
     return Work(gradient.stored_bytes + passes * (image.dense_bytes + weight.dense_bytes), passes * one_pass)
 
 

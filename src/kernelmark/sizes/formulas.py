@@ -11,6 +11,7 @@ from kernelmark.sizes.call import Call, Formula, UnknownSizeError, Work
 _FORMULAS = products.FORMULAS | convolutions.FORMULAS | attention.FORMULAS | linear_algebra.FORMULAS | traffic.FORMULAS
 """By a pattern for the whole name of one of PyTorch's own ops, without "aten."."""
 _LARGEST = 2**63
+"""Amounts are kept in columns of int64."""
 
 
 @functools.lru_cache(4096)

@@ -8,7 +8,7 @@ from kernelmark.sizes.call import Call, Formula, Work
 
 
 def _cholesky(call: Call) -> Work:
-    """Reads one triangle, and writes a whole matrix."""
+    """Count a Cholesky factorisation, which reads one triangle and writes a whole matrix."""
     matrix = call.tensor(0)
     return Work(matrix.stored_bytes // 2 + matrix.dense_bytes, matrix.elements * matrix[-1] // 3)
 
@@ -20,7 +20,7 @@ def _lu(call: Call) -> Work:
 
 
 def _triangular_solve(call: Call) -> Work:
-    """Each element of the result takes half a row of the triangle, from either side."""
+    """Count a solve from either side. Each element of the result takes half a row of the triangle."""
     triangle, right = call.tensor(0), call.tensor(1)
     elements = max(math.prod(triangle[:-2]), math.prod(right[:-2])) * math.prod(right[-2:])
     return Work(triangle.stored_bytes // 2 + right.stored_bytes + elements * right.item_bytes, elements * triangle[-1])

@@ -63,7 +63,7 @@ def _plain(call: Call) -> Work:
 
 
 def _grouped(call: Call) -> Work:
-    """One product for each expert. A side with two dimensions is cut into groups, by offsets that lie on the GPU."""
+    """Count one product for each expert. A side with two dimensions is cut into groups, by offsets on the GPU."""
     left, right = call.tensor(0), call.tensor(1)
     dtype = dtype_name(left.dtype)
     if dtype is None or not {len(left), len(right)} <= {2, 3} or left[-1] != right[-2]:

@@ -18,11 +18,14 @@ from kernelmark.sizes.products import Product, product_of
 _NO_TENSOR = "", "None", "Scalar", "ScalarList", "GenericList", "Int", "Bool", "Double", "String", "Device"
 """What torch.profiler gives as the type of an argument that is neither a tensor nor a list of them."""
 _MOST_DIMENSIONS = 64
+"""NumPy's limit. With `_LARGEST_SIZE`, it keeps a damaged trace from making numbers of any length."""
+_LARGEST_SIZE = 2**48
 _op_name = functools.lru_cache(4096)(fields.op_name)
 """Every rule asks for the name of every op, and a program has a few hundred names."""
 
 
 def op_of(known: Fields) -> str:
+    """Return the op's name without its overload, as in `aten.mm`."""
     return _op_name(str(known.get(fields.OP, "")))
 
 
@@ -54,7 +57,7 @@ def _argument(shape: Any, spelled: Any, strides: Any, value: Any) -> Any:
 
 def _are_sizes(values: Any) -> bool:
     is_list = isinstance(values, list) and len(values) <= _MOST_DIMENSIONS
-    return is_list and all(type(value) is int and 0 <= value < 2**48 for value in values)
+    return is_list and all(type(value) is int and 0 <= value < _LARGEST_SIZE for value in values)
 
 
 def tensors_in(known: Fields) -> list[Operand]:

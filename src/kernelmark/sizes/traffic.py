@@ -25,7 +25,7 @@ _BYTES_OF_SCALAR_TYPE = {0: 1, 1: 1, 2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 8, 9: 8, 1
 
 
 def pointwise(call: Call, inputs: int | None = None, result_item_bytes: int | None = None) -> Work:
-    """Each input is read once. A tensor beyond the first `inputs` is the one for the result."""
+    """Count an elementwise op, which reads each input once. A tensor beyond the first `inputs` is for the result."""
     read = call.tensors[:inputs]
 
     def result_bytes() -> int:
@@ -40,11 +40,12 @@ def pointwise(call: Call, inputs: int | None = None, result_item_bytes: int | No
 
 
 def reads_and_writes_all(call: Call) -> Work:
+    """Count an op that reads each of its tensors once, and writes each of its results."""
     return Work(stored_bytes(call.tensors) + call.written_bytes())
 
 
 def _like_first(call: Call) -> Work:
-    """Reads all, and writes one tensor like the first. A norm's statistics are too small to matter."""
+    """Count an op that reads all, and writes one tensor like the first. A norm's statistics are too small to matter."""
     return Work(stored_bytes(call.tensors) + call.written_bytes(lambda: call.tensor(0).dense_bytes))
 
 
@@ -95,7 +96,7 @@ def _only_writes(call: Call) -> Work:
 
 
 def _lookup(call: Call) -> Work:
-    """Picks from a table. An entry that is picked twice may come from the cache, so the table is read once at most."""
+    """Count picks from a table. An entry that is picked twice may be cached, so the table is read once at most."""
     table, indices = call.tensor(0), call.tensors[1:]
 
     def result_bytes() -> int:
@@ -119,13 +120,13 @@ def _scatter(call: Call, *, adds: bool) -> Work:
 
 
 def _put(call: Call) -> Work:
-    """Writes values at indices. The values come last, and may be broadcast, so this is the least that it moves."""
+    """Count a write at indices. The values come last, and may be broadcast, so this is the least that it moves."""
     target, *indices, values = call.tensors
     return Work(values.stored_bytes + _index_bytes(indices) + min(target.stored_bytes, values.dense_bytes))
 
 
 def _index_bytes(indices: Sequence[Operand]) -> int:
-    """An index of several dimensions is often a broadcast of a small one, which only its strides show."""
+    """Sum the bytes of indices. One of several dimensions is often a broadcast, which only its strides show."""
     return stored_bytes(index for index in indices if index.has_strides or len(index) < 2)
 
 
@@ -136,13 +137,13 @@ def _embedding_backward(call: Call) -> Work:
 
 
 def _view_backward(call: Call) -> Work:
-    """Writes the gradient into zeros of the shape that the view was taken from."""
+    """Count the writing of a gradient into zeros of the shape that the view was taken from."""
     gradient = call.tensor(0)
     return Work(gradient.stored_bytes + call.written_bytes(lambda: math.prod(call.numbers(1)) * gradient.item_bytes))
 
 
 def _backward_without_input(call: Call) -> Work:
-    """The forward pass's input comes second, and only gives the result its shape."""
+    """Count a backward op whose second tensor, the forward pass's input, only gives the result its shape."""
     return Work(stored_bytes([call.tensor(0), *call.tensors[2:]]) + call.tensor(1).dense_bytes)
 
 
@@ -154,14 +155,14 @@ def _list_at(call: Call, position: int) -> list[Operand]:
 
 
 def _for_each(call: Call, *, reads_first: bool = True, writes: bool = True) -> Work:
-    """An elementwise op on lists of tensors."""
+    """Count an elementwise op on lists of tensors."""
     first = _list_at(call, 0)
     read = stored_bytes(call.tensors[0 if reads_first else len(first) :])
     return Work(read + writes * sum(each.dense_bytes for each in first))
 
 
 def _fused_optimizer(call: Call) -> Work:
-    """Reads the parameters, their gradients and their state, and writes all but the gradients."""
+    """Count an update, which reads the parameters, their gradients and their state, and writes all but gradients."""
     return Work(2 * stored_bytes(call.tensors) - stored_bytes(_list_at(call, 1)))
 
 
