@@ -121,12 +121,13 @@ def test_a_cast_is_fused_with_the_op_beside_it_in_the_same_pass(phase, kinds):
 
 
 def test_cupys_ufuncs_on_the_slices_of_a_stencil_are_a_chain():
-    made, blocks = Made(), {"cupy_copy__f_f": 32768, "cupy_add__f_f_f": 32705, "cupy_multiply__f_f_f": 32705}
-    made.chain(made.graph("g", [""] * 3), [25 * US] * 3, kernels=dict(enumerate(blocks)))
+    made, blocks = Made(), {"cupy_copy__f_f": 32768, "cupy_exp__f_f": 32768}
+    blocks |= {"cupy_add__f_f_f": 32705, "cupy_multiply__f_f_f": 32705}
+    made.chain(made.graph("g", [""] * 4), [25 * US] * 4, kernels=dict(enumerate(blocks)))
     made.signatures = {
         each._replace(grid=(blocks[each.name], 1, 1), block=(128, 1, 1)): at for each, at in made.signatures.items()
     }
-    assert "3 elementwise ops in a row (cupy_copy, cupy_add, cupy_multiply;" in made.report().findings[0].text
+    assert "3 elementwise ops in a row (cupy_exp, cupy_add, cupy_multiply;" in made.report().findings[0].text
 
 
 @pytest.mark.parametrize(("kinds", "words"), [(1, "a median of 120 µs"), (2, "a mean of 125 µs")])

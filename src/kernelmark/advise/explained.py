@@ -17,16 +17,19 @@ ENGINES_WORK = IdleCause("range", "a server's work between its batches")
 
 @dataclass
 class Explained:
+    """The ops and the lost time for which a finding has named a change."""
+
     ops: set[Op] = field(default_factory=set)
-    """Those for which a change has been named."""
     lost_ns: Counter[IdleCause] = field(default_factory=Counter)
-    """By cause, the time in the whole trace that such a change would win back."""
+    """By cause, the time in the whole trace that those changes would win back."""
 
     def add(self, waits: Iterable[CauseTime]) -> None:
+        """Mark some waits as explained."""
         for wait in waits:
             self.lost_ns[wait.cause] += wait.wait_ns
 
     def rest_ns(self, cause: IdleCause, all_ns: int) -> int:
+        """Find how much of a cause's time is not explained yet."""
         return max(all_ns - self.lost_ns[cause], 0)
 
     def rest(self, waits: Iterable[CauseTime]) -> list[CauseTime]:

@@ -5,16 +5,23 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from kernelmark.model.units import time
+
 NOTABLE = 0.1
 """The share of the time below which idling is no finding."""
 WORTH_A_WORD = 0.02
 """The share of the time below which exposed communication or a launch-bound region is no finding."""
 
 _LONGEST_LABEL = 72
+"""A longer label would fill a finding's first line in a terminal."""
+_ONE_FIGURE = 1.25
+"""An estimate whose ends are nearer than this is given as one figure."""
 
 
 @dataclass
 class Finding:
+    """A change that would save time, or a fault."""
+
     kind: str
     """The name of the rule's file."""
     text: str
@@ -29,7 +36,7 @@ class Finding:
 
 
 def brief(label: str, longest: int = _LONGEST_LABEL) -> str:
-    """The end of a long path tells the most."""
+    """Shorten a long path from its start, since the end tells the most."""
     steps = label.split("/")
     while len(steps) > 1 and len("/".join(steps)) > longest:
         steps.pop(0)
@@ -40,3 +47,10 @@ def with_line(place: str, source: str | None, *more: str) -> str:
     """Put the file's name and the line in brackets after a place, with any further remarks."""
     remarks = [os.path.basename(source), *more] if source else more
     return f"{place} ({', '.join(remarks)})" if remarks else place
+
+
+def time_range(least_ns: float, most_ns: float) -> str:
+    """Word an estimate, as in "about 2 ms" or "1 ms to 3 ms"."""
+    if most_ns <= _ONE_FIGURE * least_ns:
+        return f"about {time((least_ns + most_ns) / 2)}"
+    return f"{time(least_ns)} to {time(most_ns)}"

@@ -19,6 +19,7 @@ from kernelmark.advise.rules import (
     host_wait,
     launch_bound,
     long_steps,
+    masked_loop,
     misaligned_gemm,
     mixed_precision,
     no_overlap,
@@ -54,6 +55,7 @@ _ON_OPS = (
     sibling_gemms,
     small_gemms,
     small_collectives,
+    masked_loop,
     round_trip,
     pageable_copy,
     tiny_kernels,
@@ -84,6 +86,7 @@ _CHECKS = (
 _SERVER_RULES = outlier, communication, long_steps, outside_graphs, padding, no_overlap, engine_bound
 
 _MOST = 5
+"""More would push the step's table off the screen, and the first changes alter what comes after them."""
 # A layer that is slower than its twins is likely a fault. Unsteady times and an engine's own work name no change.
 _PLACES = {"outlier": -1, "unsteady": 1, "engine_bound": 1}
 
@@ -94,7 +97,7 @@ def advised_part(parts: list[Part]) -> Part:
 
 
 def findings(analysis: Analysis, parts: list[Part], *, one_graph: bool) -> list[Finding]:
-    """`parts` are the ones on show."""
+    """Run all rules on the most costly of the parts on show, and rank what they find."""
     # A monitor sees no kernels and no idle time, and samples each graph at a rate of its own.
     if not analysis.totals.sum_ns or analysis.labelled.trace.sampled_from is not None:
         return []

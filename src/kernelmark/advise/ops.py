@@ -32,6 +32,7 @@ Span = tuple[float, float]
 _OF_COMPUTE_PEAK = 0.8, 0.6
 _OF_MEMORY_PEAK = 0.9, 0.7
 _START_NS = 2_000, 4_000
+"""What a kernel needs to fill the GPU and to drain it, on top of its work."""
 
 
 class Inputs(NamedTuple):
@@ -85,7 +86,7 @@ class Op:
 
     @cached_property
     def elements(self) -> int:
-        """Of its largest input; 0 where that is not known."""
+        """The number of elements in its largest input, or 0 where that is not known."""
         first = self.kernels[0]
         threads = math.prod((*first.grid, *first.block)) if first.grid and first.block else 0
         otherwise = threads if self.runs(KernelTrait.CUPYS_UFUNC) else 0
@@ -100,7 +101,7 @@ class Op:
         return any(not kernel_traits(kernel.name).isdisjoint(traits) for kernel in self.kernels)
 
     def attainable_ns(self, flops: float, moved_bytes: float, dtype: str) -> Span | None:
-        """For one good kernel that does so much work on this op's GPU."""
+        """Estimate the time of one good kernel that does so much work on this op's GPU, if its peaks are known."""
         if dtype not in self.peaks or MEMORY not in self.peaks:
             return None
         compute, memory = 1e9 * flops / self.peaks[dtype], 1e9 * moved_bytes / self.peaks[MEMORY]
@@ -112,7 +113,7 @@ class Op:
 
 
 def ops_in(analysis: Analysis, events: Ints) -> list[Op]:
-    """By start. `events` are timed, and of one GPU."""
+    """Group the timed events of one GPU into ops, in the order in which they started."""
     labelled, gpu, amounts = analysis.labelled, analysis.gpu, analysis.amounts
     events = events[np.argsort(gpu.start[events], kind="stable")]
     start, duration = gpu.start[events].astype(np.int64), gpu.duration[events]
@@ -154,7 +155,9 @@ def ops_in(analysis: Analysis, events: Ints) -> list[Op]:
 
 
 def _continues(op: Op, label: Label, kernel: Signature) -> bool:
-    """Only an op's first kernel carries its amounts. Without any, a kernel that comes again begins the next call."""
+    """Tell whether a kernel in a replay belongs to the op before it.
+
+    Only an op's first kernel carries its amounts. Without any, a kernel that comes again begins the next call."""
     known = label.fields
     # XLA may split a product's sums, and add the parts up in a second kernel that has the product's name.
     if op.is_xlas and op.flops and xla.stated_work(known, fields.FLOPS) == 0:

@@ -60,6 +60,11 @@ FUSE_WITH_A_COMPILER_ON = {
 }
 FUSE_ACROSS_FUNCTIONS = "Put them in one function under jax.jit"
 BATCH = {JAX: "batch them with jax.vmap", ANY: "batch them"}
+SUM_ALL_GROUPS = {
+    PYTORCH: "sum all at once, with index_add_ or a product with their one-hot matrix",
+    CUPY: "sum all at once, with cupy.add.at or a product with their one-hot matrix",
+    ANY: "sum all at once, with a scatter-add or a product with their one-hot matrix",
+}
 FUSED_ATTENTION = {
     PYTORCH: "Use a fused kernel, such as scaled_dot_product_attention",
     JAX: 'Use jax.nn.dot_product_attention with implementation="cudnn"',
@@ -77,18 +82,22 @@ MORE_WORKERS = {
     TRAINER: "Raise dataloader_num_workers in TrainingArguments",
     ANY: "Give it more workers (num_workers)",
 }
+RECEIVE_IN_A_THREAD = "Give the DataLoader pin_memory=True too, so that a thread of its own receives the batches"
+COLLECT_LESS = "Call gc.freeze() after the set-up, or make fewer objects"
 WORK_AHEAD = {
     PYTORCH: "Do that beforehand, or in a DataLoader's workers while the GPU is busy",
     ANY: "Do that beforehand, or while the GPU is busy",
 }
 PIN = {
-    PYTORCH: "Pin it, with Tensor.pin_memory() or a DataLoader's pin_memory=True",
+    PYTORCH: "Keep it pinned, with Tensor.pin_memory() or a DataLoader's pin_memory=True, and copy it with "
+    "non_blocking=True",
     JAX: 'Keep it in pinned memory (memory_kind="pinned_host")',
     CUPY: "Pin it (cupyx.empty_pinned)",
     NUMBA: "Pin it (cuda.pinned_array)",
     ANY: "Use pinned memory",
 }
-PIN_OUTSIDE_THE_LOADER = {PYTORCH: "Use a tensor in pinned memory (Tensor.pin_memory())"}
+PIN_OUTSIDE_THE_LOADER = {PYTORCH: "Keep it pinned (Tensor.pin_memory()), and copy it with non_blocking=True"}
+PIN_THE_TARGET = {PYTORCH: "Copy it into a tensor in pinned memory (Tensor.pin_memory())"}
 KEEP_ON_THE_GPU = {
     NUMBA: "keep it on the GPU (cuda.to_device)",
     ANY: "keep it on the GPU",

@@ -60,7 +60,7 @@ def large_part(
 
 
 def _time_in_the_loop(part: RunPart) -> int:
-    """A slow start, with its first compilation, is paid once. It must not make the costs of the loop look small."""
+    """Find how much of a part counts as the loop's time. A slow start must not make the loop's costs look small."""
     if part.kind == "compilation":
         return part.mid_run_ns
     return 0 if part.kind in _NOT_THE_LOOP else part.wall_ns

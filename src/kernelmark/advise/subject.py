@@ -52,7 +52,7 @@ class Subject:
 
     @property
     def how_to_fuse(self) -> str:
-        """A sentence with no full stop, which does not advise a compiler that is on already."""
+        """The advice to fuse ops, with no full stop. It does not advise a compiler that is on already."""
         gave_up, broke = self.compiler_event("not_compiled"), self.compiler_event("graph_break")
         why = gave_up and f"gave up on {with_line(gave_up.function or 'a function', gave_up.source)}: {gave_up.reason}"
         if not self.work.has(KernelTrait.COMPILED_BY_PYTORCH):
@@ -63,7 +63,7 @@ class Subject:
         return f"{how}. It {why}" if why else how
 
     def compiler_event(self, kind: CompilerEventKind) -> CompilerEvent | None:
-        """Find the first of a kind in the run."""
+        """Find the compiler's first event of a kind in the run."""
         return next((event for event in self.run.compiler_events if event.kind == kind), None) if self.run else None
 
     @cached_property
@@ -103,12 +103,12 @@ class Subject:
 
     @property
     def steps(self) -> StepSummary | None:
-        """In true time, where that is known."""
+        """The steps, in true time where that is known."""
         return self.analysis.reported_steps
 
     @property
     def idle(self) -> Idle:
-        """In `steps`, if there are any, and without their stalls."""
+        """The idle time in `steps` without their stalls, or with no steps that of the whole trace."""
         return self.analysis.recurring_idle
 
     @property
@@ -117,7 +117,7 @@ class Subject:
         return sum(device.count for device in self.steps.devices) if self.steps else 1
 
     def amount(self, ns: int) -> str:
-        """A part of `idle`, in words."""
+        """Word a part of `idle`, as a time for each step and as a share."""
         share = percent(ns, self.idle.span_ns)
         if self.steps:
             return f"{time(ns / self.samples)} a {'step' if self.steps.is_true_time else 'watched step'} ({share})"

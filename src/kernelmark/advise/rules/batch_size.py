@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,16 @@ class _Work:
         return any(name in each for each in self.classes for name in names)
 
 
+class _Growth(NamedTuple):
+    """A larger batch, and what it saves for the samples of one present step."""
+
+    micro_batches: int
+    """In the present step."""
+    factor: int
+    least_ns: float
+    most_ns: float
+
+
 def check(subject: Subject) -> Finding | None:
     trace, steps, run = subject.analysis.labelled.trace, subject.steps, subject.run
     # It is launches that a profiler slows, so only the true step tells what fewer of them would save.
@@ -74,45 +85,61 @@ def check(subject: Subject) -> Finding | None:
     work = _typical_work(subject)
     if not (work.backward_passes and work.optimizer_steps) or (micro_batches := _micro_batches(run, work)) is None:
         return None
-    folds, room = micro_batches > 1, _room(memory)
-    has_loader = bool((trace.ranges.kind == RangeKind.DATA_LOADER).any())
     # A Gaussian process, for one, trains on all its data at once.
-    if not (folds or has_loader or work.has_layer(*_BATCHED_LAYERS)):
+    if not (micro_batches > 1 or _has_loader(subject) or work.has_layer(*_BATCHED_LAYERS)):
         return None
+    if (growth := _best_growth(subject, steps, work, micro_batches, _room(memory))) is None:
+        return None
+    stake_ns = round((growth.least_ns + growth.most_ns) / 2 * steps.count)
+    return Finding("batch_size", _say(subject, steps, work, memory, growth), None, stake_ns)
+
+
+def _has_loader(subject: Subject) -> bool:
+    return bool((subject.analysis.labelled.trace.ranges.kind == RangeKind.DATA_LOADER).any())
+
+
+def _best_growth(subject: Subject, steps: StepSummary, work: _Work, micro_batches: int, room: int) -> _Growth | None:
+    """Choose by how much the batch should grow, if any size that fits is sure to save a notable share of the step."""
+    folds = micro_batches > 1
     factors = [n for n in range(2, micro_batches + 1) if micro_batches % n == 0] if folds else _LARGER_BATCHES
-    savings = {factor: _saving(subject, steps, work, factor, folds=folds) for factor in factors if factor <= room}
-    if not savings:
+    choices = [
+        _Growth(micro_batches, factor, *_saving(subject, steps, work, factor, folds=folds))
+        for factor in factors
+        if factor <= room
+    ]
+    if not choices:
         return None
     # A larger batch has a price, so it should grow no further than pays.
-    enough = max(least for least, _ in savings.values()) - (0 if folds else NOTABLE * steps.mean_ns)
-    factor = min(factor for factor, (least, _) in savings.items() if least >= enough)
-    least, most = savings[factor]
-    if least <= NOTABLE * steps.mean_ns:
-        return None
+    enough_ns = max(choice.least_ns for choice in choices) - (0 if folds else NOTABLE * steps.mean_ns)
+    smallest = next(choice for choice in choices if choice.least_ns >= enough_ns)
+    return smallest if smallest.least_ns > NOTABLE * steps.mean_ns else None
+
+
+def _say(subject: Subject, steps: StepSummary, work: _Work, memory: Memory, growth: _Growth) -> str:
     spare = (
         f"and uses {percent(memory.peak_bytes, memory.capacity_bytes)} of the GPU's memory, which has room for "
-        f"{room:,} times the {'micro-batch' if folds else 'batch'}"
+        f"{_room(memory):,} times the"
     )
-    saving, share = f"{time(least)} to {time(most)}", percent((least + most) / 2, steps.mean_ns)
-    if folds:
-        left = micro_batches // factor
-        change = subject.dialect.say(_FOLD_ALL if left == 1 else _FOLD).format(factor=factor, left=left)
+    saving = f"{time(growth.least_ns)} to {time(growth.most_ns)}"
+    share = percent((growth.least_ns + growth.most_ns) / 2, steps.mean_ns)
+    if growth.micro_batches > 1:
+        left = growth.micro_batches // growth.factor
+        change = subject.dialect.say(_FOLD_ALL if left == 1 else _FOLD).format(factor=growth.factor, left=left)
         but = "BatchNorm's statistics" if work.has_layer("BatchNorm") else "rounding and random numbers"
-        text = (
-            f"The step launches its kernels anew for each of {micro_batches} micro-batches, {spare}. {change}: the "
-            f"update stays the same, but for {but}. That would save {saving} a step ({share})."
+        return (
+            f"The step launches its kernels anew for each of {growth.micro_batches} micro-batches, {spare} "
+            f"micro-batch. {change}: the update stays the same, but for {but}. That would save {saving} a step "
+            f"({share})."
         )
-    else:
-        change = subject.dialect.say(_ENLARGE if has_loader else _ENLARGE_IF_BATCHED).format(factor=factor)
-        text = (
-            f"The step has too little data to keep the GPU busy, {spare}. {change}: this changes the training, so "
-            f"tune the learning rate again. That would save {saving} for the samples of one present step ({share})."
-        )
-    return Finding("batch_size", text, None, round((least + most) / 2 * steps.count))
+    change = subject.dialect.say(_ENLARGE if _has_loader(subject) else _ENLARGE_IF_BATCHED).format(factor=growth.factor)
+    return (
+        f"The step has too little data to keep the GPU busy, {spare} batch. {change}: this changes the training, so "
+        f"tune the learning rate again. That would save {saving} for the samples of one present step ({share})."
+    )
 
 
 def _room(memory: Memory) -> int:
-    """How many times as large the batch could be. Nothing shows what an unrecorded peak was for, so it grows too."""
+    """Find how many times as large the batch could be. An unrecorded peak could be anything, so it grows too."""
     fixed = memory.most_held_by("weights", "gradients", "optimizer_state", "other")
     growing = memory.most_held_by("activations", "graph_pool") + memory.unrecorded_bytes
     return int(_USABLE_MEMORY * memory.available_bytes - fixed) // growing if growing else 0

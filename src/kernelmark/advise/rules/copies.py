@@ -5,9 +5,9 @@ NCHW into NHWC and back. Keep the tensor in the form in which it is used.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.limits import TINY_NS
 from kernelmark.model.fields import SOURCE
@@ -17,6 +17,8 @@ from kernelmark.model.units import time
 from kernelmark.model.user_code import is_installed
 
 _COPIES = OpKind.CAST, OpKind.COPY
+_LEFT_AT_WORST = 0.25
+"""Of a copy's time. The next op no longer finds its input in the cache, and may read it with strides."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -24,7 +26,7 @@ def check(subject: Subject) -> Finding | None:
     found = []
     for op in ops:
         if _is_the_programs_copy(op):
-            found.append(Replacement([op], (0, 0.25 * op.time_ns), new_ops=0))
+            found.append(Replacement([op], (0, _LEFT_AT_WORST * op.time_ns), new_ops=(0, 0)))
         elif op.runs(KernelTrait.LAYOUT_CHANGE):
             left = sum(
                 int(gpu.duration[event])

@@ -5,9 +5,9 @@ that off for matrix products, and on for convolutions.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.peaks import TF32
 from kernelmark.model.kernel_traits import KernelTrait
@@ -15,6 +15,9 @@ from kernelmark.model.ops import OpKind
 from kernelmark.model.units import rate
 
 _CHANNELS_OF_A_TILE = 8
+"""cuDNN takes the tensor cores for channels in multiples of this."""
+_CLEARLY_SLOWER = 1.25
+"""A kernel that is nearer than this to a poor one with TF32 is bound by memory, and would not gain."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -25,7 +28,7 @@ def check(subject: Subject) -> Finding | None:
     for op in ops:
         if op.kind not in allowed and (op.product or _suits_tensor_cores(op)) and op.runs(KernelTrait.ON_CUDA_CORES):
             new = op.attainable_ns(op.flops, op.moved_bytes, TF32)
-            if new and op.time_ns > 1.25 * new[1]:
+            if new and op.time_ns > _CLEARLY_SLOWER * new[1]:
                 found.append(Replacement([op], new))
     return subject.work.advise("fp32_matmul", found, lambda each: _say(subject, each.ops[0]))
 

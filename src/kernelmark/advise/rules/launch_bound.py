@@ -10,18 +10,23 @@ from kernelmark.advise import remedies
 from kernelmark.advise.explained import cut_to, total_ns
 from kernelmark.advise.finding import NOTABLE, WORTH_A_WORD, Finding, brief, with_line
 from kernelmark.advise.rules.elementwise_chain import is_fusable
+from kernelmark.advise.rules.pageable_copy import pageable_bytes
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import Obstacle, interruption, reads_back
 from kernelmark.analyse.host import LAUNCHING_KERNELS
-from kernelmark.analyse.idle import FEWEST_LAUNCHES, UNLABELLED_EAGER, LaunchBound
+from kernelmark.analyse.idle import FEWEST_LAUNCHES, UNLABELLED_EAGER, CauseTime, LaunchBound
 from kernelmark.analyse.waits import QUEUED
 from kernelmark.model import xla
 from kernelmark.model.facts import JAX
+from kernelmark.model.fields import SOURCE
 from kernelmark.model.frameworks import LIGHTNING, TRAINER, is_in_a_growing_cache, trainer_shown_by
 from kernelmark.model.ops import as_called
 from kernelmark.model.text import counted
+from kernelmark.model.transfers import is_upload
 from kernelmark.model.units import time
 
+_RULES_OUT_A_GRAPH = "shapes", "op", "accumulation"
+"""Kinds of obstacle. The program can move the others out of the way."""
 _MOVABLE = {
     "read": "reads a value back",
     "upload": "brings data from the host",
@@ -30,40 +35,60 @@ _MOVABLE = {
 
 
 def check(subject: Subject) -> Finding | None:
-    idle, steps, regions = subject.idle, subject.steps, _regions(subject)
-    waited = sum(region.wait_ns for region in regions)
+    span_ns, regions = subject.idle.span_ns, _regions(subject)
+    waited_ns = sum(region.wait_ns for region in regions)
     launching = [cause for cause in subject.host_waits if cause.cause in subject.between_launches]
-    if not launching or waited <= WORTH_A_WORD * idle.span_ns:
-        # This is no work of the host's own, for which a later rule might take it.
-        is_all_launching = subject.analysis.true_step and _has_many_launches(subject)
-        subject.explained.add(cause for cause in launching if is_all_launching or cause.cause == LAUNCHING_KERNELS)
+    if not launching or waited_ns <= WORTH_A_WORD * span_ns:
+        _explain_few_launches(subject, launching)
         return None
+
     obstacle = _obstacle(subject)
-    can_be_captured = obstacle is None or obstacle.kind not in ("shapes", "op", "accumulation")
-    # A profiler slows all the code between launches, so as watched only the shortest waits are sure to be their cost.
-    stake = max(total_ns(launching), waited) if can_be_captured and subject.analysis.true_step else waited
+    can_be_captured = obstacle is None or obstacle.kind not in _RULES_OUT_A_GRAPH
+    stake = _graphs_gain_ns(subject, launching, waited_ns) if can_be_captured else waited_ns
     # Each launch onto an idle GPU has its latency too.
-    latency = cut_to([cause for cause in subject.waits if cause.cause == QUEUED], waited)
+    latency = cut_to([cause for cause in subject.waits if cause.cause == QUEUED], waited_ns)
     subject.explained.add([*launching, *latency])
     # Getting round an obstacle takes work, which a small gain does not repay.
-    if obstacle is not None and stake <= NOTABLE * idle.span_ns:
+    if obstacle is not None and stake <= NOTABLE * span_ns:
         return None
     if not can_be_captured:
         _explain_what_a_compiler_fuses(subject, stake)
+    text = f"{_evidence(subject, regions)} {_advice(subject, obstacle, stake)}"
+    return Finding("launch_bound", text, regions[0].label, stake, obstacle.source if obstacle else None)
+
+
+def _graphs_gain_ns(subject: Subject, launching: list[CauseTime], waited_ns: int) -> int:
+    """Estimate what a graph saves in all steps: the waits for its launches, and for the Python between them."""
+    if subject.analysis.true_step is None:
+        # A profiler slows all the code between launches, so as watched only the shortest waits are surely their cost.
+        return waited_ns
+    # A line that uploads much data is taken to make that data too, which no graph replaces.
+    uploads = (op for op in subject.work.all_ops if pageable_bytes(op) and is_upload(op.kernels[0]))
+    making_data = {str(op.known.get(SOURCE)) for op in uploads}
+    return max(total_ns(cause for cause in launching if cause.source not in making_data), waited_ns)
+
+
+def _evidence(subject: Subject, regions: list[LaunchBound]) -> str:
     first, *others = regions
     name = "Eager work" if first.label == UNLABELLED_EAGER else brief(first.label)
     name += f" and {counted(len(others), 'other scope')} are" if others else " is"
-    kernels = round(sum(region.events for region in regions) / subject.samples)
-    running = sum(region.sum_ns for region in regions) / subject.samples
-    text = (
-        f"{name} launch-bound: {counted(kernels, 'eager kernel')}{' a step' if steps else ''} run for {time(running)} "
-        f"and wait {time(waited / subject.samples)} for their launches. {_advice(subject, obstacle, stake)}"
+    kernels = counted(round(sum(region.events for region in regions) / subject.samples), "eager kernel")
+    running_ns = sum(region.sum_ns for region in regions) / subject.samples
+    waited_ns = sum(region.wait_ns for region in regions) / subject.samples
+    return (
+        f"{name} launch-bound: {kernels}{' a step' if subject.steps else ''} run for {time(running_ns)} "
+        f"and wait {time(waited_ns)} for their launches."
     )
-    return Finding("launch_bound", text, first.label, stake, obstacle.source if obstacle else None)
+
+
+def _explain_few_launches(subject: Subject, launching: list[CauseTime]) -> None:
+    """Account for launches that are too few for a finding, so that no later rule takes them for the host's own work."""
+    is_all_launching = subject.analysis.true_step and _has_many_launches(subject)
+    subject.explained.add(cause for cause in launching if is_all_launching or cause.cause == LAUNCHING_KERNELS)
 
 
 def _explain_what_a_compiler_fuses(subject: Subject, stake: int) -> None:
-    """The advice is then to compile. It is not to be given again for ops that have less at stake."""
+    """Account for the ops that a compiler fuses, so that compiling is not advised again with less at stake."""
     fusable = list(filter(is_fusable, subject.work.ops))
     if sum(op.time_ns for op in fusable) * subject.samples < stake:
         subject.explained.ops.update(fusable)
@@ -88,6 +113,7 @@ def _has_many_launches(subject: Subject) -> bool:
 
 
 def _obstacle(subject: Subject) -> Obstacle | None:
+    """Find what stands in the way of one graph for the whole step."""
     analysis = subject.analysis
     if analysis.steps is None:
         return None
@@ -100,6 +126,7 @@ def _obstacle(subject: Subject) -> Obstacle | None:
 
 
 def _advice(subject: Subject, obstacle: Obstacle | None, stake: int) -> str:
+    """Say what to change: a graph where one can work, with what must move first, and otherwise another way."""
     graph = _graph_and_gain(subject, stake)
     if skip := subject.compiler_event("skipped_graphs"):
         where = f" at {os.path.basename(skip.source)}" if skip.source else ""

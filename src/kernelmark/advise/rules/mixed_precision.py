@@ -5,9 +5,9 @@ may need its precision, and gets the milder advice of `fp32_matmul`.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import BEST, WORST, Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.peaks import TF32
 from kernelmark.model import fields
@@ -17,6 +17,9 @@ from kernelmark.model.units import percent
 
 _HEAVY = OpKind.PRODUCT, OpKind.CONVOLUTION, OpKind.ATTENTION
 _16_BITS = "bfloat16", "float16"
+_CASTS = 0, 0.5
+"""What autocast adds to an op's time on the host, as a share of it. A product has two casts at most, each a quarter as
+dear to launch. At best its inputs are in 16 bits already."""
 _LOST_EFFICIENCY = 1.5
 """The same shapes fill the faster units less well. On a poor day, a kernel is this much further from its new peak."""
 
@@ -49,6 +52,7 @@ def check(subject: Subject) -> Finding | None:
 
 
 def _narrowed(op: Op, dtype: str) -> Replacement | None:
+    """Describe the op in a 16-bit dtype, if that is sure to be faster."""
     new = op.attainable_ns(op.flops, op.moved_bytes / 2, dtype)
     old_peak = op.peaks.get(TF32 if op.runs(KernelTrait.ROUNDS_TO_TF32) else "float32")
     if new is None or old_peak is None:
@@ -56,6 +60,10 @@ def _narrowed(op: Op, dtype: str) -> Replacement | None:
     # A kernel that its shape keeps far from the old peak stays as far from the new one.
     scaled = op.time_ns * old_peak / op.peaks[dtype]
     least, most = max(new[0], scaled), max(new[1], _LOST_EFFICIENCY * scaled)
-    # Each op gets about one cast. A grouped product is a loop of kernels in float32, and one kernel in 16 bits.
-    new_kernels = 1 + (1 if is_grouped_product(op.name) else len(op.kernels))
-    return Replacement([op], (least, most), new_kernels / len(op.kernels)) if most < op.time_ns else None
+    if most >= op.time_ns:
+        return None
+    if is_grouped_product(op.name):
+        # In float32 it reads its offsets back and launches a kernel for each group. In 16 bits it is one kernel.
+        fewest, most_ops = ((1 + casts) / len(op.kernels) for casts in _CASTS)
+        return Replacement([op], (least, most), (fewest, most_ops), ends_waits=True)
+    return Replacement([op], (least, most), (1 + _CASTS[BEST], 1 + _CASTS[WORST]))

@@ -13,6 +13,7 @@ from kernelmark.advise.subject import Subject
 from kernelmark.model.units import percent, time
 
 _MOST_SIZES = 4
+"""Each further captured size costs the server memory and start-up time."""
 
 
 def check(subject: Subject) -> Finding | None:

@@ -5,9 +5,9 @@ meanwhile. Pin the memory.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.transfers import is_pageable_copy, is_upload
 from kernelmark.model.units import rate, size
@@ -15,11 +15,14 @@ from kernelmark.model.units import rate, size
 _PINNED_BYTES_PER_NS = 52, 24
 """PCIe 5 and PCIe 4. A trace does not say which the GPU has."""
 _FEWEST_BYTES = 1 << 20
+"""A smaller copy takes under 0.2 ms, much of which is its start."""
 
 
 def check(subject: Subject) -> Finding | None:
+    fast, slow = _PINNED_BYTES_PER_NS
     found = [
-        Replacement([op], (moved / _PINNED_BYTES_PER_NS[0], moved / _PINNED_BYTES_PER_NS[1]))
+        # The host must still wait for what it downloads.
+        Replacement([op], (moved / fast, moved / slow), ends_waits=is_upload(op.kernels[0]))
         for op in subject.work.ops
         if (moved := pageable_bytes(op))
     ]
@@ -37,8 +40,9 @@ def _say(subject: Subject, op: Op) -> str:
     # Where batches come from pinned memory, the DataLoader's setting is on already.
     signatures = subject.analysis.labelled.trace.signatures
     pins_batches = any(is_upload(each) and not is_pageable_copy(each) for each in signatures)
-    changes = [remedies.PIN] if uploads and not pins_batches else [remedies.PIN_OUTSIDE_THE_LOADER, remedies.PIN]
+    of_an_upload = remedies.PIN_OUTSIDE_THE_LOADER if pins_batches else remedies.PIN
+    change = subject.dialect.say(of_an_upload if uploads else remedies.PIN_THE_TARGET, remedies.PIN)
     return (
         f"copies {size(moved)} {'from' if uploads else 'to'} pageable memory, at "
-        f"{rate(1e9 * moved / op.time_ns, 1e9)} GB/s. {subject.dialect.say(*changes)}."
+        f"{rate(1e9 * moved / op.time_ns, 1e9)} GB/s. {change}."
     )

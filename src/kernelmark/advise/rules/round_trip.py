@@ -7,10 +7,10 @@ does not show what a copy holds, so this goes by copies of one size in both dire
 from collections import defaultdict
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
 from kernelmark.advise.rules.pageable_copy import pageable_bytes
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.transfers import is_upload
 from kernelmark.model.units import size
@@ -31,4 +31,6 @@ def check(subject: Subject) -> Finding | None:
         moved = size(sum(map(pageable_bytes, found.ops)) // 2)
         return f"copies {moved} to the GPU and as much back. If the host does not need it in between, {change}."
 
-    return subject.work.advise("round_trip", [Replacement(ops, (0, 0), new_ops=0) for ops in both_ways], say)
+    return subject.work.advise(
+        "round_trip", [Replacement(ops, (0, 0), new_ops=(0, 0), ends_waits=True) for ops in both_ways], say
+    )

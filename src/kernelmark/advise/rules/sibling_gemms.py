@@ -6,14 +6,16 @@ does not show which tensor an op reads, so this goes by the usual names of such 
 
 from collections import defaultdict
 
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.units import time
 
 _FAMILIES = "q_proj k_proj v_proj", "wq wk wv", "query key value", "to_q to_k to_v", "gate_proj up_proj", "w1 w3"
 _FAMILY = {name: family for family in _FAMILIES for name in family.split()}
+_LONGEST_START_NS = 6_000
+"""The most that a product spends on starting and on a last wave of blocks that does not fill the GPU."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -30,7 +32,7 @@ def check(subject: Subject) -> Finding | None:
         # The merged product is no faster than the slowest of its parts, and each part saves one start at most.
         if new:
             slowest, old = max(op.time_ns for op in ops), sum(op.time_ns for op in ops)
-            floor = max(slowest, old - 6_000 * (len(ops) - 1))
+            floor = max(slowest, old - _LONGEST_START_NS * (len(ops) - 1))
             found.append(Replacement(ops, (max(new[0], floor), max(new[1], floor))))
     return subject.work.advise("sibling_gemms", found, _say)
 

@@ -6,15 +6,16 @@ as moving hundreds of megabytes. Put their data in one buffer, and make one call
 
 import numpy as np
 
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.explained import EXPOSED_COLLECTIVES
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.collectives import CollectiveKind
 from kernelmark.model.units import size, time
 
 _FEWEST = 8
+"""A few in a row are usual, as for the loss and some metrics, and cost little."""
 _BYTES_PER_NS = 100, 5
 """From NVLink to a modest network. A trace does not say which joins the GPUs."""
 

@@ -5,14 +5,15 @@ product (`bmm`).
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.ops import OpKind
 from kernelmark.model.units import time
 
 _FEWEST = 8
+"""A few products of one shape in a row are usual in any layer, and mostly depend on each other."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -22,13 +23,14 @@ def check(subject: Subject) -> Finding | None:
         if product := ops[0].product:
             flops, moved = len(ops) * product.flops, len(ops) * product.moved_bytes
         new = ops[0].attainable_ns(flops, moved, ops[0].dtype or "")
+        # Stacking the matrices has a cost too, so the batched product must be twice as fast at its worst.
         if new and sum(op.time_ns for op in ops) > 2 * new[1]:
             found.append(Replacement(ops, new))
     return subject.work.advise("small_gemms", found, lambda each: _say(each, subject.dialect.say(remedies.BATCH)))
 
 
 def _shape_of_product(op: Op) -> object:
-    """XLA reshapes the operands of some products, so that they do not show the matrices."""
+    """Return a value that is equal for products of one shape. XLA reshapes some, so that no matrices show."""
     return op.product or (op.is_xlas and op.kind is OpKind.PRODUCT and op.flops and op.tensors)
 
 

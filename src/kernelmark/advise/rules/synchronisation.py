@@ -6,9 +6,11 @@ loaded only once the GPU has run dry. Keep the value on the GPU, or read it a st
 
 from kernelmark.advise.explained import cut_to, total_ns
 from kernelmark.advise.finding import NOTABLE, Finding, with_line
+from kernelmark.advise.rules.pageable_copy import pageable_bytes
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import reads_back
 from kernelmark.model.fields import op_name
+from kernelmark.model.kinds import CallKind, call_kind
 from kernelmark.model.ops import as_called
 
 
@@ -20,6 +22,9 @@ def check(subject: Subject) -> Finding | None:
     stake = min(worst.wait_ns, total_ns(subject.host_waits))
     if stake <= NOTABLE * idle.span_ns:
         return None
+    # The advice on a pageable copy ends its wait too.
+    if call_kind(worst.name) is CallKind.MEMCPY and any(map(pageable_bytes, subject.explained.ops)):
+        return None
     subject.explained.add(cut_to(subject.host_waits, stake))
     source = worst.source or _line_of_read(subject, worst.name)
     text = (
@@ -30,7 +35,7 @@ def check(subject: Subject) -> Finding | None:
 
 
 def _line_of_read(subject: Subject, name: str) -> str | None:
-    """A short call has no stack sample, but the copy that it waits for has its op's line."""
+    """Find the line of a call that was too short for a stack sample, from the copy that it waits for."""
     analysis = subject.analysis
     reads = reads_back(analysis.labelled, analysis.steps) if analysis.steps else []
     lines = {read.source for read in reads if read.op and op_name(as_called(read.op)) == op_name(name)}

@@ -4,13 +4,14 @@ Even in a graph a kernel costs over a microsecond, so a loop that scales 200 sma
 work. Use one op on all of them (`torch._foreach_mul_`), or compile the code.
 """
 
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.limits import TINY_NS
 from kernelmark.model.units import time
 
 _FEWEST = 20
+"""Any model has shorter runs, such as the dozen kernels of a rotary embedding."""
 _LEFT = 0.05, 0.3
 """The share of their time that the fused kernels would still take."""
 

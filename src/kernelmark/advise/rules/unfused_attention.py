@@ -5,9 +5,9 @@ kernel, such as PyTorch's `scaled_dot_product_attention`, keeps them on the chip
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.ops import OpKind
 from kernelmark.model.units import time
@@ -32,11 +32,12 @@ def check(subject: Subject) -> Finding | None:
 
 
 def _is_softmax(op: Op) -> bool:
-    """XLA knows no softmax, and names a fusion after any op in it. Its size, between two products, has to tell."""
+    """Tell whether an op may be a softmax. XLA names a fusion after any op in it, so there only its size can tell."""
     return op.kind is OpKind.SOFTMAX or (op.is_xlas and not op.flops and not op.is_backward)
 
 
 def _fused(ops: list[Op], scores: int) -> Replacement | None:
+    """Describe the ops as one fused kernel, if the first makes the scores and the last takes them."""
     first, second = ops[0].product, ops[-1].product
     assert first is not None
     assert second is not None

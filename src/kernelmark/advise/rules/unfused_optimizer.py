@@ -5,9 +5,9 @@ Give the optimizer `fused=True`.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.changes import Replacement
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
+from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.kernel_traits import KernelTrait
 from kernelmark.model.kinds import updating_optimizer
@@ -16,6 +16,7 @@ from kernelmark.model.units import time
 
 _OPTIMIZERS = {"Adam", "AdamW"}
 _FUSED_SHARE = 0.3, 0.5
+"""Of the present time. 7 passes in the place of 20 take a third, and half if they reach less of the memory's speed."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -23,12 +24,12 @@ def check(subject: Subject) -> Finding | None:
     if not ops or any(op.runs(KernelTrait.FUSED_OPTIMIZER, KernelTrait.COMPILED) for op in ops):
         return None
     old = sum(op.time_ns for op in ops)
-    found = Replacement(ops, (_FUSED_SHARE[0] * old, _FUSED_SHARE[1] * old))
+    found = Replacement(ops, (_FUSED_SHARE[0] * old, _FUSED_SHARE[1] * old), is_one_call=True)
     kernels = counted(sum(len(op.kernels) for op in ops), "kernel")
     text = f"runs as {kernels} ({time(old)}). {subject.dialect.say(remedies.FUSED_OPTIMIZER)}."
     return subject.work.advise("unfused_optimizer", [found], lambda _: text)
 
 
 def _is_adams(op: Op) -> bool:
-    """A scope below the optimizer's is something that its closure did last, such as clipping the gradients."""
+    """Tell whether an op is Adam's own. One in a scope below that is its closure's, such as clipping the gradients."""
     return bool(op.path) and updating_optimizer(op.path[-1]) in _OPTIMIZERS

@@ -8,6 +8,9 @@ from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.subject import Subject
 from kernelmark.model.units import time
 
+_FAR_LONGER = 1.5
+"""Times the median. A host's usual jitter stays well below that."""
+
 
 def check(subject: Subject) -> Finding | None:
     # The run's clock has judged all steps, and the rule on stalls says more about a single long one.
@@ -22,7 +25,7 @@ def check(subject: Subject) -> Finding | None:
     uneven = [
         (total - samples * median, name, median, longest)
         for name, samples, total, median, longest in kinds
-        if samples > 2 and longest > 1.5 * median > 0
+        if samples > 2 and longest > _FAR_LONGER * median > 0
     ]
     excess = sum(excess for excess, *_ in uneven)
     if excess <= NOTABLE * sum(total for _, _, total, *_ in kinds):
