@@ -45,7 +45,7 @@ torch-releases: $(TORCH_RELEASES:%=$(TORCH_ENVS)/torch-%/.test)
 	done; exit $$status
 
 bench: $(VENV)/.base
-	$(BIN)/python -m benchmarks.offline
+	$(BIN)/python -m benchmarks.offline $(ARGS)
 
 # These two run in your own environment, which has the CUDA build of torch and kernelmark's dependencies.
 gpu-test:

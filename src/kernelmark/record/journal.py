@@ -19,8 +19,9 @@ from kernelmark.record.decode import Decoder, RecordArray, drop_earlier_work, dr
 from kernelmark.record.logs import HEADER_BYTES, log_size, read_log, text_at
 from kernelmark.record.notes import Machine, notes_in
 
-_RECORDS_AT_ONCE = 1 << 16
-"""Decoding makes copies, which for a whole long recording would take several times its memory."""
+_RECORDS_AT_ONCE = 1 << 15
+"""Decoding makes copies, which for a whole long recording would take several times its memory. Twice as many at once
+decode a fifth more slowly, and fewer are no quicker."""
 _GPU_RECORD_BYTES, _CALL_RECORD_BYTES = 160, 40
 """The journal keeps this much of each of CUPTI's records, which covers every field in `layouts.FIELDS`."""
 _RANGE = np.dtype([("start", "i8"), ("end", "i8"), ("thread", "u4"), ("name", "u4"), ("parent", "i8")])

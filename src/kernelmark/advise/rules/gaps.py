@@ -13,9 +13,11 @@ from kernelmark.model.units import count, percent, time
 
 
 def check(subject: Subject) -> Finding | None:
+    if subject.part.unit != "replay":
+        return None
     table = subject.table
     gaps, elapsed = table.gaps.median_ns, table.elapsed.median_ns
-    if table.unit != "replay" or gaps <= NOTABLE * elapsed:
+    if gaps <= NOTABLE * elapsed:
         return None
     labelled = subject.analysis.labelled
     if may_lack_iterations(labelled)[labelled.replay[subject.part.events[0]]]:

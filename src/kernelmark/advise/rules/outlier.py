@@ -13,10 +13,11 @@ from kernelmark.model.units import time
 
 
 def check(subject: Subject) -> Finding | None:
-    if subject.table.by != PATH:
-        return None
     analysis, part = subject.analysis, subject.part
-    odd = slowest_sibling(analysis.table(part, PATH, TableSize()), scope_traits(analysis.labelled, part.typical))
+    table = analysis.table(part, PATH, TableSize())
+    if 2 * table.unlabelled.sum_ns > table.summed.sum_ns:
+        return None
+    odd = slowest_sibling(table, scope_traits(analysis.labelled, part.typical))
     if odd is None:
         return None
     # The table shows no median for steps of several kinds.
