@@ -60,6 +60,13 @@ uint32_t first_fitting(const std::vector<CodeRule>& rules, const std::string& te
   return otherwise;
 }
 
+bool is_users_function(const StackRules& rules, const std::string& file, const std::string& name) {
+  // A tensor subclass, such as vLLM's weights or MONAI's images, passes every call through this method. Its caller's
+  // line says more.
+  const bool passes_calls_on = fnmatch("*__torch_function__", name.c_str(), 0) == 0;
+  return !passes_calls_on && first_fitting(rules.user_code, file, 1) != 0;
+}
+
 StackReader::StackReader(const InterpreterLayout& layout, StackRules rules, NamePlace name_place)
     : layout_(layout), rules_(std::move(rules)), name_place_(std::move(name_place)) {}
 
@@ -100,9 +107,7 @@ StackReader::Code StackReader::read_code(uint64_t address) {
   code.file = text(read_value<uint64_t>(address + layout_.code_file));
   code.name = text(code.name_address);
   code.activity = first_fitting(rules_.activities, code.file + ":" + code.name, 0);
-  // A tensor subclass, such as vLLM's weights, passes every call through this method. Its caller's line says more.
-  const bool passes_calls_on = fnmatch("*__torch_function__", code.name.c_str(), 0) == 0;
-  code.is_users = !code.file.empty() && !passes_calls_on && first_fitting(rules_.user_code, code.file, 1) != 0;
+  code.is_users = !code.file.empty() && is_users_function(rules_, code.file, code.name);
   if (code.is_users) {
     code.first_line = read_value<int32_t>(address + layout_.code_first_line);
     const auto table = read_value<uint64_t>(address + layout_.code_line_table);

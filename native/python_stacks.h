@@ -102,6 +102,9 @@ bool read_memory(uint64_t address, void* into, size_t bytes);
 
 uint32_t first_fitting(const std::vector<CodeRule>& rules, const std::string& text, uint32_t otherwise);
 
+// Whether source lines may point into this function. kernelmark.model.user_code has the rules for its file.
+bool is_users_function(const StackRules& rules, const std::string& file, const std::string& name);
+
 // A hash of the code and the instruction of each frame of the calling thread, whose PyThreadState is `own_state`.
 uint64_t hash_of_own_stack(const InterpreterLayout& layout, const void* own_state);
 

@@ -261,12 +261,16 @@ Code code_of(PyObject* frame) {
   auto known = shared.known_codes.find(code);
   if (known == shared.known_codes.end()) {
     PyObject* file = python.attribute(code, "co_filename");
+    PyObject* name = python.attribute(code, "co_name");
     // A name that is not UTF-8 sets an error, which InPython drops.
     const char* path = python.text(file);
-    const bool is_library = path != nullptr && km::first_fitting(km::python_settings().rules.user_code, path, 1) == 0;
+    const char* function = python.text(name);
+    const bool is_library =
+        path != nullptr && function != nullptr && !km::is_users_function(km::python_settings().rules, path, function);
     const Code found{static_cast<int64_t>(shared.known_codes.size()), is_library};
     python.append(shared.codes, code);
     known = shared.known_codes.emplace(code, found).first;
+    python.release(name);
     python.release(file);
   }
   python.release(code);

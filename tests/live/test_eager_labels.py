@@ -59,6 +59,17 @@ def test_modules_ops_shapes_source_and_amounts(torch, model, x):
     assert events[0].fields["flops"] == 2 * 16 * 64 * 32
 
 
+def test_a_tensor_subclass_leaves_the_source_line_to_its_caller(torch, x):
+    class Image(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    image, line = x.detach().as_subclass(Image), sys._getframe().f_lineno + 1
+    events = eager(torch, lambda: image.tanh())
+    assert [event.fields["source"] for event in events] == [f"{__file__}:{line}"]
+
+
 @pytest.mark.parametrize("backward", [True, False])
 def test_a_training_step(torch, model, x, backward):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

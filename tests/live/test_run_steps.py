@@ -267,6 +267,22 @@ def test_the_step_of_a_policy_holds_its_rollout_and_its_updates(torch, window, m
     ]
 
 
+@pytest.mark.parametrize(("iterations", "is_recorded"), [(9, True), (3, False)])
+def test_a_full_window_of_a_rollout_gives_way_to_a_few_whole_iterations(torch, window, model, iterations, is_recorded):
+    optimizer = torch.optim.SGD(model.layers.parameters(), lr=0.1)
+    with window(steps=8) as seen:
+        outer = f"test_run_steps.py:{sys._getframe().f_lineno + 1}"
+        for _ in range(iterations):
+            with torch.no_grad():
+                loop(lambda: model.layers(model.x), ENOUGH_STEPS)
+            for _ in range(4):
+                model.layers(model.x).sum().backward()
+                optimizer.step()
+    run = seen.result.trace.run
+    assert run.source.endswith(outer if is_recorded else LOOP)
+    assert any(note.endswith(f"pass --step {outer}.") for note in run.notes) != is_recorded
+
+
 def test_a_window_that_lay_in_a_long_warm_up_is_replaced(window, model):
     pauses = iter([0.1] * 32 + [STEP_SECONDS] * 100)
     with window(steps=3) as seen:

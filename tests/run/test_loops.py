@@ -131,6 +131,26 @@ def test_a_loop_over_layers_is_no_step(program):
     assert program.steps() == (12, 80)
 
 
+@pytest.mark.parametrize("calls_a_module", [True, False], ids=["after a module", "with no module, as in Pyro"])
+def test_a_loop_over_optimizers_is_no_step(program, calls_a_module):
+    program.mark()
+    for _ in range(12):
+        program.call(takes=0) if calls_a_module else None
+        program.now += 30
+        for parameter in range(6):
+            program.update(parameter)
+            program.now += 1
+    assert program.steps() == (12, 36)
+
+
+def test_a_loop_that_trains_another_model_in_each_turn_makes_steps(program):
+    program.mark()
+    for member in range(12):
+        program.call(member)
+        program.update(-member)
+    assert program.steps() == (12, 10)
+
+
 def test_a_slow_warm_up_gives_way_as_soon_as_the_main_loop_has_more_steps(program):
     for _ in range(10):
         program.call(takes=1000)

@@ -46,6 +46,8 @@ class Cut:
     labelled: Labelled
     kinds: dict[int, list[str]] = field(default_factory=dict)
     """The kinds of step, by the signature of their calls."""
+    loop: LoopKey | None = None
+    """The program's loop whose turns are the steps, if it made a whole one in the window."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def cut_to_steps(trace: Trace, label: LabelTrace, window: WindowRecord, most_ste
             found, starts, ends = clock.loops[number], [step.start for step in inside], [step.end for step in inside]
             loops.append(Loop(found.source, starts, ends, found.last_line, trains))
     labelled = label(replace(trace, loops=loops))
-    return Cut(labelled, _kinds_by_signature(labelled, steps))
+    return Cut(labelled, _kinds_by_signature(labelled, steps), window.loop)
 
 
 def _steps_by_loop(trace: Trace, window: WindowRecord) -> dict[LoopKey, list[_Step]]:

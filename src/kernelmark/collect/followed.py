@@ -210,13 +210,21 @@ class FollowedProcess:
                 if recorded.window is None and self._results.rank is None:
                     self._results.rank = cut.labelled.trace.facts.rank
                 is_warm_up = recorded.window is not None and recorded.window.opened.warm_up_replays > 0
-                self._results.add(Profile(cut.labelled, is_full, self._run_of(recorded, cut)), is_warm_up=is_warm_up)
+                profile = Profile(cut.labelled, is_full, self._run_of(recorded, cut), cut.loop)
+                self._results.add(profile, is_warm_up=is_warm_up, holds_earlier_steps=self._holds_earlier_steps(cut))
                 if self._ended_ns is None and not is_warm_up:
                     self._results.save()
                     self._results.print_if_due()
         if recorded.registry is None:
             recorded.free_room()
         log_debug(f"A window of process {self._process} took {time.monotonic() - started:.2f} s to label and write.")
+
+    def _holds_earlier_steps(self, cut: Cut) -> bool:
+        """Whether a window's loop lies around that of the window before it, as PPO's iteration does its rollout."""
+        earlier = self._results.profile
+        if self._clock is None or earlier is None or earlier.loop is None or cut.loop is None:
+            return False
+        return self._clock.lies_inside(earlier.loop, cut.loop)
 
     def _run_of(self, recorded: Recorded, cut: Cut) -> Callable[[], Run | None] | None:
         window, trace = recorded.window, cut.labelled.trace

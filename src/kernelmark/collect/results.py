@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelmark.api.result import Result
 from kernelmark.collect.output import Outputs, is_stream
+from kernelmark.collect.step_clock import LoopKey
 from kernelmark.formats.suffixes import how_to_open
 from kernelmark.model.errors import KernelmarkError, say, write_to_stderr
 from kernelmark.model.labelled import Labelled
@@ -32,6 +33,8 @@ class Profile:
     is_full: bool
     run: Callable[[], Run | None] | None = None
     """Gives the run as far as it has come. None for a process that cannot tell its steps."""
+    loop: LoopKey | None = None
+    """The program's loop that made the steps, if the window has a whole one."""
 
 
 class Results:
@@ -43,14 +46,16 @@ class Results:
         self._print_at: float | None = None
         self._has_printed = False
 
-    def add(self, profile: Profile, *, is_warm_up: bool = False) -> None:
-        """Take a window. It replaces an earlier one, unless only that was full. A warm-up waits for the end."""
+    def add(self, profile: Profile, *, is_warm_up: bool = False, holds_earlier_steps: bool = False) -> None:
+        """Take a window. A warm-up waits for the end, and any other replaces an earlier one, unless only that was full.
+
+        holds_earlier_steps: the earlier window's steps were only a part of this one's, so it gives way even if full."""
         if self._settings.step is not None:
             profile.labelled = _with_chosen_steps(profile.labelled, self._settings.step)
         if self._settings.signal:
             self.print_if_due()
             self._path = None
-        elif self.profile is not None and self.profile.is_full and not profile.is_full:
+        elif self.profile is not None and self.profile.is_full and not (profile.is_full or holds_earlier_steps):
             return
         self.profile, self._has_printed = profile, False
         is_final = self._settings.signal or profile.run is None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -127,6 +128,12 @@ class RunClock:
         run, true = summarise(clock, self.host, window, has_ended=ended_ns is not None)
         run.source = self.loops[key[0]].source or None
         run.inner_loops = self._inner_loops(key[0], clock, true)
+        if self.chosen is not None and self.lies_inside(key, self.chosen):
+            outer = os.path.basename(self.loops[self.chosen[0]].source)
+            run.notes.append(
+                f"These steps proved to be only a part of the loop at {outer}, and no whole turn of that "
+                f"was recorded. To record some, pass --step {outer}."
+            )
         run.compiler_events = self._compiler.events(clock.warm_since_ns)
         return run
 
@@ -147,6 +154,10 @@ class RunClock:
                 loop.role = "evaluation" if inner in self._evaluating else "updates" if trains else None
                 loops.append(loop)
         return sorted(loops, key=lambda loop: -loop.turns_per_step * loop.mean_ns)[:_MOST_INNER_LOOPS]
+
+    def lies_inside(self, inner: LoopKey, outer: LoopKey) -> bool:
+        """Whether one loop lies in the body of another. The root, which stands for no loop, has no body."""
+        return self.loops[outer[0]].parent is not None and outer[0] in self._loops_around(inner[0])
 
     def _loops_around(self, number: int) -> Iterator[int]:
         while (parent := self.loops[number].parent) is not None:

@@ -122,7 +122,7 @@ class LoopTracker:
 
     def _move(self, thread: _Thread, call: Call, *, is_steady: bool) -> None:
         """Go from a thread's last call to this one. Leave the loops that do not hold both, and count any turn."""
-        kind, site, part, _, now_ns, _ = call
+        kind, site, _, _, now_ns, _ = call
         visits, is_jump = thread.visits, kind is Called.JUMP
         kept, has_turned, in_library_loop = thread.site.moves.get(site) or thread.site.move_to(site)
         common = visits[kept - 1].loop
@@ -134,7 +134,7 @@ class LoopTracker:
             common.own_ns += now_ns - thread.last_call_ns
         self._leave_loops(thread, kept, now_ns)
         if has_turned:
-            self._on_jump_back(thread, site, part, now_ns, may_be_outer=not in_library_loop)
+            self._on_jump_back(thread, call, may_be_outer=not in_library_loop)
 
     def _on_inner_call(self, variant: Hashable, ident: int) -> None:
         if (thread := self._threads.get(ident)) is not None:
@@ -152,10 +152,12 @@ class LoopTracker:
         key = ident if len(site.loops) > 1 or not self._threads else None
         return self._threads.setdefault(key, _Thread(ident, site, now_ns))
 
-    def _on_jump_back(self, thread: _Thread, site: Site, part: Hashable, now_ns: int, *, may_be_outer: bool) -> None:
+    def _on_jump_back(self, thread: _Thread, call: Call, *, may_be_outer: bool) -> None:
+        kind, site, part, _, now_ns, _ = call
         visit = thread.visits[-1]
-        if site.source == visit.first_site.source and not visit.updated_ns:
-            # A loop over a model's layers or pieces calls another part in each turn, and is through when one repeats.
+        # A loop over a model's layers or pieces calls another part in each turn, and is through when one repeats. So is
+        # a loop over its optimizers. But a turn that calls a model and then updates it is a step, whatever the model.
+        if site.source == visit.first_site.source and (kind is Called.UPDATE or not visit.updated_ns):
             if part not in visit.parts and len(visit.parts) < _MOST_PARTS:
                 visit.parts.add(part)
                 return
