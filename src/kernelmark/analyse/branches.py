@@ -38,8 +38,9 @@ def branches(graph: Graph) -> list[int]:
 def _follow_longest_paths(
     edges: list[tuple[int, int]], children: list[list[int]], order: Sequence[int], weight: list[int]
 ) -> list[int]:
-    """Match greedily: give each node the next on its path, or -1. The longest path stays whole, as a main stream
-    would."""
+    """Match greedily, and give each node the next on its path, or -1.
+
+    The longest path stays whole, as a main stream would."""
     before, after = weight.copy(), weight.copy()
     for node in order:
         for child in children[node]:
