@@ -53,7 +53,6 @@ def test_one_cause_gets_one_finding():
 
 def test_pinning_is_not_advised_where_it_is_on():
     assert "pin_memory" not in str(recorded("timm_train"))
-    assert "pin_memory" in by_kind(recorded("pyg"))["pageable_copy"].text
 
 
 def test_as_watched_a_saving_that_the_host_limits_is_only_a_floor():

@@ -64,6 +64,11 @@ def test_faster_kernels_are_not_advised_where_the_host_bounds_the_step():
     assert "copies" not in by_kind(followed("dcgan"))
 
 
+def test_pinning_alone_is_not_advised_to_a_loader_that_has_no_workers():
+    assert "pageable_copy" not in by_kind(followed("pyg"))
+    assert "pin_memory=True, and copy it with non_blocking=True" in by_kind(followed("dcgan"))["pageable_copy"].text
+
+
 def pace(*calls, holds_up_the_gpu=True):
     """A call is the host's time before it and the GPU's for it, in µs. A wait has None, and the work that it leaves."""
     event = np.array([-1 if call[1] is None else row for row, call in enumerate(calls)])

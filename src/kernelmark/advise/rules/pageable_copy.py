@@ -5,10 +5,12 @@ meanwhile. Pin the memory.
 """
 
 from kernelmark.advise import remedies
-from kernelmark.advise.finding import Finding
+from kernelmark.advise.explained import total_ns
+from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.ops import Op
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
+from kernelmark.analyse.host import DATA_LOADER
 from kernelmark.model.transfers import is_pageable_copy, is_upload
 from kernelmark.model.units import rate, size
 
@@ -19,12 +21,16 @@ _FEWEST_BYTES = 1 << 20
 
 
 def check(subject: Subject) -> Finding | None:
+    # A DataLoader that works in the step would pin in the step too, which takes as long as the driver's own pass over
+    # the data. It needs workers first, and `host_wait` says so.
+    loading_ns = total_ns(cause for cause in subject.host_waits if cause.kind == DATA_LOADER.kind)
+    loads_in_the_step = loading_ns > NOTABLE * subject.idle.span_ns
     fast, slow = _PINNED_BYTES_PER_NS
     found = [
         # The host must still wait for what it downloads.
         Replacement([op], (moved / fast, moved / slow), ends_waits=is_upload(op.kernels[0]))
         for op in subject.work.ops
-        if (moved := pageable_bytes(op))
+        if (moved := pageable_bytes(op)) and not (loads_in_the_step and is_upload(op.kernels[0]))
     ]
     return subject.work.advise("pageable_copy", found, lambda each: _say(subject, each.ops[0]))
 
