@@ -181,10 +181,6 @@ class LineLengths:
         is_work = (extra_ns > 0) & ~fills_queue
         return {self.causes[line]: float(extra_ns[line]) for line in np.flatnonzero(is_work)}
 
-    def queueing_ns(self, idle: Ints) -> float:
-        """Sum the true time of the lines that may be waiting for room in the GPU's queue."""
-        return float(self._target_ns[self._fills_queue(idle)].sum())
-
     def _fills_queue(self, idle: Ints) -> Bools:
         """Tell which lines mostly launch to a busy GPU. Once its queue is full, a launch waits for it."""
         fills_queue: Bools = ~self._mostly_works & (self._idle_share(idle, Role.LAUNCHING) < _ALWAYS_BUSY)

@@ -16,7 +16,7 @@ from kernelmark.analyse.true_time.groups import StepGroup
 from kernelmark.analyse.true_time.host_timeline import Role, host_timeline
 from kernelmark.analyse.true_time.line_lengths import LineLengths
 from kernelmark.analyse.waits import INSIDE_REPLAYS, QUEUED, IdleTime
-from kernelmark.model.arrays import Ints, concatenated
+from kernelmark.model.arrays import Ints
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.numbering import Numbering
 
@@ -94,13 +94,6 @@ class PlayedSteps:
         """See `LineLengths.unplaced`."""
         return fit.unplaced(self._idle_in_segments(device)[fit.segments])
 
-    def slack_ns(self) -> Floats:
-        """Find how long the host waits for the GPU in each step, or may do so because the GPU's queue is full."""
-        slack, idle = self._held_ns(), self._idle_in_segments(0)
-        for fit in self.fits:
-            slack[fit.steps] += fit.queueing_ns(idle[fit.segments])
-        return slack
-
     def launch_waits(self) -> tuple[Ints, Floats]:
         """Find each eager event, and how long its GPU is idle before it while the host does nothing but launch."""
         playback, launches = self._playback, self._launches
@@ -108,12 +101,6 @@ class PlayedSteps:
         waits += self._queues.start_delays(playback)[0] * (launches.latency <= LONGEST_DISPATCH_NS)
         is_eager = self._labelled.replay[launches.event] < 0
         return launches.event[is_eager], (waits * self.shares[launches.step])[is_eager]
-
-    def launch_costs(self) -> Ints:
-        """Find the host's time for each eager GPU event, which is all its launching since the launch before."""
-        launched, costs = self._playback.launched, np.zeros(len(self._labelled.replay), np.int64)
-        costs[self._launches.event] = self._launching.within(concatenated(0, launched[:-1]), launched)
-        return np.where(self._labelled.replay < 0, costs, 0)
 
     def host_calls(self, events: Ints) -> HostCalls | None:
         """List the calls of the step that has some events of one GPU, or return None if it was not played.

@@ -127,18 +127,6 @@ class TrueStep:
         syncs = Counter({cause: round(samples * saving_ns) for cause, saving_ns in played.sync_savings().items()})
         return idle_with_causes(samples * summary.mean_ns, causes, regions, syncs)
 
-    @cached_property
-    def launch_costs(self) -> Ints:
-        """Per GPU event, the host's true time for launching it. It is 0 in a replay."""
-        return self._played.launch_costs()
-
-    def slack_ns(self, kind: str | None) -> float:
-        """Find how long the host waits for the GPU in the mean step of a kind, or of all kinds."""
-        held, names = self._played.slack_ns(), self._times.kind_names
-        if kind in names and names.index(kind) in self._shares:
-            return self._mean(held, names.index(kind))
-        return float(np.average(held, weights=self._played.shares))
-
     def host_calls(self, events: Ints) -> HostCalls | None:
         """See `PlayedSteps.host_calls`."""
         return self._played.host_calls(events)
