@@ -6,52 +6,91 @@ Savings are compared as shares of the step, since the host's speed drifts betwee
 """
 
 import argparse
+import contextlib
 import json
+import math
 import re
 import runpy
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu.common import target
-from benchmarks.gpu.variant_runs import UNEDITED, prepare
+from benchmarks.gpu.variant_runs import UNEDITED, Program
 
 PROGRAMS = Path(__file__).with_name("programs")
 FOLLOWED = 3
 TOLERANCE = 0.25
+LAST_CALL_S = 40
+"""So long before the limit, a slow variant no longer holds up the others of its program."""
 NANOSECONDS = {"ns": 1, "µs": 1e3, "ms": 1e6, "s": 1e9}
 
 
-def measure(programs, plans, options, kept):
-    """All programs import at once. As many as fit warm up together, and then take their turns one by one."""
-    waiting = [(program.stem, prepare(program, plans[program.stem], kept)) for program in programs]
-    while waiting:
-        batch = [waiting.pop(0)]
-        while waiting and sum(len(runs) for _, runs in [*batch, waiting[0]]) <= options.at_once:
-            batch.append(waiting.pop(0))
-        with ThreadPoolExecutor(options.starting) as threads:
-            list(threads.map(warm_up, [run for _, runs in batch for run in runs]))
-        while options.wait_for and not options.wait_for.exists():
-            time.sleep(0.1)
-        for name, runs in batch:
-            take_turns(runs, plans[name])
-            results = {
-                run.name: {"turns_ms": run.turns_ms, "long_turn_ms": run.long_turn_ms, "error": run.error}
-                for run in runs
-            }
-            (kept / f"{name}.turns.json").write_text(json.dumps(results, indent=1))
-        # A process that ends would slow the others' turns.
-        for run in (run for _, runs in batch for run in runs):
-            run.tell(None)
+def measure(files, plans, options, kept):
+    """Warm up as many programs as fit, in their order. Each takes its turns once it is warm, with the others paused."""
+    started = time.monotonic()
+    waiting, warming = [Program(file, plans[file.stem], kept) for file in files], []
+    try:
+        while (waiting or warming) and (elapsed_s := time.monotonic() - started) < options.limit:
+            for program in list(waiting):
+                if not warming or fit([*warming, program], options):
+                    waiting.remove(program), warming.append(program), program.warm_up()
+            program = next_to_time(warming, is_late=elapsed_s > options.limit - LAST_CALL_S)
+            if program is None or (options.wait_for and not options.wait_for.exists()):
+                time.sleep(0.1)
+                continue
+            with paused(other for other in waiting + warming if other is not program):
+                time_variants(program, kept)
+            print(f"{program.name}: turns from {elapsed_s:.0f} to {time.monotonic() - started:.0f} s", flush=True)
+            warming.remove(program)
+            # A process that ends would slow the next program's turns.
+            program.end(patience_s=5)
+    finally:
+        for program in waiting + warming:
+            print(f"{program.name}: not timed", flush=True)
+            program.end()
 
 
-def warm_up(run):
-    run.tell("start")
-    run.answer()
+def fit(programs, options):
+    """Tell whether programs can run together. One that is warm has emptied its cache, and holds under half."""
+    gigabytes = sum(program.plan.gigabytes / (2 if program.is_warm() else 1) for program in programs)
+    return sum(len(program.runs) for program in programs) <= options.at_once and gigabytes <= options.gigabytes
+
+
+def next_to_time(programs, is_late):
+    """Pick the first program whose runs are all warm. Late on, its unedited run and one other will do."""
+    whole = [program for program in programs if program.is_warm()]
+    warm = ((program, program.warm_runs()) for program in programs if is_late)
+    partly = [program for program, runs in warm if len(runs) > 1 and runs[0].name == UNEDITED]
+    return next(iter(whole + partly), None)
+
+
+@contextlib.contextmanager
+def paused(programs):
+    programs = list(programs)
+    for program in programs:
+        program.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for program in programs:
+            program.send_signal(signal.SIGCONT)
+
+
+def time_variants(program, kept):
+    runs = program.warm_runs()
+    for run in runs:
+        run.answer()
+    take_turns(runs, program.plan)
+    results = {
+        run.name: {"turns_ms": run.turns_ms, "long_turn_ms": run.long_turn_ms, "error": run.error} for run in runs
+    }
+    (kept / f"{program.name}.turns.json").write_text(json.dumps(results, indent=1))
 
 
 def take_turns(runs, plan):
@@ -80,6 +119,17 @@ def saved_shares(results, plan):
     return shares
 
 
+def standard_error(results, name, plan):
+    """Estimate the error of a variant's saved share from its turns' scatter. It is None with under three turns."""
+    ratios = [
+        after / before for after, before in zip(results[name]["turns_ms"], results[UNEDITED]["turns_ms"], strict=True)
+    ]
+    if len(ratios) < 3 or plan.variants[name].is_about_run:
+        return None
+    # The error of a median is 1.25 times that of a mean.
+    return 1.25 * statistics.stdev(ratios) / math.sqrt(len(ratios))
+
+
 def predicted_shares(finding, report):
     """The finding's figure, and the two ends of its range if it gives one."""
     if finding.is_about_run:
@@ -102,11 +152,56 @@ def unknown_share(result):
     return times[analysis.limits.bound[events] < 0].sum() / times.sum()
 
 
+@dataclass
+class Outcome:
+    """A finding, and what following it saved."""
+
+    name: str
+    predicted: list[float]
+    variant: str | None
+    measured: float | None
+    """None if the variant failed, or if there is none."""
+
+    @property
+    def is_close(self):
+        return self.measured is not None and is_close(self.predicted, self.measured)
+
+    @property
+    def width(self):
+        """How far the ends of its range lie from its figure, as a share of that. None if it gives no range."""
+        figure, *ends = self.predicted
+        return (ends[1] - ends[0]) / 2 / figure if ends else None
+
+
+def judge_program(name, plan, report, results):
+    """Print a program's rows. Return its outcomes, and the variant that saves most if any saves."""
+    shares, outcomes = saved_shares(results, plan), []
+
+    def measured(variant):
+        if variant is None or shares[variant] is None:
+            return "not tried" if variant is None else "failed"
+        error = standard_error(results, variant, plan)
+        return f"{shares[variant]:.0%}" + ("" if error is None else f" ±{error:.0%}")
+
+    for number, finding in enumerate(report.findings[:FOLLOWED], 1):
+        fitting = (it for it in shares if finding.kind in it.split() and plan.variants[it].says in finding.text)
+        variant, predicted = next(fitting, None), predicted_shares(finding, report)
+        outcomes.append(outcome := Outcome(f"{name}'s {finding.kind}", predicted, variant, shares.get(variant)))
+        figure = " to ".join(f"{share:.0%}" for share in predicted[1:] or predicted)
+        mark = "" if variant is None or outcome.is_close else "  (!)"
+        print(f"{name:22}{f'{number}. {finding.kind}':22}{figure:>14}{measured(variant):>12}{mark}")
+    for other in shares:
+        if other not in (outcome.variant for outcome in outcomes):
+            print(f"{name:22}   {other:33}{measured(other):>12}")
+    paying = [variant for variant, share in shares.items() if share is not None and share > 0]
+    return outcomes, max(paying, key=shares.get, default=None)
+
+
 def judge(plans, recordings, kept):
     import kernelmark as km
 
-    best_is_named, close, useless, unfollowed, unknown = [], [], [], [], {}
-    print(f"{'program':18}{'finding':22}{'predicted':>14}{'measured':>10}")
+    best_is_named, outcomes, unknown = [], [], {}
+    print(f"{'program':22}{'finding':22}{'predicted':>14}{'measured':>12}")
     for name, plan in plans.items():
         files = sorted(recordings.glob(f"{name}.0.*json.gz"))
         if not files or not (kept / f"{name}.turns.json").exists():
@@ -115,37 +210,34 @@ def judge(plans, recordings, kept):
         if results[UNEDITED]["error"]:
             target(False, f"{name} does not run: {results[UNEDITED]['error'].strip()[-400:]}")
             continue
-        report, shares, followed = result.report(), saved_shares(results, plan), []
         if result._labelled.framework == "pytorch":
             unknown[name] = unknown_share(result)
-        for number, finding in enumerate(report.findings[:FOLLOWED], 1):
-            fitting = (it for it in shares if finding.kind in it.split() and plan.variants[it].says in finding.text)
-            followed.append(variant := next(fitting, None))
-            predicted, measured = predicted_shares(finding, report), shares.get(variant)
-            if variant is None:
-                unfollowed.append(f"{name}'s {finding.kind}")
-            else:
-                close.append(measured is not None and is_close(predicted, measured))
-                useless += [f"{name}'s {finding.kind}"] * (measured is None or measured <= 0)
-            figure = " to ".join(f"{share:.0%}" for share in predicted[1:] or predicted)
-            outcome = "not tried" if variant is None else "failed" if measured is None else f"{measured:.0%}"
-            mark = "" if variant is None or close[-1] else "  (!)"
-            print(f"{name:18}{f'{number}. {finding.kind}':22}{figure:>14}{outcome:>10}{mark}")
-        for other in (other for other in shares if other not in followed):
-            print(f"{name:18}   {other:33}{'failed' if shares[other] is None else f'{shares[other]:.0%}':>10}")
-        if paying := [other for other, share in shares.items() if share is not None and share > 0]:
-            best_is_named.append(max(paying, key=shares.get) in followed[:2])
-    summarise(best_is_named, close, useless, unfollowed, unknown)
+        own, best = judge_program(name, plan, result.report(), results)
+        outcomes += own
+        if best is not None:
+            best_is_named.append(best in [outcome.variant for outcome in own[:2]])
+    summarise(best_is_named, outcomes, unknown)
 
 
-def summarise(best_is_named, close, useless, unfollowed, unknown):
+def summarise(best_is_named, outcomes, unknown):
     def most(held, text):
         target(held and sum(held) >= 0.8 * len(held), f"{text} {sum(held)} of {len(held)} (80%)")
 
+    def none(named, text):
+        target(not named, f"{text}: {', '.join(outcome.name for outcome in named) or 'none'}")
+
+    followed = [outcome for outcome in outcomes if outcome.variant]
     most(best_is_named, "the change that pays most is among the first two findings in")
+    close = [outcome.is_close for outcome in followed]
     most(close, "the predicted saving is within 25% of the measured one, or its range holds that, in")
-    target(not useless, f"advice that fails or saves nothing: {', '.join(useless) or 'none'}")
-    target(not unfollowed, f"findings that no variant follows: {', '.join(unfollowed) or 'none'}")
+    if widths := [outcome.width for outcome in followed if outcome.width is not None]:
+        by_figure = sum(is_close(outcome.predicted[:1], outcome.measured or 0) for outcome in followed)
+        print(
+            f"          {len(widths)} give a range, of ±{statistics.median(widths):.0%} at the median and "
+            f"±{max(widths):.0%} at most. By their figures alone, {by_figure} of the {len(followed)} are within 25%"
+        )
+    none([outcome for outcome in followed if (outcome.measured or 0) <= 0], "advice that fails or saves nothing")
+    none([outcome for outcome in outcomes if not outcome.variant], "findings that no variant follows")
     if unknown:
         worst = max(unknown, key=unknown.get)
         target(unknown[worst] < 0.1, f"at most {unknown[worst]:.1%} of the GPU time has no size, in {worst} (10%)")
@@ -162,9 +254,12 @@ def main():
     add("--judge", action="store_true", help="only go over the turns that were kept, with no GPU")
     add("--no-verdict", action="store_true", help="only take the turns")
     add("--at-once", type=int, default=12, help="processes that hold GPU memory at a time")
-    add("--starting", type=int, default=6, help="processes that warm up at a time")
+    add("--gigabytes", type=float, default=70, help="the GPU memory that they may hold together")
+    add("--limit", type=float, default=math.inf, metavar="SECONDS", help="begin no program's turns after this")
     add("--wait-for", type=Path, metavar="FILE", help="take no turn until this file exists")
     options = parser.parse_args()
+    # The programs have process groups of their own, so they must be ended from here.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     plans = {name: plan for file in options.variants for name, plan in runpy.run_path(file)["PLANS"].items()}
     for plan in plans.values() if options.only else ():
         plan.variants = {name: each for name, each in plan.variants.items() if {*name.split()} & {*options.only}}

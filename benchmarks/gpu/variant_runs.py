@@ -7,6 +7,7 @@ import ast
 import contextlib
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from pathlib import Path
 
 UNEDITED = "unedited"
 _OWN_CODE = ast.FunctionDef, ast.ClassDef, ast.For, ast.While
+_LONGEST_TURN_S = 40
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -51,12 +53,22 @@ class Plan:
     """The steps of a last turn, which is long enough to hold an evaluation or a recompilation."""
     forks: bool = True
     """False where an import starts CUDA, which a forked process could not use."""
+    edits: dict[str, str] = field(default_factory=dict)
+    """Made in every run after the variant's own, such as a longer loop for more turns."""
+    gigabytes: float = 15
+    """The GPU memory that all its runs need together."""
 
 
-def edited(source, variant):
+def edited(source, variant, plan=None):
+    """Make a variant's edits, and then those of its plan whose text is still there."""
+    common = plan.edits if plan else {}
+    if missing := [old for old in common if old not in source]:
+        raise ValueError(f"The program has no {missing[0]!r}.")
     for old, new in variant.edits.items():
         if old not in source:
             raise ValueError(f"The program has no {old!r}.")
+        source = source.replace(old, new)
+    for old, new in common.items():
         source = source.replace(old, new)
     return source
 
@@ -73,8 +85,10 @@ class Run:
             self.connection.send(message)
 
     def answer(self):
+        if self.error:
+            return None
         try:
-            answer = None if self.error else self.connection.recv()
+            answer = self.connection.recv() if self.connection.poll(_LONGEST_TURN_S) else "The process hung."
         except (EOFError, OSError):
             answer = "The process died."
         if isinstance(answer, str):
@@ -88,20 +102,50 @@ class Run:
         return seconds and 1e3 * seconds / steps / self.variant.work
 
 
-def prepare(program, plan, logs):
-    """Begin a program's imports. Each of the runs that this returns goes on once it is told anything."""
-    variants = {UNEDITED: Variant({}, is_about_run=True), **plan.variants}
-    pipes = {name: _FORK.Pipe() for name in variants}
-    # A run ends when the benchmark does only if no other process has the benchmark's end of its pipe.
-    for ours, _ in pipes.values():
-        register_after_fork(ours, type(ours).close)
-    _FORK.Process(target=_import_and_fork, args=(program, plan, variants, pipes, logs)).start()
-    for _, theirs in pipes.values():
-        theirs.close()
-    return [Run(name, variants[name], ours) for name, (ours, _) in pipes.items()]
+class Program:
+    """The runs of one program, in a process group of their own. Its imports begin at once."""
+
+    def __init__(self, file, plan, logs):
+        variants = {UNEDITED: Variant({}, is_about_run=True), **plan.variants}
+        pipes = {name: _FORK.Pipe() for name in variants}
+        # A run ends when the benchmark does only if no other process has the benchmark's end of its pipe.
+        for ours, _ in pipes.values():
+            register_after_fork(ours, type(ours).close)
+        self._leader = _FORK.Process(target=_import_and_fork, args=(file, plan, variants, pipes, logs))
+        self._leader.start()
+        os.setpgid(self._leader.pid, 0)
+        for _, theirs in pipes.values():
+            theirs.close()
+        self.name, self.plan = file.stem, plan
+        self.runs = [Run(name, variants[name], ours) for name, (ours, _) in pipes.items()]
+
+    def warm_up(self):
+        for run in self.runs:
+            run.tell("start")
+
+    def warm_runs(self):
+        """List the runs that have finished their warm-up, or have failed in it."""
+        return [run for run in self.runs if run.connection.poll()]
+
+    def is_warm(self):
+        return len(self.warm_runs()) == len(self.runs)
+
+    def send_signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._leader.pid, number)
+
+    def end(self, patience_s=0):
+        """End the runs, and wait a while for them to give their GPU memory back."""
+        for run in self.runs:
+            run.tell(None)
+        self._leader.join(patience_s)
+        if self._leader.is_alive():
+            self.send_signal(signal.SIGKILL)
 
 
 def _import_and_fork(program, plan, variants, pipes, logs):
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with (logs / f"{program.stem}.log").open("w") as log:
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
     sys.path.insert(0, str(program.parent))
@@ -130,7 +174,8 @@ def _run(program, plan, variant, connection, pipes):
     for _, other in pipes.values():
         if other is not connection:
             other.close()
-    connection.recv()
+    if connection.recv() is None:
+        return
     try:
         with socket.create_server(("127.0.0.1", 0)) as free:
             os.environ["MASTER_PORT"] = str(free.getsockname()[1])
@@ -138,7 +183,7 @@ def _run(program, plan, variant, connection, pipes):
             os.chdir(folder)
             # Compilers read a function's source from its file.
             copy = Path(folder, program.name)
-            copy.write_text(edited(program.read_text(), variant))
+            copy.write_text(edited(program.read_text(), variant, plan))
             clock, turns = __import__("clock"), _turns(connection, plan.warm_up)
             clock.gate, clock.tick = lambda: None, lambda *_: next(turns)
             module = sys.modules["__main__"] = type(sys)("__main__")
@@ -158,13 +203,14 @@ class _StoppedError(BaseException):
 
 
 def _turns(connection, warm_up):
-    """Goes on by one at the end of each step."""
+    """Time the turns. The program's clock advances this generator at the end of each step."""
     yield from repeat(None, warm_up - 1)
     seconds = 0.0
+    # Other programs may need the memory while this one waits for its first turn.
+    if cuda := _torch_cuda():
+        cuda.synchronize()
+        cuda.empty_cache()
     while True:
-        if cuda := _torch_cuda():
-            cuda.synchronize()
-            cuda.empty_cache()
         connection.send(seconds)
         if (turn := connection.recv()) is None:
             raise _StoppedError

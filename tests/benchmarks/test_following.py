@@ -16,7 +16,7 @@ from tests.support.environment import ROOT
 def test_every_variant_is_a_valid_program_that_differs(name):
     source = (PROGRAMS / "frameworks" / f"{name}.py").read_text()
     for variant in PLANS[name].variants.values():
-        assert compile(edited(source, variant), name, "exec") != compile(source, name, "exec")
+        assert compile(edited(source, variant, PLANS[name]), name, "exec") != compile(source, name, "exec")
 
 
 def test_a_variant_that_fails_leaves_the_others_their_turns(tmp_path):
@@ -61,3 +61,21 @@ def test_a_prediction_holds_within_a_quarter_or_within_its_range(predicted, meas
 def test_only_the_opening_imports_run_before_the_fork():
     source = "import os\nos.getpid()\nimport re\nfor step in range(3):\n    pass\nimport json\n"
     assert _opening_imports(source) == "import os\nos.getpid()\nimport re"
+
+
+def test_a_variant_that_never_warms_up_is_left_out_at_the_limit(tmp_path):
+    (tmp_path / "clock.py").write_text("")
+    (tmp_path / "loop.py").write_text("import clock, time\nfor step in range(3):\n    clock.tick()\n")
+    (tmp_path / "plans.py").write_text(
+        "from benchmarks.gpu.variant_runs import Plan, Variant\n"
+        "variants = {'same': Variant({}), 'stuck': Variant({'clock.tick()': 'time.sleep(600)'})}\n"
+        "PLANS = {'loop': Plan(variants, warm_up=2, turns=2, steps=3, forks=False, edits={'range(3)': 'range(20)'})}"
+    )
+    flags = "--no-verdict", "--programs", tmp_path / "loop.py", "--variants", tmp_path / "plans.py", "--keep", tmp_path
+    command = [sys.executable, "-m", "benchmarks.gpu.following", "--limit", "40", *flags]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=60)
+    results = json.loads((tmp_path / "loop.turns.json").read_text())
+    assert {name: (len(each["turns_ms"]), each["error"]) for name, each in results.items()} == {
+        UNEDITED: (2, None),
+        "same": (2, None),
+    }

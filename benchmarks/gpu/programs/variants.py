@@ -24,7 +24,8 @@ EMBEDDINGS = {
 from sentence_transformers.util import batch_to_device
 model.eval()
 with torch.inference_mode():
-    for features in torch.utils.data.DataLoader(corpus, 64, collate_fn=model.preprocess, num_workers=4):
+    loader = torch.utils.data.DataLoader(corpus, 64, collate_fn=model.preprocess, num_workers=4, pin_memory=True)
+    for features in loader:
         model(batch_to_device(features, clock.DEVICE))["sentence_embedding"].cpu()
 """)
     ),
@@ -124,11 +125,12 @@ for _ in range(clock.STEPS):
     "fp32_matmul": TF32,
 }
 
+LONGER = {"clock.STEPS": "400"}
 PLANS = {
     # Four workers have eight batches ready when a turn begins.
-    "embeddings": Plan(EMBEDDINGS, turns=3, skip=10, steps=20),
-    "equivariant": Plan(EQUIVARIANT, steps=7, long_turn=50),
-    "gaussian_process": Plan(GAUSSIAN_PROCESS),
-    "neural_ode": Plan(NEURAL_ODE),
-    "speech": Plan(SPEECH),
+    "embeddings": Plan(EMBEDDINGS, turns=6, skip=9, steps=12, edits=LONGER, gigabytes=5),
+    "equivariant": Plan(EQUIVARIANT, steps=7, long_turn=50, gigabytes=6),
+    "gaussian_process": Plan(GAUSSIAN_PROCESS, gigabytes=4),
+    "neural_ode": Plan(NEURAL_ODE, gigabytes=4),
+    "speech": Plan(SPEECH, turns=7, steps=4, gigabytes=6),
 }
