@@ -7,6 +7,7 @@ import pytest
 
 import kernelmark as km
 from kernelmark.api.result import Result
+from kernelmark.model.kinds import RangeKind
 from tests.support.environment import DATA
 from tests.support.made import Made, add_true_step
 
@@ -161,3 +162,11 @@ def test_a_saving_in_one_kind_of_step_names_that_kind():
         made.chain(graph, [time * US], call=(10 * step + 1, 5), fields=fields)
     [text] = [each.text for each in made.report(peaks=H200).findings if each.kind == "misaligned_gemm"]
     assert " a step of large (" in text
+
+
+def test_a_gradient_keeps_its_size_where_a_forward_op_has_a_range_with_the_same_flops():
+    made, known = Made(), gemm(4096, 4096, 4096) | {"flops": 2 * 4096**3, "moved_bytes": 6 * 4096**2}
+    made.range(known["op"], 0, 10 * US, RangeKind.OP, fields=known)
+    made.eager("fc", 10 * US, 170 * US, call=(US, US), fields=known)
+    made.eager("fc", 200 * US, 170 * US, call=(50 * US, US), fields=known | {"autograd_phase": "backward"})
+    assert made.report(peaks=H200)._analysis.amounts.flops.value.tolist() == [2 * 4096**3] * 2

@@ -249,10 +249,12 @@ def _share_ranges(labelled: Labelled, name: str, in_label: Floats, backward: Boo
     position[rows] = np.arange(len(rows))
     holder, parents = position[_holders(trace, nesting, backward)], position[nesting.parent[rows]]
     # Backward work is labelled with its forward ranges' fields, long after they have closed.
-    amount.value[eager & backward & np.isin(in_label, value)] = 0
+    # An op's amount is never handed on like that, and a product's gradients take just as many FLOPs as it does.
+    is_op = among(trace.ranges.kind[rows], OP_KINDS)
+    amount.value[eager & backward & np.isin(in_label, value[~is_op])] = 0
     inside = np.flatnonzero(holder >= 0)
     holder = holder[inside]
-    has_none = (amount.value[inside] == 0) & (backward[inside] | among(trace.ranges.kind[rows], OP_KINDS)[holder])
+    has_none = (amount.value[inside] == 0) & (backward[inside] | is_op[holder])
     shares = eager[inside] & ((in_label[inside] == value[holder]) | has_none)
     inner = np.bincount(holder, amount.value[inside] * ~shares, len(rows))
     # The events of a replay do not lie under the range in any table, so its amount fits no row.
