@@ -12,7 +12,7 @@ from kernelmark.adapters.options import LabelOptions
 from kernelmark.model.compiling import CompilerSaid
 
 Hooks = contextlib.AbstractContextManager[object]
-"""They are in place when they are returned, and leaving the context takes them off."""
+"""Installed hooks. They are in place when they are returned, and leaving the context takes them off."""
 
 
 class CallListener(Protocol):
@@ -47,7 +47,7 @@ class EagerLabelling(Protocol):
 
 
 class Adapter:
-    """Making one hooks nothing. It is made only once the program has imported its framework."""
+    """The hooks on one framework. Making one hooks nothing, and it is made only once the program has imported that."""
 
     framework: str | None = None
     """As a trace names it."""
@@ -69,6 +69,7 @@ class Adapter:
         return contextlib.nullcontext()
 
     def label_eager(self, options: LabelOptions) -> EagerLabelling | None:
+        """Start to label the work outside graphs, or return None if this framework cannot."""
         return None
 
     def time_batches(self, note: Callable[[int, int], None]) -> Hooks:
@@ -105,7 +106,8 @@ class Adapter:
 
     @property
     def has_profiled(self) -> bool:
+        """Whether the framework's own profiler has run in this process."""
         return False
 
     def forget_labels(self) -> None:
-        pass
+        """Drop what is kept about captured graphs, for `km.clear_labels`."""

@@ -18,11 +18,21 @@ _UNCLAIMED_TOOL_IDS = (3, 4)
 """The others are by convention for debuggers, coverage, profilers and optimizers."""
 
 
+def claim_tool_id(patches: Patches) -> int | None:
+    """Take a tool id of `sys.monitoring` until `patches` is closed. Return None if there is none to take."""
+    for tool in _UNCLAIMED_TOOL_IDS if _monitoring is not None else ():
+        if _monitoring.get_tool(tool) is None:
+            _monitoring.use_tool_id(tool, "kernelmark")
+            patches.callback(_monitoring.free_tool_id, tool)
+            return tool
+    return None
+
+
 class Listener(Protocol):
     def on_start(self) -> None: ...
 
     def on_return(self) -> None:
-        """This is not called when the function raises an error."""
+        """The function has returned. This is not called when it raises an error."""
 
 
 class FunctionCalls(Patches):
@@ -39,21 +49,17 @@ class FunctionCalls(Patches):
         return id(code) not in self._listeners and self._claim_tool()
 
     def report(self, code: CodeType, listener: Listener) -> None:
-        """Only for a function that `wants` has accepted."""
+        """Tell `listener` of each call of a function that `wants` has accepted."""
         self._listeners[id(code)] = code, listener
         _monitoring.set_local_events(self._tool, code, _monitoring.events.PY_START | _monitoring.events.PY_RETURN)
         self.callback(_monitoring.set_local_events, self._tool, code, 0)
 
     def _claim_tool(self) -> bool:
-        if self._tool is None and _monitoring is not None:
-            self._tool = next((tool for tool in _UNCLAIMED_TOOL_IDS if _monitoring.get_tool(tool) is None), None)
-            if self._tool is not None:
-                _monitoring.use_tool_id(self._tool, "kernelmark")
-                self.callback(_monitoring.free_tool_id, self._tool)
-                events = _monitoring.events
-                for event, callback in (events.PY_START, self._on_start), (events.PY_RETURN, self._on_return):
-                    _monitoring.register_callback(self._tool, event, callback)
-                    self.callback(_monitoring.register_callback, self._tool, event, None)
+        if self._tool is None and (tool := claim_tool_id(self)) is not None:
+            self._tool, events = tool, _monitoring.events
+            for event, callback in (events.PY_START, self._on_start), (events.PY_RETURN, self._on_return):
+                _monitoring.register_callback(tool, event, callback)
+                self.callback(_monitoring.register_callback, tool, event, None)
         return self._tool is not None
 
     def _on_start(self, code: CodeType, offset: int) -> None:

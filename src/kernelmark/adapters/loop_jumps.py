@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from kernelmark.adapters.adapter import CallListener
+from kernelmark.adapters.function_calls import claim_tool_id
 from kernelmark.adapters.patches import Patches
 from kernelmark.cuda import driver
 from kernelmark.model.errors import warn_of_failure
@@ -21,8 +22,6 @@ from kernelmark.model.user_code import is_installed, is_library_code, is_user_co
 _monitoring: Any = getattr(sys, "monitoring", None)
 CAN_REPORT_JUMPS = _monitoring is not None
 
-_UNCLAIMED_TOOL_IDS = (4, 3)
-"""The others are by convention for debuggers, coverage, profilers and optimizers."""
 _QUICK_TURN_NS, _QUICK_TURNS = 20_000, 100
 """A loop whose turns are this quick, so many times in a row, would be slowed too much. It launches next to nothing."""
 _ASK_DRIVER_EVERY_NS = 1_000_000
@@ -99,10 +98,7 @@ def report_jumps(
 ) -> Patches:
     """Tell `listener` of each turn of a loop, once the process has a context on a GPU, until the result is closed."""
     patches = Patches()
-    free = [tool for tool in _UNCLAIMED_TOOL_IDS if CAN_REPORT_JUMPS and _monitoring.get_tool(tool) is None]
-    for tool in free[:1]:
-        _monitoring.use_tool_id(tool, "kernelmark")
-        patches.callback(_monitoring.free_tool_id, tool)
+    if (tool := claim_tool_id(patches)) is not None:
         reporter = _JumpReporter(listener, on_first_use, count_launches)
         _monitoring.register_callback(tool, _monitoring.events.JUMP, reporter.on_jump)
         _monitoring.set_events(tool, _monitoring.events.JUMP)

@@ -10,11 +10,15 @@ from kernelmark.model.allocations import CaptureRecord, MemoryRecord
 
 
 class MemoryRecording(Protocol):
+    """A recording of the allocator's events that is under way."""
+
     def finish(self, error: BaseException | None = None) -> MemoryRecord:
         """Stop, and read what was recorded. `error` is what is ending the recording, if anything."""
 
 
 class MemorySource(Protocol):
+    """A framework's allocator, as far as reports of memory need it."""
+
     @property
     def is_available(self) -> bool:
         """Whether the framework uses a GPU by now, through an allocator that can be followed."""
@@ -37,5 +41,6 @@ class MemorySource(Protocol):
     def watch(
         self, on_capture: Callable[[str, CaptureRecord], None], on_failure: Callable[[int, int], None]
     ) -> contextlib.ExitStack:
-        """Until the result is closed, tell of each capture, with its `Graph.marker`, and of each failed allocation,
-        with its device and size. This costs other code nothing."""
+        """Report captures and failed allocations until the result is closed. This costs other code nothing.
+
+        `on_capture` is given the graph's `Graph.marker`, and `on_failure` the device and the size."""

@@ -43,7 +43,9 @@ class Profilers:
         """Our own profilers, while they record: each takes a range's name, fields, start and end."""
         self.launch_recorders: list[Callable[[SeenLaunch], None]] = []
         self.launches_under_torch: deque[SeenLaunch] = deque(maxlen=1_000_000)
-        """The latest launches under torch.profiler. If it records no CPU activity, it has no markers around replays."""
+        """The latest launches under torch.profiler. If it records no CPU activity, it has no markers around replays.
+
+        The limit is there to bound the memory under a profiler that is never stopped."""
 
     def open_ranges(self, names: tuple[str, ...], fields: dict[str, Any] = NO_FIELDS) -> Callable[[], None] | None:
         """Open nested ranges in the profilers that are running. The innermost gets the fields.

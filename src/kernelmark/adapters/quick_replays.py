@@ -47,7 +47,9 @@ class _Settings(ctypes.Structure):
 
 
 class QuickReplays:
-    """There is one for the process, since the native method has no state of its own."""
+    """Puts a native `replay` method on the graph class, which counts a launch and calls our hook only when it is due.
+
+    There is one for the process, since the native method has no state of its own."""
 
     def __init__(self) -> None:
         self._library: Any = None
@@ -97,6 +99,7 @@ class QuickReplays:
             self._library.km_count_replays(c_void_p(graph), _address_of(launches), _address_of(due))
 
     def forget(self, graph: int) -> None:
+        """Stop counting the launches of the object at an address, before its counters are freed."""
         if graph in self._counters:
             self._library.km_forget_replays(c_void_p(graph))
             del self._counters[graph]

@@ -1,4 +1,4 @@
-"""Tells `kernelmark run` of vLLM's batches. Only this knows its engine, and `torch/vllm_compiler` its compiler.
+"""Tells `kernelmark run` of vLLM's batches. Only this module knows its engine, and `torch/vllm_compiler` its compiler.
 
 vLLM has two model runners. The older one, which 0.26 uses for some models, is gone in 0.35.
 """
@@ -20,7 +20,7 @@ from kernelmark.model.errors import log_debug, warn_once
 from kernelmark.model.server import AttentionLayer, Engine, Launch, Load, Phase, Setting
 
 KNOWN_RELEASES = (0, 26), (0, 35)
-"""The first and the last."""
+"""The first and the last release whose engine these hooks were written for."""
 
 WORKER = "vllm.v1.worker.gpu_worker"
 NEW_RUNNER, OLD_RUNNER = "vllm.v1.worker.gpu.model_runner", "vllm.v1.worker.gpu_model_runner"
@@ -108,7 +108,8 @@ def _locate(module: str, attribute: str) -> tuple[object, str]:
 
 
 def _hook_engine(patches: Patches, worker: Any, start_serving: StartServing) -> None:
-    """Everything is looked up first, so that a failure leaves nothing half hooked."""
+    """Hook the phases and launches of a worker. All is looked up first, so that a failure leaves nothing half
+    hooked."""
     runner = NEW_RUNNER if getattr(worker, "use_v2_model_runner", True) else OLD_RUNNER
     phases = {_locate(module, name): phase for module in (WORKER, runner) for name, phase in PHASES[module].items()}
     execute, set_context = _locate(WORKER, "Worker.execute_model"), _locate(runner, "set_forward_context")
@@ -135,12 +136,15 @@ def _hook_engine(patches: Patches, worker: Any, start_serving: StartServing) -> 
 
 
 def _introduce(model: object) -> None:
+    """Tell the naming of modules of the served model. The import is late because it loads torch."""
     from kernelmark.adapters.torch.modules import served_models
 
     served_models.add(model)
 
 
 def _in_phase(listener: BatchListener, phase: Phase, method: Function) -> Function:
+    """Wrap a method, so that its time counts for one phase of the batch."""
+
     def call_in_phase(*args: object, **kwargs: object) -> object:
         outer = listener.enter(phase)
         try:
@@ -152,6 +156,8 @@ def _in_phase(listener: BatchListener, phase: Phase, method: Function) -> Functi
 
 
 def _executing(listener: BatchListener, execute: Function) -> Function:
+    """Wrap `Worker.execute_model`, so that each call begins a batch."""
+
     def execute_batch(worker: object, scheduler_output: Any, *args: object, **kwargs: object) -> object:
         listener.begin_batch(lambda: _load_of(scheduler_output), lambda: _lengths_of(scheduler_output))
         try:
@@ -163,6 +169,8 @@ def _executing(listener: BatchListener, execute: Function) -> Function:
 
 
 def _launching(listener: BatchListener, describe: Function, launch: Function) -> Function:
+    """Wrap a function that precedes the model's launch. `describe` reads the kind of launch from its arguments."""
+
     def tell_and_launch(*args: object, **kwargs: object) -> object:
         listener.launch(lambda: describe(*args, **kwargs))
         return launch(*args, **kwargs)
@@ -179,7 +187,8 @@ def _launch_of_graph(_manager: object, desc: Any) -> tuple[Launch, int]:
 
 
 def _load_of(scheduled: Any) -> Load | None:
-    """Count as vLLM's own log does: a request is in prefill if it is new, or has no output yet."""
+    """Count a batch's requests and tokens as vLLM's own log does: a request is in prefill if it is new, or has no
+    output yet."""
     if not (all_tokens := scheduled.total_num_scheduled_tokens):
         return None
     tokens, cached = scheduled.num_scheduled_tokens, scheduled.scheduled_cached_reqs
@@ -191,6 +200,7 @@ def _load_of(scheduled: Any) -> Load | None:
 
 
 def _lengths_of(scheduled: Any) -> list[tuple[int, int]]:
+    """List, for each request of a batch, its new tokens and those already in the cache."""
     cached = scheduled.scheduled_cached_reqs
     computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     computed.update((request.req_id, request.num_computed_tokens) for request in scheduled.scheduled_new_reqs)
@@ -198,6 +208,7 @@ def _lengths_of(scheduled: Any) -> list[tuple[int, int]]:
 
 
 def _engine_of(worker: Any) -> Engine:
+    """Describe a worker's settings, and the flags that change them, in the terms of `model/server.py`."""
     config = worker.vllm_config
     compilation, settings = config.compilation_config, dict(_SETTINGS)
     mode = compilation.cudagraph_mode

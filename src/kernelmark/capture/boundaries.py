@@ -15,19 +15,23 @@ from kernelmark.cuda.driver import Driver, StreamReader
 from kernelmark.model.errors import KernelmarkError, without_frames
 
 Boundary = tuple[int | None, Sequence[int], int, Frame | None]
-"""The node count; the tips of the stream that was current until now; that stream; the frame from here on.
+"""One change of scope: the node count, the last stream's tips, that stream, and the frame from here on.
 
-With no count there is exactly one tip, and nothing depended on it yet."""
+With no count there is exactly one tip, and nothing depended on it yet. A plain tuple is quickest to make."""
 
 COUNT_WHILE_CHEAP = 64
+"""Up to this many nodes a count takes under 1 µs, which is less than asking for the stream's tip."""
 COUNT_WHILE_FORKS_UNSEEN = 4000
-"""Where no fork is announced, count until that costs about 25 µs, and see if the graph branches."""
+"""Where the framework does not report forks, count until that costs about 25 µs, and see if the graph branches."""
 
 
 class BoundaryLog:
+    """The boundaries of one capture. `note` adds one, and is called at every change of scope on any thread."""
+
     def __init__(
         self, driver: Driver, stream: int, current_stream: Callable[[], int] | None, thread: int, sees_forks: bool
     ) -> None:
+        """Start on a `stream` that `thread` is capturing. `Watcher` explains the other arguments."""
         self._driver = driver
         self._streams = StreamReader(driver)
         # With buffers of its own, which only the capturing thread uses, the common case needs no lock.
@@ -45,6 +49,7 @@ class BoundaryLog:
         self._branched = False
         self._lock = threading.Lock()
         self.own: list[Boundary] = []
+        """The boundaries of the capturing thread, and of autograd's threads while they work for it."""
         self.other_threads: list[list[Boundary]] = []
         """The boundaries of other threads that put work into this capture."""
         self._open_logs: dict[int, list[Boundary]] = {}
@@ -54,6 +59,7 @@ class BoundaryLog:
 
     @property
     def active(self) -> bool:
+        """Whether the capture is still under way, and has not failed."""
         with self._lock:
             return self._streams.tips(self.origin, self.capture_id) is not None
 
@@ -62,6 +68,7 @@ class BoundaryLog:
         self._branched = True
 
     def note(self, frame: Frame | None) -> None:
+        """Add a boundary, after which nodes belong to `frame`."""
         thread = get_ident() if frame is None else frame.thread
         if thread != self.thread:
             self._note_other_thread(thread, frame)
@@ -82,11 +89,13 @@ class BoundaryLog:
             tips, before = self._streams.tips(stream, self.capture_id), self._count
             if not self._recount(tips):
                 return
+            # The graph branches if the stream has no lone tip, or if nodes were added while its tips stood still.
             if (self._count and not tip) or (self._count > before and self.own and tips == [*self.own[-1][1]]):
                 self._branched = True
             self.own.append((self._count, tips or [], stream, frame))
 
     def _note_other_thread(self, thread: int, frame: Frame | None) -> None:
+        """Add a boundary to another thread's own list, if that thread's stream has joined this capture."""
         if self._current_stream is None:
             return
         now = self._current_stream()
@@ -107,6 +116,7 @@ class BoundaryLog:
         self._open_logs.pop(thread, None)
 
     def _recount(self, tips: list[int] | None) -> bool:
+        """Count the graph's nodes again, and return whether that worked. `tips` are those just read, if any."""
         # The graph's handle dangles once the capture has ended or failed, so first see a stream that is still in it.
         if tips is None and self._streams.tips(self.origin, self.capture_id) is None:
             return False

@@ -10,12 +10,14 @@ from kernelmark.model.labels import UNKNOWN_ID, Node
 
 @dataclass
 class Description:
+    """A graph's nodes and edges. Its own nodes come first, and then those of its child graphs."""
+
     nodes: list[Node]
     edges: list[tuple[int, int]]
     own_edges: list[tuple[int, int]]
     """The edges before any child graph was spliced in."""
     position: dict[int, int]
-    """By handle, for the graph's own nodes."""
+    """The position of each of the graph's own nodes, by its handle."""
     holder: list[int] = field(default_factory=list)
     """For each node of a child graph, in order, the position of the graph's own node that holds it."""
     children: dict[int, range] = field(default_factory=dict)
@@ -23,6 +25,7 @@ class Description:
 
 
 def describe(driver: Driver, graph: int, reader: NodeReader | None = None) -> Description:
+    """Read the graph with this handle, and all the child graphs in it."""
     reader = reader or NodeReader(driver)
     handles = driver.nodes(graph)
     position = dict(zip(handles, range(len(handles)), strict=True))
@@ -56,7 +59,10 @@ def describe(driver: Driver, graph: int, reader: NodeReader | None = None) -> De
 
 
 def _splice(parent: Description, holder: int, child: Description) -> None:
-    """The holder's node leaves no record: the child's roots follow it, and its dependents follow the child's leaves."""
+    """Add a child graph's nodes and edges to `parent`, in the place of the node at position `holder`.
+
+    That node leaves no record in a replay. The child's roots follow it, and its dependents follow the child's
+    leaves."""
     offset, members = len(parent.nodes), set(range(len(child.nodes)))
     roots = sorted(members - {target for _, target in child.edges})
     leaves = sorted(members - {source for source, _ in child.edges})

@@ -13,7 +13,9 @@ _FROM_BACKWARD_CALL = ("options", "namer")
 
 
 class Mirror:
-    """Twins of forward frames, for one backward pass. Being entries of their own, they get spans of their own."""
+    """Gives one backward pass a copy of each forward frame, with the backward phase added.
+
+    They are copies so that a timeline shows a span for the backward work, apart from that of the forward work."""
 
     def __init__(self, around: Frame, thread: int) -> None:
         """`around` is the frame of the `backward()` call. Its fields and lane hold where forward says nothing."""
@@ -32,25 +34,28 @@ class Mirror:
         self._shared: dict[Frame | None, Frame] = {}
 
     def of(self, forward: Frame | None) -> Frame:
+        """Return the frame for the backward work of `forward`. It is the same object each time."""
         return self._twins.get(forward) or self._twins.setdefault(forward, self._twin(forward))
 
     def _twin(self, forward: Frame | None) -> Frame:
-        telling = forward
-        while telling is not None and not telling.names and not telling.fields:
-            telling = telling.parent
-        if forward is None or telling is None or forward.inherited.get("forward_only"):
+        """Copy a forward frame into this pass. One that says nothing gives the scope around the `backward()` call."""
+        described = forward
+        while described is not None and not described.names and not described.fields:
+            described = described.parent
+        if forward is None or described is None or forward.inherited.get("forward_only"):
             return self._unscoped
         return (self._move(forward) or self._root).hand_down(**self._handed, backward_of=(forward, self._around))
 
     def shared(self, forward: Frame | None) -> Frame:
-        """For work that belongs to no one forward op: adding up gradients, and the hooks on tensors."""
+        """Return the frame for work that belongs to no one forward op: adding up gradients, and the hooks on
+        tensors."""
         if forward not in self._shared:
             self._shared[forward] = Frame(self.of(forward)).hand_down(backward_of=(None, self._around))
         return self._shared[forward]
 
 
 class NoMirror(Mirror):
-    """With `backward=False`, everything lies in the scope around the call."""
+    """Stands in for `Mirror` under `backward=False`, and puts all backward work in the scope around the call."""
 
     def of(self, forward: Frame | None) -> Frame:
         return Frame(self._around)

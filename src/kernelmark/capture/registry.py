@@ -23,17 +23,18 @@ class Captured:
 
     graph: Graph
     frames: list[Frame | None]
-    """One per node."""
+    """The frame of each node."""
     handles: list[int] = field(default_factory=list)
-    """Of the graph's own nodes, to tell whether a kept graph was edited before it was instantiated."""
+    """The handles of the graph's own nodes, to tell whether a kept graph was edited before it was instantiated."""
     executable: Callable[[], int | None] | None = None
     """Gives the handle of the graph's executable while there is one, where the framework can say."""
     kept_graph: Callable[[], int | None] | None = None
-    """The same for the graph itself."""
+    """Gives the handle of the graph itself, while the program keeps it, as with PyTorch's `keep_graph=True`."""
     number: int = -1
     """Counts the captures of the process from 0, also across `clear`. Journals name a graph by this."""
 
     def add_executable(self, exec_id: int | None) -> None:
+        """Note the id of an executable of this graph. None, from a driver that has no ids, is ignored."""
         if exec_id is not None and exec_id not in self.graph.exec_ids:
             self.graph.exec_ids.append(exec_id)
 
@@ -45,11 +46,13 @@ class Draft:
     name: str | None
     described: Description
     frames: list[Frame | None]
-    """One per node."""
+    """The frame of each node."""
     notes: list[str]
 
 
 class RegistryView(Protocol):
+    """A lookup by executable that is kept up to date. See `Registry.keep_current`."""
+
     def add(self, captured: Captured) -> None: ...
 
     def clear(self) -> None: ...
@@ -64,6 +67,8 @@ class RegistryListener(Protocol):
 
 
 class Registry:
+    """Holds the labels of every graph that was captured, and the scopes that they share. Any thread may use it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._scopes: list[Scope] = []
@@ -87,16 +92,18 @@ class Registry:
             self._captured.append(Captured(graph, [], number=number))
 
     def keep_current(self, view: RegistryView) -> None:
-        """For as long as `view` lives, it is given each graph that gets an executable."""
+        """Give `view` the graphs so far and, for as long as it lives, each one that gets an executable."""
         self._views[id(view)] = view
         for captured in self.captured():
             view.add(captured)
 
     def announce_executable(self, captured: Captured) -> None:
+        """Tell the views that a graph has been instantiated."""
         for view in list(self._views.values()):
             view.add(captured)
 
     def add(self, draft: Draft) -> Captured:
+        """Label a draft's nodes with their scopes, store the graph, and warn of what could not be labelled."""
         described, notes = draft.described, list(draft.notes)
         nodes = described.nodes
         for node, holder in zip(nodes[len(described.position) :], described.holder, strict=True):
@@ -117,6 +124,7 @@ class Registry:
             if self._listener is not None:
                 self._listener.graph_added(captured, self._scopes[known_scopes:])
         for note in notes:
+            # A note begins with a count of nodes, which must not make it a new warning for each graph.
             warn_once(f"in {name}, {note}.", key=note.lstrip("0123456789, "))
         return captured
 
@@ -134,7 +142,7 @@ class Registry:
         return any(sum(b == a + 1 for a, b in graph.edges) != len(graph.nodes) - 1 for graph in graphs)
 
     def snapshot(self) -> tuple[Labels, list[Captured]]:
-        """Everything captured so far, with the graphs in the same order in both."""
+        """Return everything captured so far, as labels and as entries, with the graphs in the same order in both."""
         with self._lock:
             return Labels(list(self._scopes), [entry.graph for entry in self._captured]), list(self._captured)
 

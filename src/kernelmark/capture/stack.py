@@ -19,7 +19,8 @@ class Frame:
     thread: int
     """The thread on whose behalf this runs. Autograd's threads work for the one that called `backward`."""
     inherited: dict[str, Any]
-    """What adapters hand down to inner frames. Replace it, never change it."""
+    """What adapters hand down to inner frames, such as the options in force. Frames share it, so never change it in
+    place."""
 
     def __init__(
         self,
@@ -37,15 +38,19 @@ class Frame:
         else:
             self.depth, self.thread, self.inherited = parent.depth + 1, parent.thread, parent.inherited
         self.owner: object = None
+        """The token that it was entered with, and that leaves it."""
         self.previous: Frame | None = None
+        """The frame below it on the stack. That need not be `parent`, which says where it lies in the model."""
         self.cleanup: Callable[[], None] | None = None
+        """Called when it is left."""
 
     def hand_down(self, **values: object) -> Frame:
+        """Add values to what this frame and those made under it inherit, and return this frame."""
         self.inherited = {**self.inherited, **values}
         return self
 
     def lineage(self) -> list[Frame]:
-        """From the outermost frame to this one."""
+        """List the frames from the outermost one to this one."""
         frames = []
         frame: Frame | None = self
         while frame is not None:
@@ -54,11 +59,13 @@ class Frame:
         return frames[::-1]
 
     def settle_under(self, parent: Frame) -> None:
-        """For a frame whose place is known only after its work. Frames inside it keep a stale depth, which at worst
-        makes `common_frame` say less."""
+        """Give a new parent to a frame whose place is known only after its work.
+
+        Frames inside it keep a stale depth, which at worst makes `common_frame` say less."""
         self.parent, self.depth, self.inherited = parent, parent.depth + 1, parent.inherited
 
     def moved_under(self, parent: Frame | None) -> Frame:
+        """Return a copy of this frame with another parent. It keeps the values that it handed down itself."""
         moved = Frame(parent, self.names, self.fields, self.lane)
         outer = NO_FIELDS if self.parent is None else self.parent.inherited
         if self.inherited is outer:
@@ -68,7 +75,9 @@ class Frame:
 
 
 class StandIn(Frame):
-    """Yields to the frame that is lent to the thread. Compiled backward code runs in a stale copy of the context."""
+    """A frame that gives way to the one that is lent to the thread (see `ScopeStack.lend`).
+
+    Compiled backward code runs in a stale copy of the context, where an ordinary frame would hide the lent one."""
 
     __slots__ = ()
 
@@ -77,6 +86,8 @@ Listener = Callable[[Frame | None], None]
 
 
 class ScopeStack:
+    """The open frames of each thread and asyncio task, as a linked list in a context variable."""
+
     __slots__ = ("_listeners_lock", "_top", "lent", "listeners")
 
     def __init__(self) -> None:
@@ -88,7 +99,7 @@ class ScopeStack:
         self._listeners_lock = Lock()
 
     def listen(self, listener: Listener) -> Callable[[], None]:
-        """Returns the function that stops it."""
+        """Call `listener` at each change of the innermost frame, on any thread. Return a function that stops that."""
         with self._listeners_lock:
             self.listeners = (*self.listeners, listener)
 
@@ -99,11 +110,14 @@ class ScopeStack:
         return stop
 
     def current(self) -> Frame | None:
+        """Return the innermost frame of this thread or task."""
         top = self._top.get()
         return self.lent.get(get_ident(), top) if self.lent and (top is None or type(top) is StandIn) else top
 
     def lend(self, frame: Frame) -> None:
-        """Make this thread work under `frame`. The scopes that it has left open move there."""
+        """Make this thread work under `frame`, and move the scopes that it has left open there.
+
+        Autograd's threads need this: they open no frames, but each node that they run belongs to some forward scope."""
         self.lent[get_ident()] = frame
         top, left_open = self._top.get(), []
         while top is not None and type(top) is not StandIn:
@@ -117,11 +131,13 @@ class ScopeStack:
             listener(frame)
 
     def announce(self) -> None:
+        """Tell the listeners of the current frame again, as is needed when the current stream changes."""
         frame = self.current()
         for listener in self.listeners:
             listener(frame)
 
     def enter(self, frame: Frame, owner: object) -> None:
+        """Make `frame` the innermost, until `leave` is called with the same `owner`."""
         frame.owner = owner
         frame.previous = self._top.get()
         self._top.set(frame)
@@ -152,7 +168,9 @@ class ScopeStack:
 
 
 def _without(closed: Frame, top: Frame | None) -> Frame | None:
-    # Ranges that are pushed and popped, and marks in generators, need not close in the order they opened.
+    """Take a frame out of the middle of the stack, and return the new top. Those above it are replaced with copies.
+
+    Ranges that are pushed and popped, and marks in generators, need not close in the order in which they opened."""
     above = []
     while top is not None and top is not closed:
         above.append(top)
@@ -166,7 +184,7 @@ def _without(closed: Frame, top: Frame | None) -> Frame | None:
 
 
 def mover(root: Frame | None) -> Callable[[Frame | None], Frame | None]:
-    """A function that gives each frame's twin in a copy of its whole tree under `root`."""
+    """Return a function that copies a frame and its ancestors to under `root`. Each is copied only once."""
     twins: dict[Frame | None, Frame | None] = {None: root}
 
     def move(frame: Frame | None) -> Frame | None:
@@ -178,7 +196,7 @@ def mover(root: Frame | None) -> Callable[[Frame | None], Frame | None]:
 
 
 def common_frame(frames: Iterable[Frame | None]) -> Frame | None:
-    """The innermost frame that encloses all of them."""
+    """Return the innermost frame that encloses all of them, which is their lowest common ancestor."""
     others = iter(frames)
     shared = next(others, None)
     for other in others:

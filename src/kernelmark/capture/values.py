@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 _DEEPEST = 16
+"""Containers are cut off at this depth, which is what ends one that contains itself."""
 _INTEGERS = range(-(1 << 63), 1 << 63)
+"""Larger ones become text, since many readers of JSON have only 64 bits."""
 
 
 def plain_text(text: str) -> str:
-    """Without the lone surrogates that undecodable file names carry."""
+    """Escape the lone surrogates that undecodable file names carry, which UTF-8 cannot hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def plain_fields(fields: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
-    """A deep copy, so that changing the original later relabels nothing."""
+    """Convert fields to JSON's types. The result is a deep copy, so changing the original later relabels nothing."""
     return {plain_text(str(key)): _plain(value, depth) for key, value in fields.items()}
 
 

@@ -1,8 +1,9 @@
-"""Watching one capture from its beginning to just before its end."""
+"""Watches one capture from its beginning to just before its end, and labels a kept graph again after edits."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from threading import get_ident
 
 from kernelmark.capture.attribute import attribute
@@ -13,6 +14,8 @@ from kernelmark.capture.stack import Frame, ScopeStack, mover
 from kernelmark.cuda import driver as cuda
 from kernelmark.model.labels import UNKNOWN_ID
 from kernelmark.model.text import counted
+
+_signature_of = attrgetter("type", "name", "grid", "block", "bytes")
 
 
 class Captures:
@@ -25,11 +28,14 @@ class Captures:
         """By the driver's capture id."""
 
     def expect_branches(self) -> None:
+        """Tell every capture that work may go to another stream from now on."""
         for watcher in list(self.watching.values()):
             watcher.log.expect_branches()
 
 
 class Watcher:
+    """Follows the scopes during one capture on `stream`, from its creation until `finish` or `abandon`."""
+
     def __init__(
         self,
         captures: Captures,
@@ -53,11 +59,14 @@ class Watcher:
         captures.watching[self.log.capture_id] = self
 
     def abandon(self) -> None:
+        """Stop following, and make no labels."""
         self._stop_listening()
         self._captures.watching.pop(self.log.capture_id, None)
 
     def finish(self) -> Draft | None:
-        """Call this before the capture ends. None if the capture has failed or is empty."""
+        """Stop following, and describe the graph. Call this before the capture ends.
+
+        It returns None if the capture has failed or is empty."""
         self.abandon()
         if not self.log.active:
             return None
@@ -80,7 +89,9 @@ class Watcher:
 
 
 def _with_children(registry: Registry, described: Description, frames: list[Frame | None]) -> list[Frame | None]:
-    """A child graph's nodes lie in the scope that holds it. A copy of a labelled graph keeps its own scopes too."""
+    """Extend the frames of a graph's own nodes with those of its child graphs' nodes.
+
+    These lie in the scope around the child graph. A copy of a labelled graph keeps its own scopes too."""
     frames = frames + [frames[holder] for holder in described.holder]
     if not described.children:
         return frames
@@ -98,19 +109,12 @@ def _with_children(registry: Registry, described: Description, frames: list[Fram
 
 
 def after_edits(registry: Registry, captured: Captured, graph: int) -> Captured:
-    """The labels of a kept graph as it is now: `captured`, or new ones if its owner has changed it since."""
+    """Return the labels of a kept graph as it is now: `captured`, or new ones if the program has changed it since."""
     described = describe(cuda.load(), graph)
     before = captured.graph
 
     def unchanged(old: int, new: int) -> bool:
-        was, now = before.nodes[old], described.nodes[new]
-        return (was.type, was.name, was.grid, was.block, was.bytes) == (
-            now.type,
-            now.name,
-            now.grid,
-            now.block,
-            now.bytes,
-        )
+        return _signature_of(before.nodes[old]) == _signature_of(described.nodes[new])
 
     same_nodes = list(described.position) == captured.handles and len(described.nodes) == len(before.nodes)
     if same_nodes and described.edges == before.edges and all(unchanged(at, at) for at in range(len(before.nodes))):
@@ -131,7 +135,9 @@ def after_edits(registry: Registry, captured: Captured, graph: int) -> Captured:
 
 
 def _renumber(described: Description, old_ids: dict[int, int], frames: list[Frame | None]) -> None:
-    """A destroyed node leaves a gap in the ids."""
+    """Set the ids of an edited graph's nodes, which no longer equal their positions: a destroyed node leaves a gap.
+
+    The driver gives them from 13.1 on. Before that, only the nodes that are known from the capture get one."""
     driver = cuda.load()
     for node in described.nodes:
         node.id = UNKNOWN_ID

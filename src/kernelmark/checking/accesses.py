@@ -30,6 +30,7 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, address: int, dtype: str, item_bytes: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        """Make one, and work out its `end` from its shape and strides."""
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         return cls(
             address, dtype, item_bytes, shape, strides, address + item_bytes * (last + 1) * bool(math.prod(shape))
@@ -60,6 +61,8 @@ class Allocation(NamedTuple):
 
 @dataclass
 class Accesses:
+    """All that was logged about one graph's use of memory. Nodes are given by their positions."""
+
     graph: CapturedGraph
     launches: list[Launch]
     allocations: list[Allocation]
@@ -72,6 +75,7 @@ class Accesses:
 
     @cached_property
     def words(self) -> arguments.Words:
+        """The words of the nodes' arguments, any of which may be an address."""
         return arguments.read_words(self.graph.kernels.driver, self.graph.nodes)
 
     @cached_property
@@ -85,7 +89,8 @@ class Accesses:
         return found
 
     def _nodes_of(self, launch: Launch) -> set[int]:
-        """Other streams may have added nodes meanwhile, so this follows the edges."""
+        """Find the nodes that a launch added. Other streams may have added some meanwhile, so this follows the
+        edges."""
         nodes, pending = set(), list(launch.last_nodes)
         while pending:
             if (node := pending.pop()) > launch.before and node not in nodes:
@@ -94,13 +99,14 @@ class Accesses:
         return nodes
 
     def is_allocated_in_capture(self, addresses: Ints) -> np.ndarray:
+        """Tell, for each address, whether it lies in a block that the capture allocated at some time."""
         spans = np.array([(0, 0), *sorted((each.address, each.address + each.bytes) for each in self.allocations)])
         index = np.searchsorted(spans[:, 0], addresses, side="right") - 1
         is_inside: np.ndarray = addresses < np.maximum.accumulate(spans[:, 1])[index]
         return is_inside
 
     def older_blocks_at(self, addresses: Ints) -> Ints:
-        """For each address, the index of the older block that holds it, or -1."""
+        """Return, for each address, the index of the older block that holds it, or -1."""
         blocks = self.older_blocks
         if not len(blocks):
             return np.full(len(addresses), -1)
@@ -109,6 +115,8 @@ class Accesses:
 
 
 class Freed(NamedTuple):
+    """One entry in the log of freed blocks: the block, and the line of the program that freed it."""
+
     block: int
     """Its number."""
     line: str | None
@@ -118,7 +126,7 @@ class Framework(Protocol):
     """What the checks of values need to know from the framework."""
 
     def accesses_of(self, graph: CapturedGraph) -> Accesses | None:
-        """For the graph whose capture this thread has just ended. None if its tensors could not be followed."""
+        """Return the log of the graph whose capture this thread has just ended, or None if there is none."""
 
     @property
     def scales_losses(self) -> bool:

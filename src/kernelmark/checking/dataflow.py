@@ -1,4 +1,7 @@
-"""Works out which outputs of a graph's ops each op reads, and for how long each output stays in memory."""
+"""Works out which outputs of a graph's ops each op reads, and for how long each output stays in memory.
+
+This is a def-use analysis with live ranges. It plays the graph through once, in the order of its nodes.
+"""
 
 from __future__ import annotations
 
@@ -34,14 +37,18 @@ class Output:
         return self.nodes[-1]
 
     def overlaps(self, tensor: Tensor) -> bool:
+        """Whether it may share memory with a tensor in the same block."""
         return self.tensor is None or (self.tensor.address < tensor.end and tensor.address < self.tensor.end)
 
     def overwrite(self, node: int) -> None:
+        """Note that `node` may write over it."""
         self.intact_until = min(self.intact_until, node - 1)
 
 
 @dataclass(eq=False, slots=True)
 class _Block:
+    """A block of the allocator, with the outputs that lie in it now."""
+
     end: int
     is_own: bool
     """Whether the capture allocated it. The others hold weights, caches and inputs, which are too large to read."""
@@ -54,6 +61,7 @@ def outputs_of(accesses: Accesses) -> list[Output]:
     for node, launches in enumerate(accesses.launches_of):
         launch = launches[0] if launches else None
         steps.setdefault(id(launch) if launch else ~node, (launch, []))[1].append(node)
+    # Each step is an innermost launch with its nodes, or one node that no op launched.
     ending_at = defaultdict(list)
     # Where several end at one node, the innermost has the latest node of its own.
     for launch, nodes in sorted(steps.values(), key=lambda step: -step[1][-1]):
@@ -88,6 +96,7 @@ class _Memory:
         self._older_starts: list[int] = accesses.older_blocks["address"].tolist()
 
     def allocate(self, allocation: Allocation) -> None:
+        """Add a block, which ends the life of all outputs in the blocks that it overlaps."""
         first = bisect_right(self._starts, allocation.address) - 1
         if first < 0 or self._blocks[first].end <= allocation.address:
             first += 1
@@ -109,13 +118,15 @@ class _Memory:
         return self._others.setdefault(bisect_right(self._older_starts, tensor.address), _Block(0, is_own=False))
 
     def _adopt(self, tensor: Tensor, node: int) -> None:
-        """Compiled code writes into the buffers that an earlier graph has left it, and those are as good as its own."""
+        """Count a tensor that lies in no known block as a block of the capture.
+
+        Compiled code writes into the buffers that an earlier graph has left it, and those are as good as its own."""
         is_known = self._own_block(tensor.address) or self._accesses.older_blocks_at(np.array([tensor.address]))[0] >= 0
         if not is_known:
             self.allocate(Allocation(node - 1, tensor.address, tensor.end - tensor.address))
 
     def run(self, launch: Launch, nodes: list[int], last_node: int) -> None:
-        """`nodes` are the launch's own, without those of the ops that it called."""
+        """Apply the reads and writes of one launch. `nodes` are its own, without those of the ops that it called."""
 
         def overwrite(old: Output) -> None:
             old.overwrite(next((node for node in nodes if node > old.node), last_node + 1))
@@ -142,7 +153,7 @@ class _Memory:
             self._add(block, Output(writers, sources, tensor, intact_until, index == 0, depth=depth))
 
     def run_unknown(self, node: int) -> None:
-        """A kernel that no op launched may read and write every block that its arguments point into."""
+        """Apply a kernel that no op launched. It may read and write every block that its arguments point into."""
         words = self._accesses.words
         own_words = slice(*np.searchsorted(words.node, (node, node + 1)))
         blocks = dict.fromkeys(filter(None, map(self._own_block, words.value[own_words].tolist())))
@@ -155,6 +166,7 @@ class _Memory:
             self._add(block, Output([node], parents, None, self._last_node, depth=_depth_after(parents)))
 
     def _read(self, tensor: Tensor, node: int) -> list[Output]:
+        """Note that `node` reads a tensor, and return the outputs that it gets that way."""
         found = [output for output in self._block(tensor).outputs if output.overlaps(tensor)]
         for output in found:
             output.readers.append(node)
@@ -172,5 +184,8 @@ def _depth_after(parents: list[Output]) -> int:
 
 
 def _is_replaced(old: Output, new: Tensor) -> bool:
-    """Slices of one tensor, such as queries and keys, span the same addresses without sharing any."""
+    """Whether a write to `new` covers all of an earlier output.
+
+    An overlap is not enough: slices of one tensor, such as queries and keys, span the same addresses without sharing
+    any."""
     return old.tensor is None or (new.address <= old.tensor.address and old.tensor.end <= new.end)

@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 
 def first_uses(accesses: Accesses) -> dict[int, Use]:
-    """By number, the older blocks that the graph's nodes point into."""
+    """Find the older blocks that the graph's nodes point into. Return the first use of each, by the block's number."""
     words, blocks = accesses.words, accesses.older_blocks
     index = accesses.older_blocks_at(words.value)
     guarded = accesses.older_blocks_at(np.array(accesses.guarded_addresses, np.int64))
@@ -57,6 +57,8 @@ def _can_be_trusted(launches: list[Launch], *, is_whole: bool) -> bool:
 
 
 class FreedMemory(ProbeKind):
+    """The kind of probe that watches each graph's blocks. It adds no kernels."""
+
     activity = "Checking for freed memory"
 
     def __init__(self, framework: Framework, write: Callable[[Message], None]) -> None:
@@ -69,7 +71,7 @@ class FreedMemory(ProbeKind):
 
 
 class _WatchedGraph(GraphProbes):
-    """It adds no kernel."""
+    """Looks, before each replay of one graph, for its blocks among those that were freed since the last look."""
 
     due = 0
 
@@ -85,6 +87,7 @@ class _WatchedGraph(GraphProbes):
         return False
 
     def _read_new_frees(self, replay: int) -> None:
+        """Report the graph's first use of a freed block, if there is one, and then stop watching this graph."""
         freed = self._framework.freed_since(self._frees_seen)
         self._frees_seen += len(freed)
         used = [(self._uses.pop(block), line) for block, line in freed if block in self._uses]

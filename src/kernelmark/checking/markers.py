@@ -17,8 +17,10 @@ _Write = Callable[[messages.Message], None]
 
 _LAUNCHED, _UNMARKED, _UNMARKED_EARLIER = map(int, (GraphWord.LAUNCHED, GraphWord.UNMARKED, GraphWord.UNMARKED_EARLIER))
 _CLEARING_THREADS = 128
+"""The first marker's threads share out the words to clear, so that a graph with thousands of markers waits little."""
 _LAST = 1_000
-"""At one place, markers follow all other probes, which belong to the work before them."""
+"""An `order` above any other kind's. At one place, markers follow all other probes, which belong to the work before
+them."""
 
 
 def _kernel(name: str, parameters: str, body: str, *, is_overlapping: bool = False) -> ProbeKernel:
@@ -87,7 +89,9 @@ LAST_MARKER = _kernel(
 
 
 class MarkedGraph(GraphProbes):
-    """A graph that can have no probes still gets the first and the last marker, launched before and after it."""
+    """The markers of one graph, and the count of its launches.
+
+    A graph that can have no probes still gets the first and the last marker, launched before and after it."""
 
     due = 0
 
@@ -101,6 +105,7 @@ class MarkedGraph(GraphProbes):
         self.probes = self._probes(graph) if graph.why_not is None else ()
 
     def _probes(self, graph: CapturedGraph) -> list[Probe]:
+        """List the first marker, which precedes all roots, the inner ones, and the last, which follows all leaves."""
         nodes = set(range(len(graph.nodes)))
         roots = tuple(sorted(nodes - {child for _, child in graph.edges}))
         leaves = tuple(sorted(nodes - {parent for parent, _ in graph.edges}))
@@ -151,6 +156,8 @@ class MarkedGraph(GraphProbes):
 
 
 class Markers(ProbeKind):
+    """The kind of probe that finds where a replay faults or hangs."""
+
     activity = "Checking"
 
     def __init__(self, words: SharedWords, write: _Write, *, every_kernel: bool) -> None:

@@ -1,4 +1,9 @@
-"""The two kernels of the NaN check. One looks through some tensors, and one judges the replay at its end."""
+"""The two kernels of the NaN check. `SCAN` looks through some tensors, and `VERDICT` judges the replay at its end.
+
+A *check* is one tensor that is scanned. Its *code* is what the scan found: 0, `INFINITE`, or the bitwise complement of
+the offset of its first NaN, so that an atomic maximum keeps the earliest. Its *streak* is the number of replays in a
+row in which it had a NaN that counts. `record/nan_words.py` describes the *record*, which the collector reads.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +27,10 @@ EXPONENTS = {
 MOST_TENSORS = 8
 """In one launch. They are passed as arguments, since a table in memory would cost each launch one more load."""
 _THREADS, _LOADS, _LOAD_BYTES = 256, 4, 16
+"""Each thread makes several of the widest loads before it looks at any, so that their latencies overlap."""
 _BLOCK_BYTES = _THREADS * _LOADS * _LOAD_BYTES
 _NO_BLOCK = 2**32 - 1
+"""The first block of a tensor that is left out. No grid reaches it."""
 
 STATE_WORDS, STATE_WORDS_PER_CHECK = 2, 2
 """In GPU memory a graph has its count of replays and whether one has failed. Each check has its code and its streak."""
@@ -37,7 +44,8 @@ class Rows(NamedTuple):
 
 
 def rows_of(tensor: Tensor) -> Rows | None:
-    """Return None for a tensor that the kernel cannot read, because of its type or of gaps at several levels."""
+    """Describe the gaps in a tensor. None if the scan cannot read it, because of its type or of gaps at several
+    levels."""
     if tensor.dtype not in EXPONENTS or tensor.end == tensor.address:
         return None
     rows, covered = Rows(0, 0), 1
@@ -56,10 +64,12 @@ _TENSOR_PARAMETERS = "first_block", "start", "end", "item_bytes", "exponents", "
 
 
 def _for_each(count: int, lines: str, joint: str = "") -> str:
+    """Repeat some lines of PTX, with the number of each repeat in the place of "#"."""
     return joint.join(lines.replace("#", str(index)) for index in range(count))
 
 
 def _scan_kernel(name: str, target: str, first_lines: str, overlapping: ProbeKernel | None = None) -> ProbeKernel:
+    """Write the scan in PTX. It tests 64 bits at a time for a full exponent, and only then looks at single elements."""
     parameters = _for_each(MOST_TENSORS, ", ".join(f".param .u64 {each}_#" for each in _TENSOR_PARAMETERS), ",\n")
     choose_tensor = "  ld.param.u64 %x, [first_block_#];\n  setp.ge.u64 %p, %block, %x;\n" + "".join(
         f"  @%p ld.param.u64 %{each}, [{each}_#];\n" for each in _TENSOR_PARAMETERS
@@ -172,6 +182,7 @@ SCAN = _scan_kernel(
 
 
 def code_address(state: int, check: int) -> int:
+    """Return where a check's code lies, given the address of its graph's state in GPU memory."""
     return state + WORD * (STATE_WORDS + STATE_WORDS_PER_CHECK * check)
 
 
@@ -189,7 +200,7 @@ def scan(place: Place, tensors: Sequence[tuple[Tensor, int]]) -> Probe:
 
 
 def _for_each_check(label: str, body: str) -> str:
-    """The threads share out the checks. The body may jump to `{label}_next`."""
+    """Write a loop in PTX in which the threads share out the checks. The body may jump to `{label}_next`."""
     return f"""
   mov.u32 %check, %tid.x;
 {label}:

@@ -41,6 +41,8 @@ class Spot(NamedTuple):
 
 
 class _Need(enum.IntEnum):
+    """How much an output needs a check. A lower value is more urgent."""
+
     LAYER = 1
     """It leaves its layer, or is the graph's first output or a result. It is always checked."""
     PART = 2
@@ -50,11 +52,15 @@ class _Need(enum.IntEnum):
 
 
 class Check(NamedTuple):
+    """One output that is checked."""
+
     tensor: Tensor
     spot: Spot
     described: Checked
     is_entry: bool
+    """It is computed from no floating-point output of the graph, so a NaN in it may have come with the input."""
     is_result: bool
+    """It ends a forward or a backward pass. Only a NaN that reaches such an output counts as a failure."""
 
 
 class Plan(NamedTuple):
@@ -138,7 +144,9 @@ def _results(readable: list[Output], spots: Sequence[Spot]) -> list[Output]:
 
 
 def _readers(output: Output, spots: Sequence[Spot]) -> list[Spot]:
-    """Backward reads nearly all that forward wrote, and the optimizer all gradients, so those readers do not count."""
+    """List the scopes that read an output in its own pass.
+
+    Backward reads nearly all that forward wrote, and the optimizer all gradients, so those readers do not count."""
     return [spots[node] for node in output.readers if spots[node].is_backward == spots[output.node].is_backward]
 
 
@@ -147,6 +155,7 @@ def _leaves_layer(output: Output, spots: Sequence[Spot]) -> bool:
 
 
 def _need(output: Output, spots: Sequence[Spot], every_kernel: bool) -> _Need | None:
+    """Rank an output by how far it travels. None if nothing reads it."""
     own, readers = spots[output.node], _readers(output, spots)
     if _leaves_layer(output, spots) or (every_kernel and (output.is_main or readers)):
         return _Need.LAYER
@@ -157,7 +166,8 @@ def _need(output: Output, spots: Sequence[Spot], every_kernel: bool) -> _Need | 
 
 
 def _ends_of_chains(graph: CapturedGraph) -> list[int]:
-    """For each node, the last that follows it with no fork or join. Beyond that, positions say nothing of time."""
+    """Find, for each node, the last that follows it with no fork or join. Beyond that, positions say nothing of
+    time."""
     ends = list(range(len(graph.nodes)))
     for node in reversed(ends[:-1]):
         if graph.after(node).children == (node + 1,) and graph.before(node + 1).parents == (node,):
@@ -166,6 +176,10 @@ def _ends_of_chains(graph: CapturedGraph) -> list[int]:
 
 
 def _scans(needs: dict[Output, _Need], chain_ends: list[int]) -> list[tuple[int, list[Output]]]:
+    """Group the outputs into scans, each with the node that it follows.
+
+    This is greedy scheduling by deadline: a scan is made when it is full, or when an output that it must hold would be
+    lost."""
     written: dict[int, list[Output]] = {}
     for output in needs:
         written.setdefault(output.node, []).append(output)

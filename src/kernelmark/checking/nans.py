@@ -47,6 +47,7 @@ def real_share(shape: _Shape, family: Collection[_Shape]) -> float:
 
 
 def _first_row_share(shape: _Shape) -> float:
+    """Return the share of a tensor that its first row takes. A batch has at least one real row."""
     return 1 / next((size for size in shape[:-1] if size > 1), 1)
 
 
@@ -70,6 +71,8 @@ class _StateMemory:
 
 
 class _ScannedGraph(GraphProbes):
+    """The scans of one graph. They run in every launch, so this only has to warn when they cannot."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -82,6 +85,8 @@ class _ScannedGraph(GraphProbes):
 
 
 class NanChecks(ProbeKind):
+    """The kind of probe that finds the first NaN in a replay."""
+
     activity = "Checking for NaNs"
 
     def __init__(
@@ -120,6 +125,7 @@ class NanChecks(ProbeKind):
         return probes
 
     def _write_rules(self, checks: list[Check], words: memoryview) -> None:
+        """Tell the verdict kernel which checks are entries and which are results, and for how long a NaN may last."""
         # Megatron, DeepSpeed and Apex have scalers of their own, which show only in the type of the gradients.
         is_scaled = self._framework.scales_losses or any(
             check.spot.is_backward and check.tensor.dtype == "float16" for check in checks
@@ -134,7 +140,9 @@ class NanChecks(ProbeKind):
                 own[CheckWord.PATIENCE] = nan_words.ENTRY
 
     def _join_family(self, key: object, result: Check, words: memoryview) -> None:
-        """The GPU reads these words at each NaN, so a later graph's size still counts for the earlier graphs."""
+        """Add a result to its family, and write for the family's members how many of their bytes cannot be padding.
+
+        The GPU reads these words at each NaN, so a later graph's size still counts for the earlier graphs."""
         family = self._families.setdefault(key, {})
         is_new = result.tensor.shape not in family
         family.setdefault(result.tensor.shape, []).append((result.described.bytes, words))

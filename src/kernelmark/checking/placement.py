@@ -61,6 +61,8 @@ def place_markers(
 
 
 def _least_time_ns(graph: Graph) -> float:
+    """Estimate the least time of a replay, by the roofline model with a fixed cost for each node."""
+
     def amount(node: Node, name: str) -> float:
         value = node.fields.get(name)
         return value if isinstance(value, int | float) else 0
@@ -91,7 +93,7 @@ def _levels(work: dict[int, _Work], size: int, edges: list[tuple[int, int]]) -> 
     levels: dict[Marker, int] = {}
 
     def end_branches(ends: set[int], joining: list[int]) -> None:
-        """Without a marker at its end, a branch that has finished would seem to run until the others have."""
+        """Add a place after each of the branches that join. A finished one would otherwise seem to be running."""
         for end in sorted(ends) if len(ends) > 1 else ():
             level = min(_level_between(work[end], work[other]) for other in (*ends, *joining) if other != end)
             marker = Marker(end, is_after=True)
@@ -108,7 +110,9 @@ def _levels(work: dict[int, _Work], size: int, edges: list[tuple[int, int]]) -> 
 
 
 def _level_between(a: _Work, b: _Work) -> int:
-    """Layers and collectives are always set apart, whatever that costs, since naming them is the point."""
+    """Return the level of a marker between two nodes.
+
+    Layers and collectives are always set apart, whatever that costs, since naming them is the point."""
     if a.is_collective or b.is_collective or a.is_backward != b.is_backward:
         return _ALWAYS
     if a.path == b.path:

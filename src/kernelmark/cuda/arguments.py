@@ -36,6 +36,8 @@ class Words(NamedTuple):
 
 
 class _Parameters(NamedTuple):
+    """Where a kernel's parameters lie in its buffer of arguments."""
+
     spans: list[tuple[int, int]]
     """The offset and the size of each."""
     is_whole: bytes
@@ -54,7 +56,8 @@ def read_words(driver: Driver, nodes: Sequence[int]) -> Words:
 
 
 class _ArgumentReader:
-    """For one pass over a graph, since a function's handle can be reused once its module is unloaded."""
+    """Reads nodes' arguments. Use it for one pass over a graph, since a handle can be reused once its module is
+    unloaded."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._library, self._types = driver, driver.queries, NodeReader(driver)
@@ -75,6 +78,7 @@ class _ArgumentReader:
                 yield from self.of_node(inner)
 
     def _of_kernel(self, function: int, pointers: int, extra: int, kernel: int) -> tuple[bytes, bytes]:
+        """Lay a kernel's arguments out in one buffer. Those shorter than a word hold no address, and stay zero."""
         if (function, kernel) not in self._parameters:
             self._parameters[function, kernel] = self._list_parameters(function, kernel)
         spans, is_whole = self._parameters[function, kernel]
@@ -88,7 +92,8 @@ class _ArgumentReader:
         return bytes(values), is_whole
 
     def _list_parameters(self, function: int, kernel: int) -> _Parameters:
-        """Depending on how a module was loaded, either handle may be the valid one."""
+        """Ask the driver for a kernel's parameters. Depending on how its module was loaded, either handle may be
+        valid."""
         offset, size = c_size_t(), c_size_t()
         spans: list[tuple[int, int]] = []
         for call, handle in (LISTS_PARAMETERS, function), ("cuKernelGetParamInfo", kernel or function):

@@ -9,7 +9,10 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from kernelmark.cuda.driver import Driver
 
-_PORTABLE_AND_MAPPED, _RELAXED = 3, 2
+_PORTABLE_AND_MAPPED = 3
+"""CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP."""
+_RELAXED = 2
+"""CU_STREAM_CAPTURE_MODE_RELAXED."""
 
 
 def made(driver: Driver, name: str, *args: object) -> int:
@@ -42,7 +45,9 @@ def in_context(driver: Driver, context: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def beside_captures(driver: Driver) -> Iterator[None]:
-    """Without this, allocating or asking about an event on this thread would break a capture on another."""
+    """Put this thread in the relaxed capture mode for a while.
+
+    Without that, allocating or asking about an event on this thread would break a capture on another."""
     mode = c_int(_RELAXED)
     driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:

@@ -1,4 +1,5 @@
-"""The few CUDA driver calls that kernelmark makes. None of them changes a graph or launches anything."""
+"""Loads the CUDA driver, and reads graphs and captures through it. No method here changes a graph or launches
+anything."""
 
 from __future__ import annotations
 
@@ -37,7 +38,7 @@ NODES_FOR_ONE_EDGE_CALL = 8000
 
 
 class Driver:
-    """libcuda. Handles are plain integers."""
+    """The driver's library, libcuda. Handles are plain integers."""
 
     def __init__(self, library: Any) -> None:
         self.library = library
@@ -53,22 +54,24 @@ class Driver:
         return hasattr(self.library, name)
 
     def call(self, name: str, *args: object) -> None:
+        """Call a function of the driver, and raise `KernelmarkError` if it fails."""
         if status := getattr(self.library, name)(*args):
             raise self.failure(name, status)
 
     def failure(self, name: str, status: int) -> KernelmarkError:
+        """Make the error for a call that returned `status`."""
         text = c_char_p()
         self.library.cuGetErrorName(status, byref(text))
         return KernelmarkError(f"{name} failed with {text.value.decode() if text.value else status}")
 
     def node_count(self, graph: int) -> int:
-        """Takes time linear in the count."""
+        """Count a graph's nodes, which takes time linear in the count."""
         count = c_size_t()
         self.call("cuGraphGetNodes", c_void_p(graph), None, byref(count))
         return count.value
 
     def nodes(self, graph: int) -> list[int]:
-        """In creation order, across streams."""
+        """List the handles of a graph's nodes in the order of their creation, across streams."""
         count = c_size_t(self.node_count(graph))
         handles = (c_uint64 * count.value)()
         if handles:
@@ -76,7 +79,7 @@ class Driver:
         return list(handles[: count.value])
 
     def edges(self, graph: int, nodes: list[int]) -> tuple[list[int], list[int]]:
-        """Their sources and their targets."""
+        """Return the handles of the edges' sources, and those of their targets. `nodes` are all the graph's nodes."""
         if len(nodes) > NODES_FOR_ONE_EDGE_CALL:
             return self._edges_into(nodes)
         count = c_size_t()
@@ -89,12 +92,13 @@ class Driver:
         return list(sources[: count.value]), list(targets[: count.value])
 
     def edge_call(self, name: str, edge_data: object) -> tuple[str, tuple[object, ...]]:
-        """This driver's version of a call about edges, and the edge-data argument if that version takes one.
+        """Return this driver's version of a call about edges, and the edge-data argument if that version takes one.
 
         The older versions refuse a graph with programmatic dependencies, which cuBLAS and NCCL create."""
         return (f"{name}_v2", (edge_data,)) if self.has(f"{name}_v2") else (name, ())
 
     def _edges_into(self, nodes: list[int]) -> tuple[list[int], list[int]]:
+        """Do the work of `edges` by asking each node for its parents."""
         handle, count = c_void_p(), c_size_t()
         # The driver clears all the room that it is offered, so each node is offered little until it fills that.
         rooms = 4, 256, 256 + len(nodes)
@@ -125,11 +129,13 @@ class Driver:
         return not self.library.cuGraphNodeFindInClone(byref(c_uint64()), c_void_p(original_node), c_void_p(graph))
 
     def local_id(self, node: int) -> int | None:
-        """None on drivers before 13.1."""
+        """Return a node's id within its graph, or None on drivers before 13.1."""
         return self._id_of("cuGraphNodeGetLocalId", node)
 
     def kernel_name(self, function: int, kernel: int) -> str | None:
-        """None on drivers before 12.3. Depending on how a module was loaded, either handle may be the valid one."""
+        """Return a kernel's demangled name, or None on drivers before 12.3.
+
+        Depending on how its module was loaded, either handle may be the valid one."""
         name = c_char_p()
         for call, handle in ("cuFuncGetName", function), ("cuKernelGetName", kernel or function):
             if handle and self.has(call) and not getattr(self.library, call)(byref(name), c_void_p(handle)):
@@ -138,20 +144,21 @@ class Driver:
 
     @property
     def has_ids(self) -> bool:
+        """Whether the driver gives the ids that CUPTI's records have, as it does from 13.1 on."""
         return self.has("cuGraphExecGetId")
 
     def exec_id(self, executable: int) -> int | None:
-        """None on drivers before 13.1."""
+        """Return an executable's id, or None on drivers before 13.1."""
         return self._id_of("cuGraphExecGetId", executable)
 
     def _id_of(self, call: str, handle: int) -> int | None:
-        found = c_uint()
-        return (
-            None if not self.has(call) or getattr(self.library, call)(c_void_p(handle), byref(found)) else found.value
-        )
+        number = c_uint()
+        if not self.has(call) or getattr(self.library, call)(c_void_p(handle), byref(number)):
+            return None
+        return number.value
 
     def device_names(self) -> list[str]:
-        """By device number. Empty before the program has initialised CUDA."""
+        """List the GPUs' names by device number. The list is empty before the program has initialised CUDA."""
         count, name = c_int(), ctypes.create_string_buffer(_LONGEST_DEVICE_NAME)
         self.library.cuDeviceGetCount(byref(count))
         names = []
@@ -161,12 +168,14 @@ class Driver:
         return names
 
     def devices_in_use(self) -> list[int]:
-        """Those on which the program has a primary context. Empty before it has initialised CUDA."""
-        flags, active, found = ctypes.c_uint(), c_int(), []
+        """List the devices on which the program has a primary context. There are none before it has initialised
+        CUDA."""
+        flags, active, in_use = ctypes.c_uint(), c_int(), []
         for device in range(len(self.device_names())):
             self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(active))
-            found += [device] if active.value else []
-        return found
+            if active.value:
+                in_use.append(device)
+        return in_use
 
 
 class NodeReader:
@@ -191,6 +200,7 @@ class NodeReader:
         return node_type(self._type.value)
 
     def kernel(self) -> tuple[str | None, Dim3 | None, Dim3 | None]:
+        """Return the selected kernel's name, grid and block, with None for what the driver does not tell."""
         if self._library.cuGraphKernelNodeGetParams_v2(self._node, self._params):
             return None, None, None
         params = KERNEL_PARAMS.unpack_from(self._params)
@@ -235,14 +245,14 @@ class StreamReader:
         )
 
     def capture_of(self, stream: int) -> tuple[int, int] | None:
-        """The id and the graph of the capture that `stream` is in."""
+        """Return the id and the graph of the capture that `stream` is in, or None if it is in none."""
         self._handle.value = stream
         if not stream or self._info(*self._info_args) or self._status.value != CAPTURE_ACTIVE:
             return None
         return self._id.value, self._graph.value
 
     def tips(self, stream: int, capture: int) -> list[int] | None:
-        """The nodes on which the stream's next node will depend. None if it is not in that capture."""
+        """List the nodes on which the stream's next node will depend. None if it is not in that capture."""
         self._handle.value = stream
         if not stream or self._info(*self._info_args):
             return None
@@ -252,7 +262,7 @@ class StreamReader:
         return tips
 
     def lone_tip(self, stream: int) -> int:
-        """A capturing stream's tip if it has exactly one and nothing depends on that yet, else 0."""
+        """Return a capturing stream's tip if it has exactly one and nothing depends on that yet, and otherwise 0."""
         handle, count = self._handle, self._count
         handle.value = stream
         if self._brief_info() or self._status.value != CAPTURE_ACTIVE or count.value != 1:

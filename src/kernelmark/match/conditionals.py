@@ -23,32 +23,36 @@ def label_described_bodies(
     launches: GraphLaunches, graph_of_replay: Ints, table: LabelTable, into: Attribution
 ) -> None:
     """Give a body's records their own nodes, where the labels describe them. So far they have the conditional's."""
-    gpu, graphs = launches.trace.gpu, table.labels.graphs
+    graphs = table.labels.graphs
     described = np.array([*(any(node.body_of is not None for node in graph.nodes) for graph in graphs), False])
     if not described.any():
         return
     graph_of = concatenated(graph_of_replay, -1)[launches.replay]
     events = np.flatnonzero(described[graph_of] & (into.node < 0))
     for of_graph in split_by(events, graph_of[events]):
-        index = int(graph_of[of_graph[0]])
-        graph = graphs[index]
-        body = [at for at, node in enumerate(graph.nodes) if node.body_of is not None]
-        by_id = {graph.node_id(at): at for at in body}
-        unnumbered = [at for at in body if graph.node_id(at) == UNKNOWN_ID]
-        labels = table.of_nodes(graph, range(len(graph.nodes)))
-        in_a_body = (into.match[of_graph] == Match.STRUCTURE).astype(np.int8)
-        rows, which = distinct_values(gpu.signature[of_graph], gpu.node_id[of_graph], in_a_body)
-        for (signature, node_id, is_in_a_body), same in zip(rows, split_by(of_graph, which), strict=True):
-            if node_id >= 0 and node_id in by_id:
-                nodes, how = [by_id[node_id]], Match.NODE_ID
-            elif is_in_a_body:
-                nodes, how = body if node_id < 0 else unnumbered, Match.STRUCTURE
-            else:
-                continue
-            if nodes := [at for at in nodes if could_leave(graph.nodes[at], launches.trace.signatures[signature])]:
-                into.label[same] = table.shared_in_runs(labels[nodes], filled(1, 0), filled(1, len(nodes) - 1))
-                into.graph[same], into.node[same] = index, nodes[0] if len(nodes) == 1 else -1
-                into.match[same] = how if len(nodes) == 1 else Match.AMBIGUOUS
+        _label_bodies_of(int(graph_of[of_graph[0]]), of_graph, launches, table, into)
+
+
+def _label_bodies_of(index: int, events: Ints, launches: GraphLaunches, table: LabelTable, into: Attribution) -> None:
+    """Put the events of one graph that have no node on the nodes of its bodies: by id, or else by signature."""
+    gpu, graph = launches.trace.gpu, table.labels.graphs[index]
+    body = [at for at, node in enumerate(graph.nodes) if node.body_of is not None]
+    by_id = {graph.node_id(at): at for at in body}
+    unnumbered = [at for at in body if graph.node_id(at) == UNKNOWN_ID]
+    labels = table.of_nodes(graph, range(len(graph.nodes)))
+    in_a_body = (into.match[events] == Match.STRUCTURE).astype(np.int8)
+    rows, which = distinct_values(gpu.signature[events], gpu.node_id[events], in_a_body)
+    for (signature, node_id, is_in_a_body), same in zip(rows, split_by(events, which), strict=True):
+        if node_id >= 0 and node_id in by_id:
+            nodes, how = [by_id[node_id]], Match.NODE_ID
+        elif is_in_a_body:
+            nodes, how = body if node_id < 0 else unnumbered, Match.STRUCTURE
+        else:
+            continue
+        if nodes := [at for at in nodes if could_leave(graph.nodes[at], launches.trace.signatures[signature])]:
+            into.label[same] = table.shared_in_runs(labels[nodes], filled(1, 0), filled(1, len(nodes) - 1))
+            into.graph[same], into.node[same] = index, nodes[0] if len(nodes) == 1 else -1
+            into.match[same] = how if len(nodes) == 1 else Match.AMBIGUOUS
 
 
 def find_conditionals(launches: GraphLaunches, graph_of_replay: Ints, attribution: Attribution) -> list[Conditional]:

@@ -313,13 +313,8 @@ def _number_pieces(families: list[list[_Outline]], counts: list[int] | None) -> 
         by_size[outline.size].append(outline)
     variants = [of_size for of_size in by_size.values() if _are_apart({family_of[outline] for outline in of_size})]
     # An executable that was updated holds one graph after another.
-    if (
-        max(
-            Counter(exec_id for of_size in variants for outline in of_size for exec_id in outline.exec_ids).values(),
-            default=0,
-        )
-        > 1
-    ):
+    exec_ids = [exec_id for of_size in variants for outline in of_size for exec_id in outline.exec_ids]
+    if len(set(exec_ids)) < len(exec_ids):
         return False
     if not (_lack_own_scopes(variants) if counts is None else _run_together(variants, counts)):
         return False

@@ -41,6 +41,7 @@ class TimedCalls:
         self._timed_thread: int | None = None
 
     def on_start(self) -> None:
+        """Note that a call begins, and time it if a sample is due."""
         probed, thread = self._probed, threading.get_ident()
         if self._timed_thread == thread:
             self._drop_sample()
@@ -57,6 +58,7 @@ class TimedCalls:
                 self._until_sample = self._sampler.spacing.distance()
 
     def on_return(self) -> None:
+        """Count the call that ends, and finish its sample if it has one."""
         probed, thread = self._probed, threading.get_ident()
         launches, captures = self._open.pop(thread, (0, None))
         if captures != probed.captures:
@@ -68,8 +70,13 @@ class TimedCalls:
         if self._timed_thread == thread:
             self._timed_thread, self._sampler.counter = None, index
             with probed.guarding(self._owner):
-                self._drop_sample() if self._is_paused() else self._sampler.stamp_end()
+                if self._is_paused():
+                    self._drop_sample()
+                else:
+                    self._sampler.stamp_end()
 
     def _drop_sample(self) -> None:
-        """Its first stamp may still arrive, but the next sample's comes later on the same stream."""
+        """Give up the sample that is under way.
+
+        Its first stamp may still arrive, but the next sample's comes later on the same stream."""
         self._timed_thread, self._sampler.stamps.is_under_way = None, False

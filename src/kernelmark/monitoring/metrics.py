@@ -11,10 +11,11 @@ from kernelmark.model.errors import KernelmarkError
 from kernelmark.monitoring.store import CallSamples, Samples, SampleStore
 
 MOST_GRAPHS, MOST_SCOPES = 500, 2000
-"""That have series. A graph has three, and a scope two."""
+"""How many get series. A graph has three and a scope two, so a process gives Prometheus at most about 5,500."""
 
 
 def client() -> Any:
+    """Import prometheus-client, or raise an error that says how to install it."""
     try:
         import prometheus_client.core
     except ImportError:
@@ -23,6 +24,7 @@ def client() -> Any:
 
 
 def families(store: SampleStore, *, is_on: bool, folded: bool) -> Iterator[Any]:
+    """Yield the metric families for one scrape. `folded` joins numbered scopes, as in `layers.*`."""
     core = client().core
     yield from _of_graphs(core, store.samples(), folded)
     yield from _of_calls(core, store.call_samples())
@@ -30,7 +32,8 @@ def families(store: SampleStore, *, is_on: bool, folded: bool) -> Iterator[Any]:
 
 
 def _of_graphs(core: Any, sampled: list[Samples], folded: bool) -> Iterator[Any]:
-    """The series go to the graphs and scopes that have taken the most time. A scope never beats the one around it."""
+    """Yield the metrics of the graphs and scopes that have taken the most time. A scope never beats the one around
+    it."""
     launches = core.CounterMetricFamily("kernelmark_graph_launches", "Launches, timed or not.", labels=["graph"])
     graphs = core.SummaryMetricFamily("kernelmark_graph_seconds", "GPU time of timed launches.", labels=["graph"])
     scopes = core.SummaryMetricFamily(
@@ -68,6 +71,7 @@ def _of_calls(core: Any, sampled: list[CallSamples]) -> Iterator[Any]:
 
 
 def _scope_totals(samples: Samples, folded: bool) -> Counter[Path]:
+    """Add up the segments' times for each scope, with all that lies inside it."""
     paths = [path for path, _ in samples.segments]
     totals: Counter[Path] = Counter()
     for path, time in zip(fold(paths)[0] if folded else paths, samples.totals.tolist(), strict=True):

@@ -33,6 +33,7 @@ def labelled_samples(store: SampleStore) -> Labelled:
 
 
 def _outside_graphs(calls: CallSamples) -> str:
+    """Word the warning about a model's calls that the tables leave out."""
     what = "in pieces, with other work between the graphs" if calls.has_graphs else "outside graphs"
     took = ""
     if calls.count:
@@ -41,15 +42,15 @@ def _outside_graphs(calls: CallSamples) -> str:
 
 
 def _as_labelled(sampled: list[Samples], warnings: list[str]) -> Labelled:
-    """The samples are laid end to end, graph by graph."""
-    launches = sum(each.launches for each in sampled)
-    sampled = [each for each in sampled if each.count]
+    """Make a trace in which each sample is a replay. They are laid end to end, graph by graph."""
+    launches = sum(samples.launches for samples in sampled)
+    sampled = [samples for samples in sampled if samples.count]
     labels = Labels(source="the monitor")
-    labels.graphs = [_graph(each, number, labels) for number, each in enumerate(sampled, 1)]
-    widths = np.array([each.newest.shape[1] for each in sampled], np.int64)
-    graph = np.repeat(np.arange(len(sampled)), [len(each.newest) for each in sampled])
+    labels.graphs = [_graph(samples, number, labels) for number, samples in enumerate(sampled, 1)]
+    widths = np.array([samples.newest.shape[1] for samples in sampled], np.int64)
+    graph = np.repeat(np.arange(len(sampled)), [len(samples.newest) for samples in sampled])
     replay = np.repeat(np.arange(len(graph)), widths[graph])
-    duration = np.concatenate([np.empty(0, np.int64), *(each.newest.ravel() for each in sampled)])
+    duration = np.concatenate([np.empty(0, np.int64), *(samples.newest.ravel() for samples in sampled)])
     node = np.arange(len(replay)) - np.searchsorted(replay, replay)
     first, none = filled(len(replay), 0), filled(len(replay))
     gpu = GpuEvents(
@@ -61,6 +62,7 @@ def _as_labelled(sampled: list[Samples], warnings: list[str]) -> Labelled:
 
 
 def _graph(samples: Samples, exec_id: int, labels: Labels) -> Graph:
+    """Describe a graph as a chain with one node for each segment, and add its scopes to `labels`."""
     nodes, scopes = [], {}
     for path, backward in samples.segments:
         scope = None

@@ -16,9 +16,11 @@ from kernelmark.probes.kernels import Place
 from kernelmark.probes.structure import does_work, scopes_of, working_parents
 
 MOST_SEGMENTS = 250
+"""That leaves room for two parts of each of 120 layers. It sets the size of a block of stamps."""
 _SEGMENTS_PER_NODE = 2 / 3
 """With a timer after nearly every kernel, the error in the timers' own time would show in the scopes around them."""
 _ALWAYS_ALLOWED = 8
+"""A small graph may have this many segments all the same, or it would show no scopes at all."""
 
 
 class Segment(NamedTuple):
@@ -28,22 +30,27 @@ class Segment(NamedTuple):
     backward: bool
 
     def shared(self, other: Segment) -> Segment:
+        """Return what holds for both segments: their common scope, and backward only if both are."""
         steps = takewhile(lambda pair: pair[0] == pair[1], zip(self.path, other.path, strict=False))
         return Segment(tuple(step for step, _ in steps), self.backward and other.backward)
 
 
 class Plan(NamedTuple):
+    """A graph's segments, and the places of the timers between them."""
+
     segments: list[Segment]
     cuts: list[Place]
     """One before each segment, and one after the last. Empty for a graph that is timed from outside."""
 
 
 def whole(labels: Labels, graph: Graph) -> Plan:
+    """Plan to time a graph as one segment, with timers before and after its launch."""
     return Plan([_shared(_of_nodes(labels, graph))], [])
 
 
 def plan(labels: Labels, graph: Graph, own: int, edges: list[tuple[int, int]]) -> Plan:
-    """Scopes are timed level by level, for as many whole levels as fit. `edges` join the graph's `own` first nodes."""
+    """Place the timers level by level of scope, for as many whole levels as fit. `edges` join the graph's `own` first
+    nodes."""
     of_node = _of_nodes(labels, graph)
     working = {at for at in range(own) if of_node[at]}
     if not working:
@@ -74,7 +81,10 @@ def _of_nodes(labels: Labels, graph: Graph) -> list[Segment | None]:
 
 
 def _cuts(parents: dict[int, set[int]]) -> Iterator[tuple[Place, list[int]]]:
-    """Every place where a timer may stand, from the start to the end, with the nodes since the one before."""
+    """Yield every place where a timer may stand, from the start to the end, with the nodes since the one before.
+
+    `parents` must be in topological order. A place qualifies if each node that could run next waits for all that ran
+    last."""
     children: dict[int, list[int]] = {node: [] for node in parents}
     for child, own in parents.items():
         for parent in own:

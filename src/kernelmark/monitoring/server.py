@@ -17,9 +17,12 @@ LAST_PORT = 65535
 MOST_CONNECTIONS = 16
 """Each takes a thread and a file descriptor, of which a process often has only 1,024."""
 _SECONDS_TO_HANG_UP = 1.0
+"""How long a new connection waits for the oldest one's thread to end. That takes far less unless it is stuck."""
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers GET /metrics. A client that stalls for Prometheus's default timeout of a scrape, 10 s, is dropped."""
+
     server: MetricsServer
     timeout = 10
 
@@ -35,10 +38,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *_: object) -> None:
-        """stderr is the program's."""
+        """Log nothing, since stderr is the program's."""
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
+    """Serves what `render` returns, from `start` until `stop`. Making one binds the port."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
 
@@ -89,5 +94,5 @@ class MetricsServer(socketserver.ThreadingTCPServer):
             self._changed.notify()
 
     def handle_error(self, *_: object) -> None:
-        """A scraper that hangs up is none of the program's business."""
+        """Send an error to the debug log only. A scraper that hangs up is none of the program's business."""
         log_failure("Serving metrics")

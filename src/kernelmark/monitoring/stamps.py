@@ -18,8 +18,10 @@ _COST_SHARE = 0.001
 _HOST_COST_NS, _TIMER_COST_NS = 100_000, 1_500
 """What a sample costs, and what each of its timers adds."""
 _LEAST_EVERY, _MOST_EVERY = 20, 2000
+"""The bounds on that spacing. A long graph is sampled no more than it needs, and a tiny one still gets samples."""
 _SLOTS = MOST_SEGMENTS + 2
 _BLOCKS_PER_ALLOCATION = 256
+"""Half a megabyte of pinned memory, so that a server's hundreds of graphs need only a few allocations."""
 
 
 class Blocks:
@@ -30,6 +32,7 @@ class Blocks:
         """Each block with the stamps that are still awaited in it."""
 
     def take(self) -> Ints:
+        """Return a block that the GPU will not write to any more, from a new allocation if there is none."""
         for _ in range(len(self._free)):
             block, awaited = self._free.popleft()
             if awaited.all():
@@ -41,6 +44,7 @@ class Blocks:
         return self._free.pop()[0]
 
     def give_back(self, block: Ints, awaited: Ints) -> None:
+        """Free a block. `awaited` is the part of it that is still zero because its stamps have yet to arrive."""
         self._free.append((block, awaited))
 
 
@@ -54,6 +58,7 @@ class Stamps:
         self.is_under_way = False
 
     def begin(self) -> None:
+        """Start a sample, by clearing the slot whose stamp comes last."""
         self._values[-1] = 0
         self.is_under_way = True
 
@@ -65,6 +70,7 @@ class Stamps:
         return self._values
 
     def release(self) -> None:
+        """Give the slots back. Do not use this object afterwards."""
         last = len(self._values) - 1
         self._blocks.give_back(self._block, self._block[last : last + self.is_under_way])
         self.is_under_way = False
@@ -74,16 +80,18 @@ class Spacing:
     """Says how many launches lie between one sample and the next."""
 
     _jitter = random.Random(0).randint
-    """The program's own random numbers must stay as they are."""
+    """A generator of our own, because the program's random numbers must stay as they are."""
 
     def __init__(self, every: int | None) -> None:
         self._adapts, self._every = every is None, every or _LEAST_EVERY
 
     def distance(self) -> int:
-        """It varies, or a program with a period would always show one phase."""
+        """Return the number of launches until the next sample. It varies, or a program with a period would show one
+        phase."""
         return self._every + self._jitter(-(self._every // 2), self._every // 2)
 
     def adapt_to(self, stamps: memoryview) -> None:
+        """Set the spacing from how long a sample took, unless the user has fixed it."""
         if self._adapts:
             cost = _HOST_COST_NS + _TIMER_COST_NS * len(stamps)
             wanted = cost / (_COST_SHARE * max(stamps[-1] - stamps[0], 1))

@@ -19,10 +19,12 @@ from kernelmark.model.labels import Graph, Labels, Scope
 from kernelmark.record import messages
 
 KEPT_SAMPLES = 500
-"""Of each graph, the newest."""
+"""How many of each graph's newest samples are kept. That puts five above the 99th percentile, in at most 1 MB."""
 
 _KEPT_DESTROYED = 256
+"""How many destroyed graphs keep their samples. A job that captures for ever must not grow for ever."""
 _CALIBRATIONS = 15
+"""A timer's own time is the running median of this many samples, so one that was interrupted does not move it."""
 _BATCH = 16
 """Samples are worked out this many at a time, since with cold caches each call of numpy costs microseconds."""
 
@@ -45,7 +47,7 @@ class Samples(NamedTuple):
 
 
 class CallSamples(NamedTuple):
-    """The same for the calls of a model that launch graphs, or for those that launch none."""
+    """What is known of the calls of a model that launch graphs, or of those that launch none."""
 
     model: str
     has_graphs: bool
@@ -69,6 +71,8 @@ class _Times:
             self._work_out()
 
     def _work_out(self) -> None:
+        """Turn the unread samples into times, less the timers' own, and add them to the totals and the ring of the
+        newest."""
         unread, self._unread = self._unread, []
         if unread:
             times = np.diff(np.frombuffer(b"".join(unread), np.int64).reshape(len(unread), -1))
@@ -113,7 +117,7 @@ class _Generation:
 
 
 class SampleStore:
-    """Takes the monitor's messages on any thread."""
+    """Keeps what the monitor's messages say about each graph and model. Any thread may use it."""
 
     def __init__(self, registry: Registry, launches_of: Callable[[int], int]) -> None:
         """`launches_of` reads the counter with some index."""
@@ -148,6 +152,7 @@ class SampleStore:
                 self.failure, self.keeps_destroyed_graphs = message.cause, True
 
     def _on_timed(self, timed: messages.GraphTimed) -> None:
+        """Start a graph's samples. It is announced again if it loses its timers, and then starts afresh."""
         if timed.counter not in self._timed:
             labels, captured = self.registry.snapshot()
             graph = next(entry.graph for entry in reversed(captured) if entry.number == timed.graph)
@@ -171,7 +176,8 @@ class SampleStore:
         del self._destroyed[counter], self._timed[counter], self._times[counter]
 
     def samples(self) -> list[Samples]:
-        """Return those of each graph. One that is captured again takes over the name of the one that was destroyed."""
+        """Return the samples of each graph. One that is captured again takes over the name of the one that was
+        destroyed."""
         with self._lock:
             generations = dict.fromkeys(list(self._live), self._generation) | dict(reversed(self._destroyed.items()))
             known = [(self._timed[key], self._times[key], key in self._destroyed) for key in generations]
@@ -184,7 +190,7 @@ class SampleStore:
             return sampled
 
     def call_samples(self) -> list[CallSamples]:
-        """Return those of each model. Models whose classes have one name count as one."""
+        """Return the samples of each model. Models whose classes have one name count as one."""
         sums: dict[tuple[str, bool], tuple[int, int, int]] = {}
         with self._lock:
             for counter, timed in list(self._calls.items()):

@@ -15,7 +15,7 @@ from kernelmark.probes.timers import TIMER
 from kernelmark.record import messages
 
 _FIRST_SAMPLE = 3
-"""The first launches of a graph are slower than the rest."""
+"""The number of the first launch that is timed. The ones before it are slower than the rest."""
 
 
 class Channel(Protocol):
@@ -23,7 +23,8 @@ class Channel(Protocol):
 
     def write(self, message: messages.Message) -> None: ...
 
-    def new_counter(self) -> tuple[int, memoryview]: ...
+    def new_counter(self) -> tuple[int, memoryview]:
+        """Make a counter of launches, and return its index and the memory that holds it."""
 
 
 class Sampler:
@@ -52,10 +53,11 @@ class Sampler:
         return True
 
     def stamp_start(self) -> None:
-        """With `stamp_end`, time all that is launched in between as one segment."""
+        """Launch a timer. With `stamp_end`, this times all that is launched in between as one segment."""
         self._kernels.launch(TIMER, self._current_stream(), self.stamps.addresses[:1])
 
     def stamp_end(self) -> None:
+        """Launch the timer that ends the segment, and the one that shows a timer's own time."""
         for address in self.stamps.addresses[1:]:
             self._kernels.launch(TIMER, self._current_stream(), (address,))
 
@@ -77,6 +79,8 @@ class Sampler:
 
 
 class TimedGraph(GraphProbes):
+    """The timers of one graph."""
+
     is_sampled = True
 
     def __init__(self, owner: TimedGraphs, graph: CapturedGraph) -> None:
@@ -128,6 +132,8 @@ class TimedGraph(GraphProbes):
 
 
 class TimedGraphs(ProbeKind):
+    """The kind of probe that times graphs. It samples one launch in `every`, or with None as often as is cheap."""
+
     activity = "Monitoring"
 
     def __init__(self, every: int | None, channel: Channel, on_capture: Callable[[CapturedGraph], None]) -> None:
@@ -146,7 +152,9 @@ class TimedGraphs(ProbeKind):
         self.channel.write(messages.MonitorFailed(f"{type(error).__name__}: {error}"))
 
     def note_sample(self, begun: Sampler) -> None:
-        """Each sample also sends those of other graphs, which may not be launched again for a long time."""
+        """Note that a sample has begun, and send the complete ones of other graphs.
+
+        Those graphs may not be launched again for a long time."""
         self._sampled.discard(begun)
         self.collect()
         self._sampled.add(begun)

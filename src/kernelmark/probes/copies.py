@@ -21,13 +21,18 @@ _PROGRAMMATIC_TYPE = 1
 _ATTRIBUTE_VALUE = struct.Struct("=i60x")
 """CUlaunchAttributeValue: priority."""
 _PRIORITY = 8
+"""CU_LAUNCH_ATTRIBUTE_PRIORITY. A lower value is more urgent."""
 _USUAL_PARENTS = 4
+"""The room for a node's parents at the first try. The driver clears all the room that it is given, so it starts
+small."""
 
 
 class GraphCopy(NamedTuple):
+    """A clone of a captured graph. Whoever made it must destroy it."""
+
     handle: int
     nodes: list[int]
-    """In the order of the original's."""
+    """The handles of its nodes, in the order of the original's."""
 
     def edges(self, driver: Driver) -> list[tuple[int, int]]:
         """Return each edge as the positions of a parent and a child."""
@@ -78,6 +83,8 @@ def instantiate(kernels: LoadedKernels, copy: GraphCopy, probes: Iterable[Probe]
 
 
 class _Editor:
+    """Adds probes to a copy of a graph, and rewires the edges around them. A *row* is the probes at one place."""
+
     def __init__(self, kernels: LoadedKernels, copy: GraphCopy) -> None:
         self._kernels, self._driver = kernels, kernels.driver
         self._graph, self._nodes = c_void_p(copy.handle), copy.nodes
@@ -97,6 +104,7 @@ class _Editor:
         return removed
 
     def _parents_of(self, node: int) -> list[tuple[int, bytes]]:
+        """List a node's parents, each with the data of its edge."""
         for room in _USUAL_PARENTS, _USUAL_PARENTS + len(self._nodes):
             parents, count = (c_uint64 * room)(), c_size_t(room)
             data = ctypes.create_string_buffer(_EDGE_DATA.size * room)
@@ -130,7 +138,9 @@ class _Editor:
             self._loose_ends[frozenset(place.parents)] = parents[0]
 
     def _priority_of(self, neighbours: Sequence[int]) -> int:
-        """A probe is as urgent as its most urgent neighbour, or the graph would wait there for other streams' work."""
+        """Return the priority of the most urgent of a probe's neighbours, which the probe must have too.
+
+        Otherwise the graph would wait there for other streams' work."""
         value, priorities = ctypes.create_string_buffer(_ATTRIBUTE_VALUE.size), [0]
         for node in neighbours:
             if self._reader.select(node) == "kernel":

@@ -21,6 +21,8 @@ _NOT_COPIED = "the driver cannot copy a graph that has memory or conditional nod
 
 
 class Variable(Protocol):
+    """An integer in memory that can be read and written, such as a `ctypes.c_uint64`."""
+
     value: int
 
 
@@ -46,13 +48,14 @@ class ProbedGraph:
         self._sampled: int | None = None
         """The one with the sampled probes as well."""
         self._retired: list[int] = []
+        """Executables that are to be destroyed once no thread is launching."""
         self._launching: list[None] = []
-        """It has an entry for each thread that is in `launch`."""
+        """It has an entry for each thread that is between `begin_launch` and `end_launch`. A list needs no lock."""
         counters = (probes.counter for probes in attached.values() if probes.counter is not None)
         self.launches = next(counters, _new_counter())
         """It holds the number of launches so far. The framework's hook counts each before it is made."""
         self.due = _new_counter()
-        """It holds the number of the next launch that must go through `launch`."""
+        """It holds the number of the next launch that must go through `begin_launch`."""
 
     def start(self, kernels: LoadedKernels, copy: GraphCopy | None, why_not: str | None) -> None:
         """Make the executables, and tell each kind how that went."""
@@ -69,6 +72,7 @@ class ProbedGraph:
         self.update_due()
 
     def _instantiate(self, kernels: LoadedKernels, copy: GraphCopy) -> None:
+        """Make the executables that the probes need. Each is made from a copy of its own, since that edits the copy."""
         usual: list[Probe] = []
         sampled: list[Probe] = []
         for probes in self._attached.values():
@@ -86,6 +90,7 @@ class ProbedGraph:
             self._usual = copies.instantiate(kernels, copy, usual, self._own)
 
     def update_due(self) -> None:
+        """Work out `due` again. With probes that every launch has, every launch is due."""
         self.due[0] = 0 if self._usual else min([probes.due for probes in self._attached.values()], default=NEVER)
 
     def begin_launch(self, is_paused: bool) -> tuple[bool, list[ProbeKind]]:
@@ -108,10 +113,12 @@ class ProbedGraph:
         return bool(executable), waiting
 
     def restore_executable(self) -> None:
+        """Put the program's own executable back into the framework's variable."""
         if self._variable is not None:
             self._variable.value = self._own
 
     def end_launch(self, is_swapped: bool, waiting: list[ProbeKind]) -> None:
+        """Undo `begin_launch`, given what it returned, and tell the kinds that wait for the launch's end."""
         if is_swapped:
             self.restore_executable()
         for kind in waiting:
@@ -135,6 +142,7 @@ class ProbedGraph:
         self.update_due()
 
     def detach(self, kind: ProbeKind) -> None:
+        """Take one kind's probes out of this graph."""
         if (probes := self._attached.pop(kind, None)) is None:
             return
         if probes in self._in_place:
@@ -148,13 +156,17 @@ class ProbedGraph:
             probes.close()
 
     def close(self) -> None:
-        """Our executables must go with the program's own: NCCL waits for every graph that holds a communicator."""
+        """Destroy our executables, and detach every kind.
+
+        They must go with the program's own, since NCCL's teardown waits for every graph that holds a communicator
+        (https://github.com/pytorch/pytorch/issues/115388)."""
         self._retire(usual=True)
         self._in_place = []
         for kind in list(self._attached):
             self.detach(kind)
 
     def _retire(self, *, usual: bool) -> None:
+        """Stop using the executable with the sampled probes, and with `usual` the other one too."""
         self._retired += filter(None, [self._sampled, self._usual if usual else None])
         self._sampled, self._usual = None, None if usual else self._usual
         self._destroy_retired()
@@ -199,14 +211,19 @@ class ProbedGraphs:
                 self.live[key].start(kernels, copy, why_not)
 
     def remove(self, key: int) -> None:
+        """Forget a graph that the program has dropped or reset."""
         if (graph := self.live.pop(key, None)) is not None:
             graph.close()
 
     def remove_kind(self, kind: ProbeKind) -> None:
+        """Take one kind's probes out of every graph, and give later graphs none."""
         if kind in self.kinds:
             self.kinds.remove(kind)
             for key, graph in list(self.live.items()):
-                graph.detach(kind) if self.kinds else self.remove(key)
+                if self.kinds:
+                    graph.detach(kind)
+                else:
+                    self.remove(key)
 
     @contextlib.contextmanager
     def guarding(self, kind: ProbeKind | None = None) -> Iterator[None]:
@@ -217,6 +234,7 @@ class ProbedGraphs:
             self.fail(kind, error)
 
     def fail(self, culprit: ProbeKind | None, error: Exception) -> None:
+        """Warn of an error, and remove the kind that caused it, or every kind if that is not known."""
         for kind in [culprit] if culprit else self.kinds[:]:
             if kind in self.kinds:
                 with contextlib.suppress(Exception):
@@ -226,4 +244,5 @@ class ProbedGraphs:
 
 
 def _new_counter() -> memoryview:
+    """Make a 64-bit counter at a fixed address, which native code can use too."""
     return memoryview(bytearray(8)).cast("q")

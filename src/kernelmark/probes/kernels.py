@@ -12,6 +12,7 @@ from kernelmark.cuda import calls
 from kernelmark.cuda.driver import Driver
 
 _NON_BLOCKING = 1
+"""CU_STREAM_NON_BLOCKING, so that uploads do not wait for the program's default stream."""
 
 
 class ProbeKernel(NamedTuple):
@@ -34,6 +35,8 @@ class Place(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """One kernel to add to a graph."""
+
     kernel: ProbeKernel
     place: Place
     arguments: tuple[int | float, ...]

@@ -23,6 +23,8 @@ from kernelmark.model.facts import PYTORCH
 
 
 class TorchAdapter(Adapter):
+    """The `Adapter` for PyTorch."""
+
     framework = PYTORCH
 
     def __init__(self, captures: Captures, profilers: Profilers, enabled: Callable[[], LabelOptions | None]) -> None:
@@ -50,7 +52,7 @@ class TorchAdapter(Adapter):
         return held
 
     def label_eager(self, options: LabelOptions) -> EagerLabels | None:
-        """It gives None, after a warning, where ops cannot be seen."""
+        """Start to label the work outside graphs. This gives None, after a warning, where ops cannot be seen."""
         callbacks, catalogue = self.labels.ops.load(), self.labels.ops.catalogue
         return (
             None if callbacks is None or catalogue is None else EagerLabels(self.labels, callbacks, catalogue, options)

@@ -31,13 +31,14 @@ from kernelmark.model.allocations import (
 from kernelmark.model.errors import warn_on_failure
 
 MOST_EVENTS = 100_000
-"""Between two reads. That is a forward and a backward pass of a large model, and takes about 0.1 s to read."""
+"""How many are kept between two reads. That is a forward and a backward pass of a large model, and 0.1 s to read."""
 
 _SWITCHES = "_cuda_record_memory_history", "_cuda_record_memory_history_legacy"
 
 
 def _has_started_cuda() -> bool:
-    """The calls that were queued for the first use run before PyTorch calls itself initialised."""
+    """Whether PyTorch has initialised CUDA, or is doing so. The calls that were queued for the first use run in
+    between."""
     return bool(torch.cuda._initialized or getattr(torch.cuda._tls, "is_initializing", False))
 
 
@@ -66,7 +67,8 @@ class Follower:
         self._allocations = allocations_so_far()
 
     def read(self, pool: Pool | None = None) -> Reading:
-        """Naming a private pool leaves out the segments of the others, which is quicker."""
+        """Return the allocated blocks, and the events since the last read. Naming a private pool reads only that,
+        sooner."""
         with self._history.lock:
             allocations = allocations_so_far()
             reading = self._history.take(pool)
@@ -80,6 +82,8 @@ class Follower:
 
 
 class History:
+    """Shares PyTorch's history among our followers and the program, and keeps it on while anyone follows."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._followers: list[Follower] = []
@@ -159,11 +163,13 @@ class History:
 
     def _hook(self) -> None:
         for name in _SWITCHES:
-            self._patches.wrap(torch._C, name, self._making_way)
-        self._patches.wrap(torch._C, "_cuda_isHistoryEnabled", self._denying)
+            self._patches.wrap(torch._C, name, self._yielding_to_program)
+        self._patches.wrap(torch._C, "_cuda_isHistoryEnabled", self._hiding_our_use)
         self._patches.wrap(torch._C, "_cuda_memorySnapshot", self._without_our_events)
 
-    def _making_way(self, switch: Function) -> Function:
+    def _yielding_to_program(self, switch: Function) -> Function:
+        """Wrap a function that turns the history on or off, so that we read our events and step aside first."""
+
         def switch_for_program(*args: object, **kwargs: object) -> object:
             with self.lock, contextlib.ExitStack() as afterwards:
                 if self._followers and not self._is_our_call:
@@ -175,7 +181,9 @@ class History:
 
         return switch_for_program
 
-    def _denying(self, is_enabled: Function) -> Function:
+    def _hiding_our_use(self, is_enabled: Function) -> Function:
+        """Wrap the question whether the history is on, so that the program hears no while it is on for us alone."""
+
         def is_enabled_for_program() -> bool:
             with self.lock:
                 return bool(is_enabled()) and (self._is_our_call or not self._is_ours)
@@ -183,6 +191,8 @@ class History:
         return is_enabled_for_program
 
     def _without_our_events(self, take_snapshot: Function) -> Function:
+        """Wrap the taking of a snapshot, so that the program gets no events that it did not ask for."""
+
         def snapshot_for_program(*args: object, **kwargs: object) -> object:
             with self.lock:
                 snapshot = take_snapshot(*args, **kwargs)
@@ -219,6 +229,7 @@ def _segment(segment: dict[str, Any]) -> Segment:
 
 
 def _rounding(settings: dict[str, Any]) -> Rounding:
+    """Read, from the allocator's settings, how it rounds the size of a request."""
     largest = settings.get("max_split_size", -1)
     divisions = {int(mib): count for mib, count in settings.get("roundup_power2_divisions", {}).items() if count > 1}
     return Rounding(largest if 0 < largest < 2**62 else None, divisions)

@@ -21,7 +21,8 @@ def allocator_library() -> Path:
 
 
 class AllocatorEvents:
-    """Make it before the first allocation, since it knows no block that is older. It makes no CUDA call."""
+    """The log of freed blocks. Make it before the first allocation, since it knows no older block. It makes no CUDA
+    call."""
 
     def __init__(self) -> None:
         self._log: list[Freed] = []
@@ -43,7 +44,8 @@ class AllocatorEvents:
         return blocks[np.argsort(blocks["address"])]
 
     def freed_since(self, start: int) -> list[Freed]:
-        """Each of a server's hundreds of graphs asks for the same entries, so they are fetched once."""
+        """Return the log from an entry on. A server's hundreds of graphs all ask for the same ones, so they are
+        cached."""
         with self._lock:
             number = c_uint64()
             while len(self._log) < self.free_count[0]:

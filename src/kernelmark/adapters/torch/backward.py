@@ -28,7 +28,7 @@ class _Worker:
 
     mirror: Mirror
     gap: Frame | None = None
-    """Open since its last node ended."""
+    """The frame that has been open since its last node ended. The next node decides where it belongs."""
     last_origin: Frame | None = None
 
 
@@ -51,6 +51,7 @@ class _Pass:
         self._handles: list[Any] = []
 
     def hook(self, roots: Iterable[AutogradNode]) -> None:
+        """Walk autograd's graph from `roots`, find each node's forward frame, and hook its start and its end."""
         self._hooks.forward_log.note(self._around)
         known, parameters, handles, after = self._forward, self._parameters, self._handles, self._after
         pending = [node for node in roots if node is not None]
@@ -75,6 +76,7 @@ class _Pass:
         self._stack.lend(outside)
 
     def _before(self, origin: Frame | None, source: str | None, of_parameter: bool, gradients: object) -> None:
+        """Put this thread in the backward twin of a node's forward frame, as the node starts."""
         if not self._workers:
             # The pass is over. An interrupt can come between making a hook and keeping its handle.
             return
@@ -90,6 +92,7 @@ class _Pass:
             self._hooks.ops.listen(True)
 
     def _after(self, produced: Iterable[Any], gradients: object) -> None:
+        """Put this thread in a frame for the gap between two nodes, as a node ends."""
         if not self._workers:
             return
         if self._options.ops:
@@ -109,7 +112,9 @@ class _Pass:
         return self._workers.setdefault(ident, _Worker(kind(self._around, ident if beside else self._around.thread)))
 
     def _tag_new(self, tensors: Iterable[Any], find: Callable[[AutogradNode], Forward]) -> None:
-        """Nodes made by this pass bear its thread's numbers, which a later pass could not tell from the caller's."""
+        """Store the forward frame on each node that this pass made behind `tensors`, for a double backward.
+
+        These nodes bear the numbers of autograd's thread, which a later pass could not tell from the caller's."""
         self._hooks.tagged_any = True
         pending = [getattr(tensor, "grad_fn", None) for tensor in tensors]
         while pending:
@@ -121,7 +126,7 @@ class _Pass:
 
     @warn_on_failure("Labelling a backward pass")
     def unhook(self, result: object) -> None:
-        """Safe to repeat."""
+        """Remove the hooks, and put every thread back in its own frame. It is safe to repeat."""
         if self._options.ops:
             self._hooks.ops.listen(self._caller_listened)
         for handle in self._handles:
@@ -144,6 +149,8 @@ class _Pass:
 
 
 class BackwardHooks:
+    """Hooks on `backward`, `grad` and checkpointing, which start a `_Pass` for each backward pass in a capture."""
+
     def __init__(self, scopes: Scopes, forward_log: ForwardLog, ops: torch_ops.OpLabels) -> None:
         self._scopes = scopes
         self.stack = scopes.stack
@@ -155,13 +162,15 @@ class BackwardHooks:
         """Asking a node for its metadata allocates some, so until one has a tag we do not."""
 
     def under_running_node(self, base: Frame) -> Frame:
-        """For a capture that begins inside a backward node, as those of `reduce-overhead` do."""
+        """Return the frame of the backward node that is running, or `base` if there is none.
+
+        The captures of `reduce-overhead` begin inside such a node."""
         running_node = private.RUNNING_NODE.get()
         node = running_node and running_node()
         return base if node is None else Frame(Mirror(base, base.thread).of(self.forward_log.find(node)[0]))
 
     def current(self) -> Frame | None:
-        """In eager code nothing hooks the nodes, so this asks whether one is running."""
+        """Return this thread's frame. In eager code nothing hooks the nodes, so this asks whether one is running."""
         frame = self._scopes.current()
         options = options_of(frame)
         if frame is not None and options.eager and options.backward and "backward_of" not in frame.inherited:
@@ -169,6 +178,8 @@ class BackwardHooks:
         return frame
 
     def _hooked(self, run: Function) -> Function:
+        """Wrap the function through which every backward pass starts. Its third argument is `create_graph`."""
+
         def run_hooked(outputs: Any, *args: Any, **kwargs: Any) -> object:
             around = self.stack.current()
             options = options_of(around)
@@ -191,7 +202,9 @@ class BackwardHooks:
         return private.untraced(run_hooked)
 
     def _anchoring(self, initialise: Function) -> Function:
-        """Checkpointing recomputes a whole region inside one node's backward, but its scopes belong where they were."""
+        """Wrap the start of a checkpointed region, so that its recomputed work keeps the scopes that it had in forward.
+
+        PyTorch recomputes the whole region inside the backward of one of its nodes."""
 
         def initialise_anchored(checkpoint: object, recompute: Function, *args: object, **kwargs: object) -> None:
             forward = self._scopes.current()

@@ -27,6 +27,8 @@ from kernelmark.model.errors import warn_on_failure
 
 
 def _announcing(stack: ScopeStack, change_streams: Function) -> Function:
+    """Wrap a change of the current stream, so that it makes a boundary in the captures."""
+
     def change_and_announce(*args: object, **kwargs: object) -> object:
         result = change_streams(*args, **kwargs)
         stack.announce()
@@ -36,6 +38,8 @@ def _announcing(stack: ScopeStack, change_streams: Function) -> Function:
 
 
 def _forking(captures: Captures, wait: Function) -> Function:
+    """Wrap one stream's wait for another, so that the captures expect branches from then on."""
+
     def wait_and_count(*args: object, **kwargs: object) -> object:
         # Before the wait too: afterwards the stream's tips include nodes of the other stream.
         captures.expect_branches()
@@ -83,7 +87,7 @@ class LabelHooks:
         self._trees_in_call: dict[contextlib.ExitStack, torch_modules.Trees] = {}
 
     def label_thread(self, options: LabelOptions) -> contextlib.ExitStack:
-        """Turns what this thread does into frames, until the result is closed."""
+        """Turn what this thread does into frames, until the result is closed."""
         stack = self.captures.stack
         if not private.check_release():
             options = options._replace(modules=False, ops=False, collectives=False, backward=False)
@@ -131,7 +135,7 @@ class LabelHooks:
         return self._trees_in_call[call]
 
     def label_eager_collectives(self, options: LabelOptions) -> contextlib.ExitStack:
-        """Gives the collectives of all threads their fields, until the result is closed."""
+        """Give the collectives of all threads their fields, until the result is closed."""
 
         def hide_from_compiler() -> None:
             # The hooks hide themselves as they are installed, if the compiler is loaded by then.
@@ -150,6 +154,7 @@ class LabelHooks:
         return held
 
     def _base_frame(self, options: LabelOptions, namer: torch_modules.Namer) -> Frame:
+        """Make a capture's outermost frame, inside the backward node or the modules that are running as it begins."""
         base = Frame(self.captures.stack.current()).hand_down(options=options, namer=namer)
         inner = self.autograd.under_running_node(base) if options.backward else base
         if options.modules and inner is base:
@@ -158,7 +163,7 @@ class LabelHooks:
 
 
 class TorchCapture:
-    """Create it just after the capture has begun, on the capturing thread."""
+    """Labels one capture. Create it just after the capture has begun, on the capturing thread."""
 
     def __init__(self, hooks: LabelHooks, options: LabelOptions, name: str | None) -> None:
         with contextlib.ExitStack() as held:

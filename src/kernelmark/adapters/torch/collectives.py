@@ -70,10 +70,12 @@ _Coalescing = dict[str, list[Fields]]
 
 
 def _flat(tensors: Any) -> list[Any]:
+    """List the tensors in an argument, which may be a tensor or nested lists of them."""
     return [leaf for item in tensors for leaf in _flat(item)] if isinstance(tensors, list | tuple) else [tensors]
 
 
 def _fields(name: str, group: Any, inputs: list[Any], outputs: list[Any], splits: tuple[Any, Any]) -> Fields:
+    """Make the fields of one collective, under the names and in the spelling of torch.profiler."""
     dtype = str((inputs or outputs)[0].dtype).removeprefix("torch.")
     try:
         ranks = torch.distributed.get_process_group_ranks(group)
@@ -94,6 +96,7 @@ def _fields(name: str, group: Any, inputs: list[Any], outputs: list[Any], splits
 
 
 def _describe(op_name: str, given: dict[str, Any]) -> Fields:
+    """Make the fields of a call of a `c10d` op, from its arguments by name."""
     inputs, outputs = (
         _flat(next((value for key, value in given.items() if key.startswith((side, "tensors"))), []))
         for side in ("input", "output")
@@ -116,6 +119,7 @@ def _lane(parent: Frame, described: Fields) -> str | None:
 
 @contextlib.contextmanager
 def _labelled(captures: Captures, scopes: Scopes, described: Fields | None) -> Iterator[None]:
+    """Run a block in a frame with a collective's fields, if it has any."""
     stack = captures.stack
     parent = None if described is None else scopes.current()
     if described is None or parent is None:
@@ -135,6 +139,7 @@ def _labelled(captures: Captures, scopes: Scopes, described: Fields | None) -> I
 
 
 def _kernel(captures: Captures, scopes: Scopes, coalescing: _Coalescing, op_name: str, later_keys: Any) -> Function:
+    """Make the dispatcher's kernel for one op. It labels the call, and passes it on to `later_keys`."""
     op = getattr(torch.ops.c10d, op_name).default
     parameters = [argument.name for argument in private.schema_of(op).arguments]
 
@@ -172,7 +177,7 @@ def _ending(captures: Captures, scopes: Scopes, coalescing: _Coalescing, end: Fu
 
 
 def _together(one: Fields, other: Fields) -> Fields:
-    """Two calls that are launched as one kernel. Element counts add up only within one dtype."""
+    """Merge the fields of two calls that are launched as one kernel. Element counts add up only within one dtype."""
     merged = {key: value for key, value in one.items() if other.get(key) == value and not key.endswith("nelems")}
     if "dtype" in merged:
         merged |= {key: one[key] + other[key] for key in ("In msg nelems", "Out msg nelems")}
@@ -180,6 +185,7 @@ def _together(one: Fields, other: Fields) -> Fields:
 
 
 def install(captures: Captures, scopes: Scopes, patches: Patches) -> None:
+    """Register our kernels for the `c10d` ops and hook coalescing, until `patches` is closed."""
     apis = private.KEYS_AFTER, private.DISPATCH_KEYS, private.DESTROY_LIBRARY
     found = [api.get() for api in apis]
     if not all(found):

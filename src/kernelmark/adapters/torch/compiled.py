@@ -69,7 +69,7 @@ class _Call:
             self.modules = ModuleFrames(parent)
 
     def serve(self, users: str, inputs: list[Any]) -> None:
-        """For code that several modules share: find out from its inputs which of them it runs for."""
+        """Find out from the inputs of code that several modules share which of them it runs for now."""
         self._relocate = _relocation(users, owners_of(self.modules.running, inputs), self._call_site)
 
     def kernel(self, described: str, varying_sizes: Callable[[], tuple[int, ...]] = tuple) -> None:
@@ -91,34 +91,37 @@ class _Call:
         except Exception as error:
             warn_of_failure(_LABELLING, error)
 
-    def _frame(self, kernel: _Kernel, found: Fields) -> Frame:
+    def _frame(self, kernel: _Kernel, op_fields: Fields) -> Frame:
+        """Make a kernel's frame, under the module that holds all its main ops. `op_fields` may be added to."""
         if not self._options.modules:
-            return Frame(self.modules.base, (), found)
+            return Frame(self.modules.base, (), op_fields)
         chains = [self._relocate(chain) for chain in kernel.main]
         self._chain = chains[0] if len(chains) == 1 else ()
         main = [self.modules.frame_of(chain) for chain in chains]
         others = [self.modules.frame_of(self._relocate(chain)) for chain in kernel.others]
         if len(main + others) > 1 and len(owners := sorted(set(map(_module_name, main + others)) - {""})) > 1:
-            found[fields.OWNERS] = owners
+            op_fields[fields.OWNERS] = owners
         parent = common_frame(main) or self.modules.frame_of(self._call_site or ())
         # Work outside all submodules, such as a loss, is named by its function.
         names = (kernel.function,) if kernel.function and parent is self.modules.base else ()
-        return Frame(parent, names, found)
+        return Frame(parent, names, op_fields)
 
 
 @functools.lru_cache(1)
 def _shared_frames(base: Frame) -> ModuleFrames:
-    """Outside captures a module keeps its frame, so the pieces of one model need not name their modules each time."""
+    """Return the same `ModuleFrames` for the same base, as the pieces of one model have outside captures."""
     return ModuleFrames(base)
 
 
 @functools.lru_cache(1 << 12)
 def _relocation(users: str, owners: tuple[Owner | None, ...], call_site: Chain | None) -> Callable[[Chain], Chain]:
-    """A server runs each piece for the same layers again at every batch size."""
+    """Return a cached `Relocation`. A server runs each piece for the same layers again at every batch size."""
     return functools.cache(Relocation(list(map(parse_chain, json.loads(users))), owners, call_site))
 
 
 class _Kernel(NamedTuple):
+    """What `provenance.describe` wrote about one kernel."""
+
     main: list[Chain]
     others: list[Chain]
     function: str | None
@@ -135,6 +138,7 @@ def _parse(described: str) -> _Kernel:
 
 
 def _op_fields(described: str, varying_sizes: Callable[[], tuple[int, ...]]) -> Fields:
+    """Return a kernel's op and source, with its shapes, FLOPs and bytes if its sizes are known by now."""
     try:
         varying = varying_sizes()
     except NameError:
@@ -150,12 +154,15 @@ def _sized_op_fields(described: str, varying: tuple[int, ...]) -> Fields:
 
 
 def _module_name(frame: Frame) -> str:
+    """Return the name of the innermost module around a frame, or ""."""
     while fields.MODULE not in frame.fields and frame.parent is not None:
         frame = frame.parent
     return str(frame.fields.get(fields.MODULE, ""))
 
 
 class CompiledHooks:
+    """Receives the calls from generated code, and takes `paused_hooks` off while any compiled function runs."""
+
     def __init__(
         self,
         scopes: Scopes,
@@ -170,7 +177,9 @@ class CompiledHooks:
         self.patches = SharedPatches(self._install)
 
     def pause_for_calls_under_way(self) -> None:
-        """A profile can begin inside a compiled call, at a replay, and go on after it."""
+        """Pause our hooks for the compiled calls that are running already.
+
+        A profile can begin inside a compiled call, at a replay, and go on after it."""
         with warn_on_failure(_HIDING):
             for wrapper in frames.running(_WRAPPERS):
                 is_new = is_compile_wrapper(wrapper.f_code) and wrapper not in self._open_calls
@@ -189,6 +198,7 @@ class CompiledHooks:
         self._open_calls[wrapper] = pauses, self._calls_with_provenance
 
     def _resume(self, wrapper: FrameType) -> None:
+        """Put our hooks back as the compiled call in the frame `wrapper` ends, and close what it left open."""
         pauses, calls_before = self._open_calls.pop(wrapper)
         pauses.close()
         frame = self._stack.current()
@@ -201,7 +211,8 @@ class CompiledHooks:
             _warn_without_provenance()
 
     def _begin_call(self, makes_node: bool, is_region: bool = False, *shared: Any) -> _Call | None:
-        """What generated code calls first. With None for an answer, it skips the rest of our lines."""
+        """Start a run of generated code, which calls this first. With None for an answer, it skips the rest of our
+        lines."""
         self._calls_with_provenance += 1
         with warn_on_failure(_LABELLING):
             parent = self._autograd.current()
@@ -216,7 +227,8 @@ class CompiledHooks:
         return None
 
     def _pausing(self, set_flag: Function) -> Function:
-        """The compiler's wrapper calls this function on its way in and on its way out, both times with tracing off."""
+        """Wrap a function that the compiler's wrapper calls on its way in and on its way out, both times with tracing
+        off."""
 
         def set_flag_and_pause(*args: object, **kwargs: object) -> object:
             try:

@@ -20,13 +20,15 @@ _OWNER_OF_METHOD = "__self__"
 
 
 class Reference(NamedTuple):
-    """`L['self'].layers[0].mlp` is the variable `self` and the path ("layers", "0", "mlp")."""
+    """How traced code reached a module: `L['self'].layers[0].mlp` is the variable `self` and the path ("layers", "0",
+    "mlp")."""
 
     variable: str
     path: tuple[str, ...]
     class_name: str
 
     def holds(self, other: Reference) -> bool:
+        """Whether `other` is reached through this module."""
         return self.variable == other.variable and other.path[: len(self.path)] == self.path
 
 
@@ -35,6 +37,7 @@ Chain = tuple[Reference, ...]
 
 
 def parse_chain(entries: Iterable[Iterable[str]]) -> Chain:
+    """Parse the expressions and class names that the compiler noted. torch.compile's own wrappers are left out."""
     chain = []
     for expression, class_name in entries:
         words = re.findall(r"[^\s.,()\[\]'\"]+", expression)
@@ -49,7 +52,7 @@ def parse_chain(entries: Iterable[Iterable[str]]) -> Chain:
 
 @functools.lru_cache(1 << 14)
 def _holder(chain: Chain, at: int) -> int | None:
-    """The nearest module around `chain[at]` whose own expression starts that one's."""
+    """Find the nearest module around `chain[at]` whose own expression starts that one's, and return its index."""
     return next((outer for outer in reversed(range(at)) if chain[outer].holds(chain[at])), None)
 
 
@@ -63,7 +66,7 @@ class ModuleFrames:
 
     @property
     def running(self) -> Module | None:
-        """It is not kept, since these frames may outlive the call."""
+        """The module in whose call the compiled code runs. It is not kept, since these frames may outlive the call."""
         return None if self._place is None else self._place.module()
 
     def frame_of(self, chain: Chain) -> Frame:
@@ -72,6 +75,8 @@ class ModuleFrames:
         return self._frames[chain]
 
     def _enter(self, parent: Frame, chain: Chain) -> Frame:
+        """Make the frame of a chain's last module, named from the module that holds it, or else as a model of its
+        own."""
         (variable, path, class_name), outer = chain[-1], place_of(parent)
         holder, below = None, path
         if (at := _holder(chain, len(chain) - 1)) is not None:
@@ -96,8 +101,8 @@ class ModuleFrames:
             return () if len(chain) == 1 and reference.class_name == self._place.class_name else None
         if self.running is None or (path := _below_self(self.running, reference)) is None:
             return None
-        found = self._place.find(".".join(path)) if path else self.running
-        return path if type(found).__name__ == reference.class_name else None
+        member = self._place.find(".".join(path)) if path else self.running
+        return path if type(member).__name__ == reference.class_name else None
 
 
 def _below_self(module: Module, reference: Reference) -> tuple[str, ...] | None:
@@ -130,14 +135,14 @@ def _codes_of(function: Any) -> list[CodeType]:
     """List the code of a function and of each one that it wraps, from the outside in."""
     wrappers: list[Any] = []
     innermost = inspect.unwrap(function, stop=wrappers.append)
-    return [each.__code__ for each in (*wrappers, innermost) if hasattr(each, "__code__")]
+    return [layer.__code__ for layer in (*wrappers, innermost) if hasattr(layer, "__code__")]
 
 
 class Relocation:
-    """Code that several modules share names the one that was traced. This gives the one that it runs for now.
+    """Renames the modules in code that several layers share, from the traced layer to the one that it runs for.
 
-    The weights among the inputs show it. Where they do not, a module that may be another one gets only its class.
-    """
+    The weights among the inputs show which that is. Where they do not, a module that may be another one gets only its
+    class."""
 
     def __init__(self, users: Sequence[Chain], owners: Sequence[Owner | None], call_site: Chain | None) -> None:
         """For each input, `users` has the modules that used it when it was traced, and `owners` where it lies now.
@@ -154,7 +159,10 @@ class Relocation:
         site = self._call_site or ()
         # The region was traced at its first call site, whose modules lead the chain.
         outside = (
-            len(site) if [each.class_name for each in chain[: len(site)]] == [each.class_name for each in site] else 0
+            len(site)
+            if [reference.class_name for reference in chain[: len(site)]]
+            == [reference.class_name for reference in site]
+            else 0
         )
         moved = list(site[:outside])
         for at in range(outside, len(chain)):
@@ -162,6 +170,8 @@ class Relocation:
         return (*site, *moved[outside:])
 
     def _follow_holder(self, chain: Chain, at: int, moved: list[Reference], outside: int) -> Reference:
+        """Rename a module that no weight identifies: it moves with the module that holds it, unless it may be another
+        one."""
         reference, holder = chain[at], _holder(chain, at)
         held_in = () if holder is None else chain[holder].path
         if self._call_site is None:
@@ -181,7 +191,7 @@ def _has_index(path: tuple[str, ...]) -> bool:
 
 
 def _aligned(chain: Chain, owner: Owner) -> Iterable[tuple[Reference, tuple[str, ...]]]:
-    """Pairs the modules that used a weight with the nearest modules of their classes that hold it."""
+    """Pair the modules that used a weight with the paths of the nearest modules of their classes that hold it."""
     depths = reversed(range(len(owner.classes)))
     for reference in reversed(chain):
         for depth in depths:

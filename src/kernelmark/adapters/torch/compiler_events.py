@@ -29,8 +29,9 @@ _GRAPHS_SKIPPED = private.Api(
 )
 
 _MOST_UNREAD = 1000
-"""A process that waits for a signal reads none."""
+"""The newest events are kept, up to this many. A process that waits for a signal reads none."""
 _LONGEST_REASON = 160
+"""In characters. A guard can print a whole tensor or source line, and a reason must fit in a table."""
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 """The name of the rest of a function after a graph break."""
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -39,6 +40,8 @@ _IN_PLAIN_WORDS = {"generic_jump TensorVariable": "a branch on a tensor's value"
 
 
 class CompilerEvents:
+    """Collects what the compiler says, from `listen` on, until it is taken."""
+
     def __init__(self) -> None:
         self._unread: deque[CompilerSaid] = deque(maxlen=_MOST_UNREAD)
         self._recompiled: dict[str, CompilerEvent] = {}
@@ -77,6 +80,7 @@ class CompilerEvents:
         return note_and_call
 
     def _note_compilation(self, metrics: Any) -> None:
+        """Note a compilation that has ended, if it failed or was a recompilation."""
         number, wall_ns = str(metrics.compile_id), 1000 * (metrics.duration_us or 0)
         source = f"{metrics.co_filename}:{metrics.co_firstlineno}"
         function = _RESUMED.sub(r"\1", metrics.co_name or "") or None
@@ -101,13 +105,13 @@ class CompilerEvents:
             self._unread.append(CompilerSaid(event, time.time_ns() - wall_ns, number, wall_ns))
 
     def _note_graph_breaks(self) -> None:
-        """PyTorch only adds to its list, until the program resets the compiler."""
+        """Note the breaks that are new in PyTorch's list, which only grows until the program resets the compiler."""
         breaks = _GRAPH_BREAKS.get() or []
         first_new = next((at + 1 for at in reversed(range(len(breaks))) if breaks[at] is self._last_break), 0)
-        for found in breaks[first_new:]:
-            self._last_break = found
-            frames = [(frame.filename, frame.lineno) for frame in found.user_stack or ()]
-            self._tell_once(CompilerEvent("graph_break", _reason(str(found.reason)), _users_line(frames)))
+        for graph_break in breaks[first_new:]:
+            self._last_break = graph_break
+            frames = [(frame.filename, frame.lineno) for frame in graph_break.user_stack or ()]
+            self._tell_once(CompilerEvent("graph_break", _reason(str(graph_break.reason)), _users_line(frames)))
 
     def _tell_once(self, event: CompilerEvent) -> None:
         if event not in self._told:
@@ -127,6 +131,7 @@ def _reason(text: str) -> str:
 
 
 def _calling_frames() -> list[tuple[str, int]]:
+    """List the file and line of each caller, from the outermost one inwards."""
     frames, frame = [], sys._getframe().f_back
     while frame is not None:
         frames.append((frame.f_code.co_filename, frame.f_lineno))

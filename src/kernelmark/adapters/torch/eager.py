@@ -23,7 +23,7 @@ from kernelmark.record import notes
 from kernelmark.record.op_calls import FunctionFrame
 
 MOST_LOG_BYTES = 256 << 20
-"""Some thousands of steps of a large model."""
+"""The limit on the log of ops, which holds some thousands of steps of a large model."""
 _SECONDS_A_ROW = 5e-6
 """What an op or a change of scope costs a real step, whose other work has emptied the caches."""
 
@@ -54,7 +54,7 @@ class _ScopeNumbers(dict[Frame | None, int]):
 
 
 class EagerLabels:
-    """Starts on creation, for all threads. A recording must be under way."""
+    """Logs the ops and scopes of all threads, from its creation until `stop`. A recording must be under way."""
 
     def __init__(self, hooks: LabelHooks, callbacks: Callbacks, catalogue: OpCatalogue, options: LabelOptions) -> None:
         self._hooks = hooks
@@ -66,6 +66,7 @@ class EagerLabels:
         self._explaining = threading.Lock()
         self._scope_numbers = _ScopeNumbers()
         self._costly = contextlib.ExitStack()
+        """The hooks on ops and modules, which `keep_only_ranges` takes off early."""
         notes.write_note(notes.EagerLabelling(options.modules, options.ops, options.backward))
         with contextlib.ExitStack() as held:
             self._hook(held)
@@ -78,6 +79,7 @@ class EagerLabels:
         self.stop()
 
     def _hook(self, held: contextlib.ExitStack) -> None:
+        """Install all the hooks, in an order that lets `held` take them off safely."""
         hooks = self._hooks
         hooks.scopes.hand_down_outside_captures(options=self._options, namer=Namer({}, reuses_frames=True))
         held.callback(hooks.scopes.hand_down_outside_captures)
@@ -108,6 +110,8 @@ class EagerLabels:
         held.callback(when_imported(private.COMPILER, hide_from_compiler))
 
     def _logging(self, run: Function) -> Function:
+        """Wrap the start of a backward pass, so that its time and the scope around it are logged."""
+
         def run_and_log(*args: object, **kwargs: object) -> object:
             start_ns, around = time.time_ns(), self._hooks.scopes.stack.current()
             try:
@@ -124,7 +128,7 @@ class EagerLabels:
         return self._callbacks.log_length() * _SECONDS_A_ROW
 
     def keep_only_ranges(self) -> None:
-        """From now on, modules and ops go unseen."""
+        """Stop seeing modules and ops, which cost the most. Ranges and marks are still logged."""
         self._costly.close()
         options = self._options._replace(modules=False, ops=False, backward=False)
         self._hooks.scopes.hand_down_outside_captures(options=options)

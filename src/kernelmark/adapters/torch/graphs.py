@@ -41,6 +41,8 @@ def wrap_capture_ends(patches: Patches, make_wrapper: Callable[[Function], Funct
 
 
 class GraphHooks:
+    """Labels each `CUDAGraph` as it is captured, and reports its replays to the profilers and the probes."""
+
     def __init__(
         self,
         captures: Captures,
@@ -48,6 +50,7 @@ class GraphHooks:
         enabled: Callable[[], LabelOptions | None],
         watch: Callable[[LabelOptions, str | None], TorchCapture],
     ) -> None:
+        """`enabled` gives the options of `km.enable`, if it is in force, and `watch` starts to label one capture."""
         self._registry = captures.registry
         self._profilers = profilers
         self._enabled = enabled
@@ -73,6 +76,7 @@ class GraphHooks:
     def capture(
         self, graph: CudaGraph, args: tuple[Any, ...], kwargs: dict[str, Any], options: LabelOptions, name: str | None
     ) -> Iterator[None]:
+        """Do what `torch.cuda.graph` does, and label that capture with these options and this name."""
         with contextlib.ExitStack() as held:
             held.callback(self.capture_hooks.hold())
             held.callback(self._requested.reset, self._requested.set((options, name)))
@@ -121,6 +125,8 @@ class GraphHooks:
         return capture_end
 
     def _handle_getter(self, graph: CudaGraph, captured: Captured, method: str) -> Callable[[], int | None]:
+        """Return a function that asks the graph for a handle, or gives None once it is gone or holds another
+        capture."""
         reference = weakref.ref(graph)
 
         def handle() -> int | None:
@@ -136,6 +142,7 @@ class GraphHooks:
         return handle
 
     def _adopt(self, graph: CudaGraph, captured: Captured) -> None:
+        """Tie a graph object to its labels, and note the id of its executable if it has one."""
         self._labelled[graph] = captured
         captured.executable = self._handle_getter(graph, captured, "raw_cuda_graph_exec")
         captured.kept_graph = self._handle_getter(graph, captured, "raw_cuda_graph")
@@ -155,6 +162,7 @@ class GraphHooks:
             weakref.finalize(graph, self._not_instantiated.discard, key_of(graph)).atexit = False
 
     def _instantiated(self, graph: CudaGraph) -> None:
+        """Bring a kept graph's labels up to date, since the program may have edited it before this instantiation."""
         self._not_instantiated.discard(key_of(graph))
         if (captured := self._labelled.get(graph)) is not None:
             with warn_on_failure("Labelling a graph that was instantiated again"):
@@ -169,6 +177,7 @@ class GraphHooks:
         return instantiate_labelled
 
     def _replaying(self, replay: Function) -> Function:
+        """Wrap `replay`. This runs at every launch, so it does next to nothing while nobody listens."""
         profiler, observers = torch.autograd.profiler, self._profilers.observers
 
         def replay_labelled(graph: CudaGraph) -> object:
@@ -193,7 +202,7 @@ class GraphHooks:
         return ReplayHook(*self._replays, observers, flags, _IS_PROFILING, self.probed_launches)
 
     def _before_first_replay(self, graph: CudaGraph) -> None:
-        """Instantiates here what the replay would instantiate out of our sight."""
+        """Instantiate a kept graph now, which its first replay would otherwise do out of our sight."""
         captured = self._labelled.get(graph)
         if captured is None or (captured.executable and captured.executable()):
             self._instantiated(graph)
@@ -201,7 +210,8 @@ class GraphHooks:
             graph.instantiate()
 
     def _forgetting(self, method: Function) -> Function:
-        """The object may go on to hold another graph, which nobody watches."""
+        """Wrap a method that empties the graph object, so that its labels go too. It may go on to hold an unwatched
+        graph."""
 
         def forget_labels(graph: CudaGraph, *args: object, **kwargs: object) -> object:
             result = method(graph, *args, **kwargs)

@@ -85,14 +85,14 @@ class TorchMemory:
     def describe(self, reading: Reading, peaks: dict[int, int], owners: list[Any] | None = None) -> MemoryRecord:
         """Add the tensors' owners, the graphs and the devices that `peaks` names."""
         with torch._C.DisableTorchFunction():
-            found = owners_among(self._finder.models_and_optimizers() if owners is None else owners)
+            addresses = owners_among(self._finder.models_and_optimizers() if owners is None else owners)
         graphs = [
             (pool, captured.graph.marker or "", captured.graph.name)
             for graph, captured in self._graphs.labelled()
             if (pool := _pool_of(graph))
         ]
         devices = [_device(number, peak) for number, peak in peaks.items()]
-        return MemoryRecord(time.time_ns(), reading, found, devices, graphs)
+        return MemoryRecord(time.time_ns(), reading, addresses, devices, graphs)
 
     def watch(
         self, on_capture: Callable[[str, CaptureRecord], None], on_failure: Callable[[int, int], None]
@@ -113,7 +113,7 @@ def _pool_of(graph: Any) -> Pool | None:
 
 
 def _device(number: int, peak_bytes: int) -> Device:
-    """Only for a device that is in use, since asking makes a context on it."""
+    """Read a device's capacity and free memory. Ask only about one that is in use, since this makes a context on it."""
     free_bytes = capacity_bytes = torch.cuda.get_device_properties(number).total_memory
     # After a fault on the GPU, the driver refuses these.
     with contextlib.suppress(RuntimeError):
@@ -123,6 +123,8 @@ def _device(number: int, peak_bytes: int) -> Device:
 
 
 class _Recording:
+    """The `MemoryRecording` of PyTorch."""
+
     def __init__(self, source: TorchMemory, follower: allocator.Follower) -> None:
         self._source, self._follower = source, follower
         self._peaks_before = source.peaks()
@@ -155,7 +157,8 @@ class _Capture:
         self.follower.close()
 
     def scopes(self) -> list[ScopeChange]:
-        """Only now are the frames of a backward pass in their final places."""
+        """List the changes of scope. Call this after the capture, when a backward pass's frames are in their final
+        places."""
 
         @functools.cache
         def place(frame: Frame | None) -> tuple[tuple[str, ...], bool]:
@@ -182,7 +185,9 @@ class _OpenCapture(NamedTuple):
 
 
 class _CaptureWatch:
-    """A replay allocates nothing, so only its capture shows how much of the pool a graph uses, and for what."""
+    """Records the allocations of each capture, for as long as that takes little time.
+
+    A replay allocates nothing, so only its capture shows how much of the pool a graph uses, and for what."""
 
     def __init__(self, graphs: GraphHooks, stack: ScopeStack, note: Callable[[str, CaptureRecord], None]) -> None:
         self._graphs, self._stack, self._note = graphs, stack, note
@@ -229,7 +234,7 @@ class _CaptureWatch:
 
 
 def _observe_failures(on_failure: Callable[[int, int], None], patches: Patches) -> None:
-    """PyTorch calls each of its observers just before it raises the error, so the program's own are called too."""
+    """Call `on_failure` just before PyTorch raises that it is out of memory. The program's own observers still run."""
     if (attach := _OBSERVE_FAILURES.get()) is None:
         return
 

@@ -30,6 +30,7 @@ class ModuleTree:
         return len(self._names)
 
     def names_of(self, module: Module) -> list[str]:
+        """List a module's names in this tree. A shared module has several, and one from elsewhere has none."""
         known = self._names.get(id(module))
         return known[1] if known is not None and known[0]() is module else []
 

@@ -35,7 +35,9 @@ def _nothing() -> None:
 
 
 served_models: weakref.WeakSet[Module] = weakref.WeakSet()
-"""A server calls its model's head from outside the model. Its name must not depend on which of the two runs first."""
+"""The models that a server has named to us.
+
+A server calls its model's head from outside the model. Its name must not depend on which of the two runs first."""
 
 
 class Place(NamedTuple):
@@ -48,6 +50,7 @@ class Place(NamedTuple):
     module: Callable[[], Module | None] = _nothing
 
     def find(self, dotted: str) -> Module | None:
+        """Return the submodule with a dotted name, or None if there is none or this module is gone."""
         module = self.module()
         try:
             return None if module is None else module.get_submodule(dotted)
@@ -61,11 +64,13 @@ def place_of(frame: Frame) -> Place | None:
 
 @functools.lru_cache(1 << 14)
 def _fields_of(name: str, class_name: str) -> Fields:
-    """All the calls of a module share one dict, by which the log of eager code knows their frames for equal."""
+    """Return a module's fields. All its calls share one dict, by which the log of eager code knows their frames for
+    equal."""
     return {fields.MODULE: name, fields.CLASS: class_name}
 
 
 def root_frame(parent: Frame, title: str, place: Place) -> Frame:
+    """Make the frame of an outermost model."""
     frame = Frame(parent, (scope_name(title),), _fields_of(title, place.class_name))
     frame.inherited = {**parent.inherited, "module": place}
     return frame
@@ -104,12 +109,14 @@ class Namer:
     """Names modules by their place in the outermost model that holds them. One per capture or profile."""
 
     def __init__(self, trees: Trees, *, reuses_frames: bool = False) -> None:
-        """In a capture each call needs a frame of its own, to get a span of its own."""
+        """`reuses_frames` is for eager code. In a capture each call needs a frame of its own, to get a span of its
+        own."""
         self._reuses_frames = reuses_frames
         self._trees = trees
         self._roots: dict[ModuleTree, tuple[str, Place]] = {}
-        """Each with its title."""
+        """The title and the place of each outermost model."""
         self._uncalled_roots: dict[ModuleTree, Frame] = {}
+        """The frames that stand for models whose parts were called without the model itself."""
         self._calls: dict[tuple[Frame, int], tuple[weakref.ref[Module], Frame]] = {}
         """By a parent and a module's id, the module and its frame. Eager code makes the same calls in every step."""
         self._members: dict[tuple[int, int], tuple[Place, Place]] = {}
@@ -121,7 +128,7 @@ class Namer:
             known.clear()
 
     def enter(self, parent: Frame, module: Module) -> Frame:
-        """The frame for a call of `module`, or `parent` if it needs none."""
+        """Return the frame for a call of `module`, or `parent` if it needs none."""
         if not self._reuses_frames:
             return self._frame(parent, module)
         known = self._calls.get(key := (parent, id(module)))
@@ -132,31 +139,40 @@ class Namer:
         return frame
 
     def _frame(self, parent: Frame, module: Module) -> Frame:
+        """Make a new frame for a call of `module`."""
         outer = parent.inherited.get("module")
         if (member := self._members.get((id(outer), id(module)))) is not None and member[1].module() is module:
             return member_frame(parent, *member)
-        class_name = type(module).__name__
-        if class_name == _COMPILED_WRAPPER or (outer is not None and outer.module() is module):
+        if type(module).__name__ == _COMPILED_WRAPPER or (outer is not None and outer.module() is module):
             return parent
         root = None if outer is None else outer.root()
-        tree = None if root is None else self._tree(root)
-        if outer is None or tree is None or not tree.names_of(module):
-            tree = self._tree_of(module)
-            if tree.root() is module:
-                return self._root(parent, tree)
-            if outer is None or root is not tree.root():
-                uncalled = self._uncalled_roots.get(tree)
-                if uncalled is None or uncalled.parent is not parent:
-                    uncalled = self._uncalled_roots[tree] = self._root(parent, tree)
-                parent, outer = uncalled, uncalled.inherited["module"]
-        names = tree.names_of(module)
+        if root is not None and (tree := self._tree(root)).names_of(module):
+            return self._member(parent, tree, module)
+        # The module is no part of the model whose call is under way, if there is one.
+        tree = self._tree_of(module)
+        if tree.root() is module:
+            return self._root(parent, tree)
+        if outer is None or root is not tree.root():
+            parent = self._uncalled_root(parent, tree)
+        return self._member(parent, tree, module)
+
+    def _uncalled_root(self, parent: Frame, tree: ModuleTree) -> Frame:
+        """Return a frame for a model whose part is called directly. Such calls in a row share it."""
+        frame = self._uncalled_roots.get(tree)
+        if frame is None or frame.parent is not parent:
+            frame = self._uncalled_roots[tree] = self._root(parent, tree)
+        return frame
+
+    def _member(self, parent: Frame, tree: ModuleTree, module: Module) -> Frame:
+        """Make the frame of a module of `tree`, under a frame that lies in the same tree."""
+        outer, names = parent.inherited["module"], tree.names_of(module)
         # A shared module has several names. The one under its caller is meant.
         dotted = names[0] if len(names) == 1 else next((n for n in names if n.startswith(f"{outer.dotted}.")), names[0])
         if not dotted:
             return self._root(parent, tree)
         member = self._members.get(key := (id(outer), id(module)))
         if member is None or member[1].module() is not module:
-            member = self._members[key] = outer, Place(dotted, class_name, outer.root, weakref.ref(module))
+            member = self._members[key] = outer, Place(dotted, type(module).__name__, outer.root, weakref.ref(module))
         return member_frame(parent, *member)
 
     def enter_running(self, parent: Frame) -> Frame:
@@ -173,6 +189,7 @@ class Namer:
         return tree
 
     def _root(self, parent: Frame, tree: ModuleTree) -> Frame:
+        """Make the frame of an outermost model. It is titled by its class, and a second of that class as `Class#2`."""
         if tree not in self._roots:
             # A module that is made for one call, as a loss often is, leaves its title to the next.
             self._roots = {other: root for other, root in list(self._roots.items()) if other.root() is not None}
@@ -183,6 +200,7 @@ class Namer:
         return root_frame(parent, *self._roots[tree])
 
     def _tree_of(self, module: Module) -> ModuleTree:
+        """Find the largest model that holds a module, which may be the module itself."""
         if not self._holders(module):
             # The model itself may never be called: a program can run its `forward`, or its layers one by one.
             for candidate in (*_running_modules(), *served_models, *_global_modules(), module):
@@ -197,7 +215,7 @@ class Namer:
 
 def _running_modules(inside: Module | None = None) -> list[Module]:
     """List the modules whose calls are under way on this thread, from the outside in. Leave out `inside` and beyond."""
-    found: list[Module] = []
+    modules: list[Module] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         # Reading a frame's locals keeps them alive, so look only at the methods that run a module.
@@ -205,10 +223,10 @@ def _running_modules(inside: Module | None = None) -> list[Module]:
             owner = frame.f_locals.get(code.co_varnames[0])
             if inside is not None and owner is inside:
                 break
-            if issubclass(type(owner), torch.nn.Module) and not (found and found[-1] is owner):
-                found.append(owner)
+            if issubclass(type(owner), torch.nn.Module) and not (modules and modules[-1] is owner):
+                modules.append(owner)
         frame = frame.f_back
-    return found[::-1]
+    return modules[::-1]
 
 
 def _global_modules() -> list[Module]:
@@ -218,6 +236,7 @@ def _global_modules() -> list[Module]:
 
 
 def install(scopes: Scopes, patches: Patches) -> None:
+    """Give every call of a module a frame, until `patches` is closed."""
     current, enter, leave = scopes.current, scopes.stack.enter, scopes.stack.leave
 
     def scoped(call: Function) -> Function:

@@ -18,7 +18,7 @@ from kernelmark.record.op_calls import OpCall
 
 
 class OpLabels:
-    """A frame for each op, on the threads that listen."""
+    """Opens a frame for each op, on the threads that listen."""
 
     def __init__(self, stack: ScopeStack) -> None:
         self._stack = stack
@@ -30,6 +30,7 @@ class OpLabels:
         self.describe = functools.lru_cache(maxsize=4096)(self._describe)
 
     def load(self) -> record_function.Callbacks | None:
+        """Load the native callbacks at the first call. Return None where ops cannot be seen."""
         with self._lock:
             if not self._is_loaded:
                 self.callbacks, self._is_loaded = record_function.load(self._on_op), True
@@ -37,7 +38,7 @@ class OpLabels:
         return self.callbacks
 
     def start(self) -> Callable[[], None]:
-        """For this thread. Returns what stops it."""
+        """Label this thread's ops, and return a function that stops that."""
         held = contextlib.ExitStack()
         if callbacks := self.load():
             held.callback(callbacks.installed.hold())
@@ -45,7 +46,7 @@ class OpLabels:
         return held.close
 
     def listen(self, listening: bool) -> bool:
-        """For this thread. Returns whether it was listening."""
+        """Turn the labels on or off for this thread, and return whether they were on."""
         return self.callbacks is not None and self.callbacks.listen(listening)
 
     @contextlib.contextmanager
@@ -57,17 +58,18 @@ class OpLabels:
             self.listen(was_listening)
 
     def _on_op(self, description: str, has_ended: bool) -> None:
+        """Open an op's frame as it starts. As it ends, close that and add the fields that need its results."""
         if has_ended:
             self._stack.leave(RUNNING_OP)
-            if (found := vars(self._running).pop("fields", None)) is not None:
-                found |= self.describe(description).fields
+            if (op_fields := vars(self._running).pop("fields", None)) is not None:
+                op_fields |= self.describe(description).fields
         elif (parent := self._stack.current()) is not None and (options := options_of(parent)).ops:
             # Described now as well, since the op may end the capture.
             call = self.describe(description)
-            found = self._running.fields = dict(call.fields)
+            op_fields = self._running.fields = dict(call.fields)
             if source := parent.inherited.get("source"):
-                found.setdefault(fields.SOURCE, source)
-            self._stack.enter(Frame(call.scope_under(parent) if options.modules else parent, (), found), RUNNING_OP)
+                op_fields.setdefault(fields.SOURCE, source)
+            self._stack.enter(Frame(call.scope_under(parent) if options.modules else parent, (), op_fields), RUNNING_OP)
 
     def _describe(self, description: str) -> OpCall:
         """Turn what the native callback wrote into a kernel's fields."""

@@ -30,6 +30,7 @@ def instances_of(*bases: type) -> list[Any]:
     objects: list[Any] = []
     # A thread that is building a tuple fails if it finds that someone else refers to it. So all three steps are lazy,
     # and run inside the one call of `list`, where no other thread can. `isinstance` could run the code of a proxy.
+    # Python's half-built tuples are discussed in https://github.com/python/cpython/pull/107183.
     fill: Iterator[Any] = filter(None, map(objects.extend, itertools.starmap(gc.get_objects, [()])))
     pick = itertools.compress(objects, map(classes.__contains__, map(type, objects)))
     empty: Iterator[Any] = filter(None, map(list.clear, [objects]))
@@ -37,7 +38,8 @@ def instances_of(*bases: type) -> list[Any]:
 
 
 def own_tensors(module: Any) -> list[Any]:
-    """Those of the module itself, read without running any of its code. Its `__init__` may not have run yet."""
+    """List a module's own parameters and buffers without running any of its code. Its `__init__` may not have run
+    yet."""
     tables = (vars(module).get(name) for name in ("_parameters", "_buffers"))
     return [tensor for table in tables if isinstance(table, dict) for tensor in list(table.values())]
 
@@ -56,20 +58,24 @@ def plain_tensors(value: object) -> Iterator[Any]:
 
 
 def addresses_of(values: Iterable[object]) -> list[int]:
-    found = []
+    """List the addresses of the tensors among some values."""
+    addresses = []
     for tensor in itertools.chain.from_iterable(map(plain_tensors, values)):
         # Sparse tensors have no address of their own, and nor have lazy modules' before their first call.
         with contextlib.suppress(RuntimeError, ValueError):
-            found.append(tensor.data_ptr())
-    return found
+            addresses.append(tensor.data_ptr())
+    return addresses
 
 
 class OwnerFinder:
+    """Finds the live models and optimizers, those that `gc.freeze` has hidden included."""
+
     def __init__(self) -> None:
         self._frozen: list[weakref.ref[Any]] = []
 
     def look_before_freezes(self, patches: Patches) -> None:
-        """Servers call `gc.freeze()` once their model is loaded, which hides it from `instances_of`."""
+        """Hook `gc.freeze`, to note the models first. Servers call it once theirs is loaded, which hides it from the
+        search."""
 
         def looking_first(freeze: Function) -> Function:
             def look_and_freeze() -> None:
@@ -87,7 +93,7 @@ class OwnerFinder:
 
 
 def owners_among(models_and_optimizers: Iterable[Any]) -> Owners:
-    """Call this where tensor subclasses do not override functions."""
+    """Collect the addresses of weights, gradients and optimizer state. Call it under `DisableTorchFunction`."""
     weights: list[Any] = []
     state: list[object] = []
     for owner in models_and_optimizers:
@@ -97,6 +103,8 @@ def owners_among(models_and_optimizers: Iterable[Any]) -> Owners:
             weights += (weight for group in vars(owner).get("param_groups", ()) for weight in group["params"])
             for values in list(vars(owner).get("state", {}).values()):
                 state += values.values() if isinstance(values, dict) else [values]
-    trained = [each for each in weights if isinstance(each, torch.Tensor) and each.is_leaf and each.requires_grad]
+    trained = [
+        weight for weight in weights if isinstance(weight, torch.Tensor) and weight.is_leaf and weight.requires_grad
+    ]
     sizes = {part.numel() * part.element_size() for weight in trained for part in plain_tensors(weight)}
     return Owners(addresses_of(weights), addresses_of(weight.grad for weight in trained), addresses_of(state), sizes)

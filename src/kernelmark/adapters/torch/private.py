@@ -1,9 +1,11 @@
-"""Every private PyTorch API that kernelmark uses, each behind a probe. Where one is missing, we label less and warn.
+"""Looks up private PyTorch APIs by name. Where one is missing, we label less and warn.
+
+This lists those that labelling shares. A module that alone needs one declares its own `Api`, so search for that name to
+find them all. Private attributes of PyTorch's objects, and the layouts that `record_function` and `probed` check, are
+read where they are used. `host` reaches the profiler and the current stream without importing torch.
 
 A release before `OLDEST_RELEASE` may have an API under the same name with another meaning, so there we use none that
 makes automatic labels.
-
-The exceptions are in `host`, which reaches the profiler and the current stream without importing torch.
 """
 
 from __future__ import annotations
@@ -54,6 +56,8 @@ def check_release() -> bool:
 
 
 class Api(NamedTuple):
+    """A private function or value, which may be missing from the PyTorch that is installed."""
+
     module: str
     attribute: str
     without_it: str | None
@@ -77,15 +81,16 @@ class Api(NamedTuple):
         return owner, name
 
     def get(self) -> Any:
-        """None if it is missing."""
-        found = self._locate()
-        return found and getattr(*found)
+        """Return it, or None if it is missing."""
+        location = self._locate()
+        return location and getattr(*location)
 
     def wrap(self, patches: Patches, make_wrapper: Callable[[Any], Function]) -> bool:
-        found = self._locate()
-        if found:
-            patches.wrap(*found, make_wrapper)
-        return bool(found)
+        """Replace it with a wrapper until `patches` is closed, and return whether it was there."""
+        location = self._locate()
+        if location:
+            patches.wrap(*location, make_wrapper)
+        return bool(location)
 
 
 RAW_STREAM = Api("torch", "_C._cuda_getCurrentRawStream", None)
@@ -134,7 +139,9 @@ VLLM_BACKEND = "vllm.compilation.backends"
 
 
 def current_stream_getter() -> Callable[[], int]:
-    """For the current device. The public way takes about 6 µs, which is most of a scope's budget."""
+    """Return a function that gives the current device's current stream.
+
+    The public way takes about 6 µs, which is most of a scope's budget."""
     raw_stream = RAW_STREAM.get()
     if raw_stream is None:
         return lambda: int(torch.cuda.current_stream().cuda_stream)
@@ -150,12 +157,12 @@ def schema_of(op: Any) -> Any:
 
 
 def address_of(tensor: Any) -> int:
-    """The address of the tensor's C++ object, a `TensorImpl`."""
+    """Return the address of the tensor's C++ object, a `TensorImpl`."""
     return int(tensor._cdata)
 
 
 def untraced(hook: Function) -> Function:
-    """Keeps the compiler out of a hook that compiled code calls between two of its graphs."""
+    """Keep the compiler out of a hook that compiled code calls between two of its graphs."""
     hook = hidden_from_warnings(hook)
     if not hasattr(sys.modules.get(COMPILER), "disable"):
         return hook

@@ -33,14 +33,14 @@ _UPLOADERS = {("sglang", "_upload_cuda_graph")}
 
 
 def executable_member(graph: CudaGraph, executable: int) -> Any:
-    """The C++ object's own variable for its executable, or None if that is not where it is expected."""
+    """Find the C++ object's own variable for its executable, or return None if that is not where it is expected."""
     if not isinstance(graph, getattr(torch._C, "_CUDAGraph", ())):
         return None
     # A pybind11 instance points to its C++ object just after Python's header.
     address = ctypes.c_void_p.from_address(id(graph) + object.__basicsize__).value
     members = [ctypes.c_uint64.from_address(address + 8 * at) for at in range(_LEADING_MEMBERS)] if address else []
-    found = [member for member in members if member.value == executable]
-    return found[0] if len(found) == 1 else None
+    matches = [member for member in members if member.value == executable]
+    return matches[0] if len(matches) == 1 else None
 
 
 def _stream_getter() -> Callable[[], int]:
@@ -54,6 +54,8 @@ def _only_uploads(caller: FrameType) -> bool:
 
 
 class ProbeHooks:
+    """Copies each graph as its capture ends, and swaps the executable with probes in for the launches that are due."""
+
     def __init__(self, hooks: GraphHooks, graphs: ProbedGraphs, paused: Callable[[], bool]) -> None:
         """`paused` says whether something is running that must not see probes."""
         self._hooks, self._graphs, self._paused = hooks, graphs, paused
@@ -93,6 +95,7 @@ class ProbeHooks:
         return capture_end
 
     def _add(self, graph: CudaGraph, copy: GraphCopy | None) -> None:
+        """Hand a graph that has labels to the kinds of probe, with the reason if it can have none."""
         if (captured := self._hooks.labels_of(graph)) is None or not self._graphs.kinds:
             return
         executable = captured.executable and captured.executable()
@@ -108,6 +111,7 @@ class ProbeHooks:
 
     @hidden_from_warnings
     def _replay_due(self, replay: Function, probed: ProbedGraph, graph: CudaGraph) -> object:
+        """Make one launch that some kind of probe has asked to hear of."""
         is_swapped, waiting = probed.begin_launch(self._paused())
         try:
             if not is_swapped:
@@ -144,6 +148,9 @@ class ProbeHooks:
         return capture_begin
 
     def _exposing(self, get_executable: Function) -> Function:
+        """Wrap `raw_cuda_graph_exec`. A program that takes the executable may update it, and ours would then be
+        stale."""
+
         def raw_cuda_graph_exec(graph: CudaGraph) -> object:
             if (probed := self._graphs.live.get(key_of(graph))) is not None and not _only_uploads(sys._getframe(1)):
                 probed.lose_probes("the program took its executable and may change it")

@@ -89,11 +89,7 @@ def describe(scheduled: Any, sizes: SizeWriter) -> dict[str, Any]:
     "main" has the modules of its main op, and "others" those of the ops fused into it. The main op is a heavy one (see
     `_HEAVY`), or else a reduction, or else the one with the largest result."""
     members = [member for member in scheduled.get_nodes() if member.node is not None]
-    nodes = _working([node for member in members for node in _nodes_behind(member)])
-    heavy = _matching(_HEAVY, nodes)
-    if not any(member.is_extern() or member.is_template() for member in members):
-        # A kernel that prepares a GEMM's input counts the GEMM among its origins, and does none of its work.
-        nodes, heavy = [node for node in nodes if node not in heavy] or nodes, []
+    nodes, heavy = _work_of(members)
     # Summing two gradients belongs to no module, so it must not pull a kernel up to the root.
     owning = [node for node in nodes if not node.meta.get("is_gradient_acc")] or nodes
     reductions = _matching(_REDUCES, owning) if any(member.is_reduction() for member in members) else []
@@ -110,6 +106,16 @@ def describe(scheduled: Any, sizes: SizeWriter) -> dict[str, Any]:
         fields.SOURCE: _only(origin.source for origin in main),
         "sizes": _sizes(scheduled, members, heavy, owning, sizes),
     }
+
+
+def _work_of(members: list[Any]) -> tuple[list[FxNode], list[FxNode]]:
+    """List the FX nodes whose work one kernel does, and the heavy ones among them."""
+    nodes = _working([node for member in members for node in _nodes_behind(member)])
+    heavy = _matching(_HEAVY, nodes)
+    if any(member.is_extern() or member.is_template() for member in members):
+        return nodes, heavy
+    # A kernel that prepares a GEMM's input counts the GEMM among its origins, and does none of its work.
+    return [node for node in nodes if node not in heavy] or nodes, []
 
 
 def _origins_are_unreliable() -> bool:

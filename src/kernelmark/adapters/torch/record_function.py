@@ -39,6 +39,9 @@ _TAGS = (1, 5, 10, 14), (1, 5, 9, 13)
 
 
 class _Layout(ctypes.Structure):
+    """Where the native callbacks find things in PyTorch's C++ objects: offsets in bytes, tags of values, and dispatch
+    keys."""
+
     _fields_ = (
         *((name, c_int64) for name in ("sequence_number", "inputs", "outputs", "forward_thread")),
         *((name, c_int64) for name in ("needs_outputs", "list_items", "tensor_keys")),
@@ -48,12 +51,12 @@ class _Layout(ctypes.Structure):
 
 
 def _function(library: ctypes.CDLL, name: str, returns: Any, *takes: Any) -> Any:
-    """One that keeps the GIL."""
+    """Bind a native function so that its calls keep the GIL."""
     return ctypes.PYFUNCTYPE(returns, *takes)((name, library))
 
 
 class Callbacks:
-    """One per process. Ops are seen only while `installed` is held."""
+    """The native callbacks, of which the process has one set. Ops are seen only while `installed` is held."""
 
     def __init__(self, listener: OpListener) -> None:
         """Create it on a new thread, where the trial ops meet none of the program's modes and profilers."""
@@ -121,7 +124,7 @@ class Callbacks:
         configure(layout, listener, self.codes)
 
     def _check_record_function(self) -> None:
-        """Before any pointer in one is followed, or any flag is set."""
+        """Raise unless a RecordFunction is laid out as we expect. This only copies bytes, and follows no pointer."""
         take = _function(self._library, "km_ops_snapshot", c_void_p, py_object, c_int)
 
         def snapshot(run: Callable[[], object], *, of_node: bool) -> bytes:
@@ -137,6 +140,7 @@ class Callbacks:
             raise KernelmarkError("Its RecordFunction has a layout that kernelmark does not know.")
 
     def _reads_calls_right(self, layout: _Layout) -> bool:
+        """Run a trial op, and return whether the callbacks describe it rightly with this layout."""
         seen: list[str] = []
         self._configure(layout, lambda description, _: seen.append(description))
         values, release = _trial_tensor(2, 3), self.installed.hold()
@@ -147,8 +151,8 @@ class Callbacks:
             self.listen(False)
             release()
         name, _, (tensor, *others), _, outputs = json.loads(seen[-1])
-        found = name, tensor["shape"], tensor["strides"], others, outputs[0]["shape"]
-        return found == ("aten::sum", [2, 3], [3, 1], [[1], True, None], [2, 1]) and (
+        read = name, tensor["shape"], tensor["strides"], others, outputs[0]["shape"]
+        return read == ("aten::sum", [2, 3], [3, 1], [[1], True, None], [2, 1]) and (
             self.dtype(tensor["dtype"]) is values.dtype
         )
 
@@ -168,6 +172,8 @@ def _keys(name: str) -> int:
 
 
 def _layouts() -> Iterator[_Layout]:
+    """Yield the layouts to try. A RecordFunction's offsets are fixed, and a tensor's are found by searching a real
+    one."""
     tensor = _trial_tensor(1)
     words = struct.unpack("24Q", ctypes.string_at(tensor._cdata, 24 * 8))
     # A list's items and a tensor's storage both come straight after the reference counts.
@@ -179,7 +185,7 @@ def _layouts() -> Iterator[_Layout]:
 
 
 def _skipped_ops() -> Iterator[tuple[str, int]]:
-    """Ops that launch nothing of their own, and the dispatch keys under which that is so."""
+    """Yield the ops that launch nothing of their own, each with the dispatch keys under which that is so."""
     ops_with = private.OPS_WITH_KERNEL.get()
     for key in "AutocastCPU", "AutocastCUDA":
         keys = _keys(key)
@@ -193,13 +199,14 @@ def _skipped_ops() -> Iterator[tuple[str, int]]:
 
 
 def _only_makes_a_tensor(schema: Any) -> bool:
+    """Whether an op only allocates a tensor or makes a view."""
     if schema.name.startswith(("aten::empty", "aten::new_empty", "aten::_unsafe_view")):
         return True
     return not schema.is_mutable and any(result.alias_info is not None for result in schema.returns)
 
 
 def _has_gil() -> bool:
-    """False on a free-threaded Python, unless it has turned the GIL on. Once on, the GIL stays on."""
+    """Whether this Python has the GIL. A free-threaded one may have turned it on, and then it stays on."""
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 

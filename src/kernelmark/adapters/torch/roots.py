@@ -16,9 +16,9 @@ def forward_methods(captured: Captured) -> dict[CodeType, str]:
     """
     places = (place_of(frame) for frame in captured.frames if frame is not None)
     roots = (root() for root in dict.fromkeys(place.root for place in places if place is not None))
-    found = {}
+    methods = {}
     for model in dict.fromkeys(type(root) for root in roots if root is not None):
         forward = inspect.unwrap(model.forward)
         if inspect.isfunction(forward) and not (forward.__module__ or "").startswith("torch."):
-            found[forward.__code__] = model.__name__
-    return found
+            methods[forward.__code__] = model.__name__
+    return methods

@@ -30,12 +30,13 @@ def activations(modules: list[Any]) -> list[tuple[int, Path]]:
     saved = {node: addresses_of(_saved_by(node)) for node in _nodes_behind(node for _, node in outputs)}
     nodes = sorted((node for node in saved if not hasattr(node, "variable")), key=private.sequence_number_of)
     scopes = dict(zip(nodes, _filled_in(_own_scopes(nodes, saved, of_weights)), strict=True))
-    found = [(address, scopes.get(node, ())) for tensor, node in outputs for address in addresses_of([tensor])]
+    in_graph = [(address, scopes.get(node, ())) for tensor, node in outputs for address in addresses_of([tensor])]
     # Of the nodes that share a tensor, the first is the nearest to the one that made it.
-    return found + [(address, scopes[node]) for node in nodes for address in saved[node]]
+    return in_graph + [(address, scopes[node]) for node in nodes for address in saved[node]]
 
 
 def _outputs() -> Iterator[tuple[Any, Node]]:
+    """Yield each live tensor that has a node in autograd's graph, with that node."""
     for tensor in instances_of(torch.Tensor):
         # A view whose base has changed in place may refuse to tell.
         with contextlib.suppress(RuntimeError):
@@ -48,12 +49,13 @@ def _inputs_of(node: Node) -> list[Node]:
 
 
 def _nodes_behind(last: Iterable[Node]) -> set[Node]:
-    found, waiting = set(), list(last)
+    """Collect some nodes and all that they lead back to."""
+    nodes, waiting = set(), list(last)
     while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
+        if (node := waiting.pop()) not in nodes:
+            nodes.add(node)
             waiting += _inputs_of(node)
-    return found
+    return nodes
 
 
 @functools.cache
@@ -62,12 +64,14 @@ def _saving_attributes(kind: type) -> list[str]:
 
 
 def _saved_by(node: Node) -> Iterator[object]:
-    """The raw values, since unpacking one would run the program's hooks, and so repeat a checkpointed forward pass."""
+    """Yield the raw values that a node has saved.
+
+    Unpacking one would run the program's hooks, and so repeat a checkpointed forward pass."""
     for name in _saving_attributes(node.__class__):
         # The backward pass may have released them.
         with contextlib.suppress(RuntimeError):
             saved = getattr(node, name)
-            yield from (getattr(each, "data", None) for each in (saved if isinstance(saved, tuple) else [saved]))
+            yield from (getattr(value, "data", None) for value in (saved if isinstance(saved, tuple) else [saved]))
 
 
 def _own_scopes(nodes: list[Node], saved: dict[Node, list[int]], of_weights: dict[int, Path]) -> list[Path | None]:
@@ -89,6 +93,8 @@ def _own_scopes(nodes: list[Node], saved: dict[Node, list[int]], of_weights: dic
 
 
 def _filled_in(scopes: list[Path | None]) -> list[Path]:
+    """Give each node with no scope of its own the common scope of the nearest ones before and after it."""
+
     def latest(known: Path | None, scope: Path | None) -> Path | None:
         return known if scope is None else scope
 
@@ -100,6 +106,7 @@ def _filled_in(scopes: list[Path | None]) -> list[Path]:
 
 
 def _shared(paths: list[Path]) -> Path:
+    """Return the longest common prefix of some paths."""
     same = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     return tuple(names[0] for names in same)
 
@@ -110,7 +117,8 @@ def _children(module: Any) -> list[tuple[str, Any]]:
 
 
 def _scopes_of_weights(modules: list[Any]) -> dict[int, Path]:
-    """By address, and spelled as the automatic labels spell them. A shared weight gets the scope around its users."""
+    """Map each weight's address to its scope, as automatic labels spell it. A shared one gets the scope around its
+    users."""
     modules = [module for module in modules if type(module).__name__ != _COMPILED_WRAPPER]
     inner = {id(child) for module in modules for _, child in _children(module)}
     trees = [_tree(root) for root in modules if id(root) not in inner]
@@ -118,6 +126,8 @@ def _scopes_of_weights(modules: list[Any]) -> dict[int, Path]:
 
 
 def _tree(root: Any) -> dict[int, Path]:
+    """Map the addresses of one model's weights to their scopes. A module that holds its own ancestor is not
+    followed."""
     scopes: dict[int, Path] = {}
     waiting: list[tuple[Any, Path, tuple[int, ...]]] = [(root, (scope_name(type(root).__name__),), ())]
     while waiting:

@@ -98,6 +98,7 @@ class OutermostCalls(contextlib.ExitStack):
         return self._thread.is_inside or self._backward_pass() != -1
 
     def _hook_modules(self, patches: Patches) -> None:
+        """Have the outermost module calls go through `_call_outermost`, and leave the calls inside them as they are."""
         if (caller := _MODULE_CALLER.get()) is None:
             return
         thread, callers_code = self._thread, caller.__code__
@@ -160,6 +161,7 @@ class OutermostCalls(contextlib.ExitStack):
             patches.wrap(scaler_class, "update", reporting)
 
     def _after_update(self, optimizer: object, *arguments: object) -> None:
+        """Report an optimizer's step. If no compiled code ran since the last one, hook the modules again."""
         if self.is_inside_a_call or not gpu_in_use():
             return
         if self._compiled_calls == self._compiled_calls_at_update and self._while_steps_are_compiled is not None:
@@ -173,7 +175,8 @@ class OutermostCalls(contextlib.ExitStack):
         """Hide the hooks from the compiler.
 
         Each change to the class of modules empties the interpreter's caches for all of them, and Python 3.13 stops
-        caching after a thousand changes. So that hook stays off for as long as it can."""
+        caching after a thousand changes (https://github.com/python/cpython/issues/156339). So that hook stays off for
+        as long as it can."""
         thread = self._thread
         is_outermost = not thread.is_inside
         if is_outermost and gpu_in_use():

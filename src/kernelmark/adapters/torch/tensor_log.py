@@ -76,7 +76,8 @@ def gpu_of(callbacks: Callbacks) -> Gpu:
 
 
 class TensorLog:
-    """One per process. Captures on several threads share it."""
+    """Logs the tensors of each capture between `begin` and `end`. There is one for the process, which all threads
+    share."""
 
     def __init__(self, callbacks: Callbacks) -> None:
         self._library = native.load()
@@ -102,6 +103,7 @@ class TensorLog:
             self._open[capture] = []
 
     def end(self, capture: int) -> list[Row]:
+        """Stop logging a capture, and return its rows."""
         with self._lock:
             for row in _decode_lines(self._take()):
                 self._open.get(row.capture, []).append(row)
@@ -116,7 +118,7 @@ class TensorLog:
         patches.callback(when_imported(_RUN_KERNEL.module, lambda: _RUN_KERNEL.wrap(patches, self._noting)))
 
     def _noting(self, run: Function) -> Function:
-        """Inductor launches its Triton kernels past the dispatcher."""
+        """Wrap the launch of Inductor's Triton kernels, which goes past the dispatcher, so that it adds a row too."""
 
         def run_and_note(kernel: Any, /, *args: object, **kwargs: Any) -> object:
             capture = None
@@ -158,12 +160,13 @@ class TensorLog:
         return Tensor.of(address, *self._dtype(dtype), shape, strides)
 
     def _tensors_of_op(self, op: _Op) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the tensors that an op reads, and those that it writes. `zeros_like` and its kin read only a shape."""
         changed, only_written = _written_arguments(op.name, op.overload)
-        reads = [each for at, given in enumerate(op.inputs) if at not in only_written for each in given]
+        reads = [tensor for at, given in enumerate(op.inputs) if at not in only_written for tensor in given]
         if op.name.startswith("aten::") and op.name.endswith("_like"):
             reads = []
-        writes = [each for given in op.outputs for each in given]
-        writes += [each for at, given in enumerate(op.inputs) if at in changed for each in given]
+        writes = [tensor for given in op.outputs for tensor in given]
+        writes += [tensor for at, given in enumerate(op.inputs) if at in changed for tensor in given]
         return list(map(self._tensor, reads)), list(map(self._tensor, writes))
 
 
@@ -174,7 +177,9 @@ def _written_arguments(name: str, overload: str) -> tuple[set[int], set[int]]:
         arguments = torch._C._get_schema(name, overload).arguments
     except RuntimeError:
         return set(), set()
-    changed = {at for at, each in enumerate(arguments) if each.alias_info is not None and each.alias_info.is_write}
+    changed = {
+        at for at, argument in enumerate(arguments) if argument.alias_info is not None and argument.alias_info.is_write
+    }
     fills_self = name in ("aten::copy_", "aten::fill_", "aten::zero_")
     return changed, {at for at in changed if fills_self or arguments[at].is_out}
 
@@ -189,15 +194,15 @@ def _tensors_of_kernel(kernel: Any, args: Sequence[object]) -> tuple[list[Tensor
     given = zip(map(str, kernel.triton_meta["signature"]), args, strict=False)
     with torch._C.DisableTorchFunction():
         tensors = {
-            name: Tensor.of(each.data_ptr(), *_described(each.dtype), tuple(each.shape), each.stride())
-            for name, each in given
-            if isinstance(each, torch.Tensor)
+            name: Tensor.of(tensor.data_ptr(), *_described(tensor.dtype), tuple(tensor.shape), tensor.stride())
+            for name, tensor in given
+            if isinstance(tensor, torch.Tensor)
         }
-    if not (writes := [each for name, each in tensors.items() if name.startswith((_WRITTEN, _READ_AND_WRITTEN))]):
+    if not (writes := [tensor for name, tensor in tensors.items() if name.startswith((_WRITTEN, _READ_AND_WRITTEN))]):
         return None
     if "user_autotune" in str(getattr(kernel, "heuristic_type", "")).lower():
         return None
     changed = getattr(kernel, "mutated_arg_names", ())
-    reads = [each for name, each in tensors.items() if not name.startswith(_WRITTEN) or name in changed]
+    reads = [tensor for name, tensor in tensors.items() if not name.startswith(_WRITTEN) or name in changed]
     # The largest is what the kernel is for. The others are such as a norm's mean.
-    return reads, sorted(writes, key=lambda each: each.address - each.end)
+    return reads, sorted(writes, key=lambda tensor: tensor.address - tensor.end)

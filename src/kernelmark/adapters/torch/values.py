@@ -31,6 +31,8 @@ _RECORD_COMPILED = private.Api("torch._inductor.cudagraph_trees", "CUDAGraphNode
 
 @dataclass
 class _Capture:
+    """What has been logged of one capture. `Accesses` explains the first three fields."""
+
     older_blocks: np.ndarray
     earlier_frees: int
     guarded_addresses: list[int]
@@ -67,7 +69,8 @@ class TorchValues:
 
     @cached_property
     def _log(self) -> TensorLog | None:
-        """Made at the first capture. None where tensors cannot be followed."""
+        """The log of tensors, which is made at the first capture. None, after a warning, where they cannot be
+        followed."""
         if not _has_gpu():
             return None
         if not allocator.keeps_history() or not self._events.is_following:
@@ -126,13 +129,16 @@ class TorchValues:
         return thread.accesses if thread.accesses and thread.accesses.graph is graph else None
 
     def _guarding(self, record: Function) -> Function:
-        """`reduce-overhead` replays a graph only if its inputs are where they were, even if they are other tensors."""
+        """Wrap a capture of `reduce-overhead`, to note the addresses of its inputs.
+
+        It replays a graph only if its inputs are where they were, even if they are other tensors, so they may be
+        freed."""
 
         def record_with_inputs(*args: Any, **kwargs: Any) -> object:
             with warn_on_failure(_DOING), torch._C.DisableTorchFunction():
                 _node, _model, inputs, *_ = *args, *kwargs.values()
                 self._thread.compiled_inputs = tuple(
-                    each.data_ptr() for each in inputs if isinstance(each, torch.Tensor)
+                    value.data_ptr() for value in inputs if isinstance(value, torch.Tensor)
                 )
             try:
                 return record(*args, **kwargs)
@@ -149,7 +155,9 @@ class TorchValues:
         return initialise_and_note
 
     def is_in_graph_pool(self, address: int) -> bool:
-        """`reduce-overhead` also allocates there outside captures. A snapshot is slow, so only a miss takes one."""
+        """Whether an address lies in the private pool of some graph.
+
+        `reduce-overhead` also allocates there outside captures. A snapshot is slow, so only a miss takes one."""
         if not any(address in segment for segment in self._pool_segments):
             self._pool_segments = [
                 range(segment["address"], segment["address"] + segment["total_size"])

@@ -44,7 +44,9 @@ def _kernelmark_labelled(piece, described):
 
 
 def _keying(compile_factors: Function) -> Function:
-    """vLLM looks in its own cache before Inductor is asked, and would find code that was compiled without us."""
+    """Wrap the making of vLLM's cache key, to add our part to it.
+
+    vLLM looks in its own cache before Inductor is asked, and would find code that was compiled without us."""
 
     def compile_factors_and_ours(*args: object, **kwargs: object) -> object:
         factors = compile_factors(*args, **kwargs)
@@ -57,7 +59,8 @@ def _keying(compile_factors: Function) -> Function:
 
 
 def _labelling_pieces(write: Function) -> Function:
-    """Attention runs between the compiled pieces, in plain code that vLLM writes. Give it the module that called it."""
+    """Wrap the writing of the plain code between the compiled pieces, so that attention gets the module that called
+    it."""
 
     def write_with_labels(*args: Any, **kwargs: Any) -> object:
         written = write(*args, **kwargs)
@@ -72,6 +75,7 @@ def _labelling_pieces(write: Function) -> Function:
 
 
 def _labelling_lines(model: Any, code: str, piece_names: list[str]) -> str:
+    """Write the code that wraps each uncompiled piece in its labels."""
     lines = [_LABELLER]
     for number, name in enumerate(piece_names):
         if f"def {(function := _UNCOMPILED_PIECE.format(number=number))}(" in code:
@@ -90,7 +94,9 @@ def _shared_source(piece: Any) -> dict[str, str]:
 
 
 def _saving(save: Function) -> Function:
-    """vLLM drops the modules from the graph that it saves, and on PyTorch 2.11 it splits that graph again at a later
+    """Wrap the saving of a compiled model, so that its nodes keep their modules under a key of ours.
+
+    vLLM drops the modules from the graph that it saves, and on PyTorch 2.11 it splits that graph again at a later
     start. Pieces without their modules would miss our cache key, and be compiled again with no names."""
 
     def save_with_origins(*args: Any, **kwargs: Any) -> object:
@@ -105,6 +111,8 @@ def _saving(save: Function) -> Function:
 
 
 def _loading(load: Function) -> Function:
+    """Wrap the loading of a saved model, so that its nodes get back the modules that `_saving` kept."""
+
     def load_with_origins(*args: object, **kwargs: object) -> object:
         model = load(*args, **kwargs)
         with guarded(WRITING):

@@ -12,6 +12,8 @@ from kernelmark.adapters.torch.module_tree import Module
 
 
 class Owner(NamedTuple):
+    """The module that holds a weight, by its path from the model."""
+
     path: tuple[str, ...]
     classes: tuple[str, ...]
     """The names of the classes along the path, from the model's to the owner's."""
@@ -36,7 +38,7 @@ def owners_of(model: Module | None, values: Sequence[Any]) -> tuple[Owner | None
 
 
 def _address(value: Any) -> int | None:
-    """Views of a weight have its address too. Tensor subclasses may have none."""
+    """Return a tensor's address, which its views share. Other values have none, and nor have some tensor subclasses."""
     try:
         return int(value.data_ptr()) or None
     except (AttributeError, RuntimeError):
@@ -44,6 +46,7 @@ def _address(value: Any) -> int | None:
 
 
 def _is_up_to_date(owners: _Owners, model: Module, value: Any, address: int | None) -> bool:
+    """Whether what `owners` says of a value still holds, judging by the one module that it names."""
     if address not in owners:
         # Activations have no owner. A buffer that has moved is taken for one, and then tells nothing.
         return not isinstance(value, torch.nn.Parameter)
@@ -64,6 +67,7 @@ def _weights(module: Module) -> Iterator[Any]:
 
 
 def _all_owners(model: Module) -> _Owners:
+    """Walk a model, and map each weight's address to its owner."""
     owners: _Owners = {}
     class_names: dict[tuple[str, ...], str] = {}
     for dotted, module in model.named_modules(remove_duplicate=False):
