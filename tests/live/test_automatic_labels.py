@@ -159,7 +159,9 @@ def test_backward_can_be_opted_out(torch, x):
     assert runs(replayed(captured(torch, step, backward=False))) == ["forward", "around"]
 
 
-def test_a_mark_inside_a_backward_function_nests_in_its_forward_scope(torch, x):
+def marked_in_backward(torch):
+    """Return an autograd function whose backward has one kernel inside a mark, and one after it."""
+
     class Custom(torch.autograd.Function):
         @staticmethod
         def forward(context, values):
@@ -171,9 +173,15 @@ def test_a_mark_inside_a_backward_function_nests_in_its_forward_scope(torch, x):
                 gradient = gradient.sin()
             return gradient.cos()
 
+    return Custom.apply
+
+
+def test_a_mark_inside_a_backward_function_nests_in_its_forward_scope(torch, x):
+    custom = marked_in_backward(torch)
+
     def step():
         with km.mark("custom"):
-            output = Custom.apply(x)
+            output = custom(x)
         backward_of(output, x)
         x.tanh()
 

@@ -12,7 +12,7 @@ import pytest
 
 import kernelmark as km
 from kernelmark.model.kinds import RangeKind
-from tests.live.test_automatic_labels import FORWARD, backward_of, captured, model, runs, x  # noqa: F401
+from tests.live.test_automatic_labels import FORWARD, backward_of, captured, marked_in_backward, model, runs, x  # noqa: F401
 from tests.live.test_compiled import backward_runs, paths, stack_of
 from tests.support.live import events_of, named, replayed
 
@@ -103,22 +103,13 @@ def test_checkpointing(torch, model, x, reentrant):
 
 
 def test_double_backward_and_a_mark_inside_a_backward_function(torch, x):
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(context, values):
-            return values.exp()
-
-        @staticmethod
-        def backward(context, gradient):
-            with km.mark("inner"):
-                gradient = gradient.sin()
-            return gradient.cos()
+    custom = marked_in_backward(torch)
 
     def step():
         with km.mark("first"):
             hidden = x.tanh()
         with km.mark("custom"):
-            output = Custom.apply(hidden)
+            output = custom(hidden)
         (gradient,) = torch.autograd.grad(output, x, output.detach(), create_graph=True)
         backward_of(gradient, x)
 

@@ -202,20 +202,10 @@ def test_a_kernel_that_pytorch_does_not_know_is_named(job):
 
 
 def test_of_parallel_branches_the_right_one_is_named(job):
-    torch, (model, x) = job.torch, inference(job)
-    streams = [torch.cuda.Stream() for _ in model.layers]
+    from tests.support.toy_models import side_by_side
 
-    def side_by_side(x):
-        x, outputs, main = model.embed(x), [], torch.cuda.current_stream()
-        for layer, stream in zip(model.layers, streams, strict=True):
-            stream.wait_stream(main)
-            with torch.cuda.stream(stream):
-                outputs.append(layer(x))
-        for stream in streams:
-            main.wait_stream(stream)
-        return torch.stack(outputs)
-
-    model.forward = side_by_side
+    model, x = inference(job)
+    model.forward = side_by_side(model.layers, model.embed)
     graph, _ = job.capture(lambda: model(x))
     assert job.failures(graph) == []
     model.layers[2].mlp.up.bias.fill_(NAN)

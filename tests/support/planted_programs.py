@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from tests.support import planting
+from tests.support import planting, toy_models
 
 LAYERS, HEALTHY_STEPS, WIDTH = 6, 5, 256
 
@@ -114,20 +114,7 @@ def compiled():
 def branches():
     """Each layer runs on a stream of its own, beside the others."""
     model, x, mlps = net()
-    streams = [torch.cuda.Stream() for _ in model.layers]
-
-    def side_by_side(x):
-        outputs, main = [], torch.cuda.current_stream()
-        x = x * 2
-        for layer, stream in zip(model.layers, streams, strict=True):
-            stream.wait_stream(main)
-            with torch.cuda.stream(stream):
-                outputs.append(layer(x))
-        for stream in streams:
-            main.wait_stream(stream)
-        return torch.stack(outputs)
-
-    model.requires_grad_(False).forward = side_by_side
+    model.requires_grad_(False).forward = toy_models.side_by_side(model.layers, lambda x: x * 2)
     return captured(lambda: model(x)), mlps
 
 
@@ -163,21 +150,22 @@ def ranks():
 PROGRAMS = {program.__name__: program for program in (decode, training, compiled, branches, pieces, kept, ranks)}
 
 
-def main(program, *plants):
+def run(program, plants, plant=planting.switch_on):
+    """Make the healthy steps, and then one step after each call of `plant`."""
     torch.manual_seed(0)
-    step, mlps = PROGRAMS[program]()
+    step, mlps = program()
     for _ in range(HEALTHY_STEPS):
         result = step()
     print(hashlib.sha256(result.float().cpu().numpy().tobytes()).hexdigest(), flush=True)
-    for plant in plants:
-        kind, layer, *backward = plant.split(":")
+    for text in plants:
+        kind, layer, *backward = text.split(":")
         if mlps:
-            planting.switch_on(mlps[int(layer)], kind, is_backward=bool(backward))
+            plant(mlps[int(layer)], kind, is_backward=bool(backward))
         step()
         torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run(PROGRAMS[sys.argv[1]], sys.argv[2:])
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -3,13 +3,12 @@
 python -m tests.support.planted_values PROGRAM [freed:LAYER] [nan:LAYER[:backward]]
 """
 
-import hashlib
 import sys
 
 import torch
 
 from tests.support import planted_programs, planting
-from tests.support.planted_programs import HEALTHY_STEPS, captured, net
+from tests.support.planted_programs import captured, net
 
 
 def rebind_a_weight(module):
@@ -66,21 +65,12 @@ PROGRAMS = planted_programs.PROGRAMS | {
 }
 
 
-def main(program, *plants):
-    torch.manual_seed(0)
-    step, mlps = PROGRAMS[program]()
-    for _ in range(HEALTHY_STEPS):
-        result = step()
-    print(hashlib.sha256(result.float().cpu().numpy().tobytes()).hexdigest(), flush=True)
-    for plant in plants:
-        kind, layer, *backward = plant.split(":")
-        if kind == "freed":
-            rebind_a_weight(mlps[int(layer)])
-        else:
-            planting.switch_on(mlps[int(layer)], kind, is_backward=bool(backward))
-        step()
-        torch.cuda.synchronize()
+def plant(mlp, kind, *, is_backward):
+    if kind == "freed":
+        rebind_a_weight(mlp)
+    else:
+        planting.switch_on(mlp, kind, is_backward=is_backward)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    planted_programs.run(PROGRAMS[sys.argv[1]], sys.argv[2:], plant)

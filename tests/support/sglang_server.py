@@ -21,6 +21,7 @@ import transformers.image_processing_utils  # noqa: F401
 
 import kernelmark as km
 from tests.support import fake_cuda, fake_torch
+from tests.support.toy_models import AttentionLayer
 
 LAYERS, WIDTH, SIZES = 3, 64, (8, 4)
 warnings.simplefilter("error", km.KernelmarkWarning)
@@ -51,20 +52,10 @@ class Attention(torch.nn.Module):
         return out
 
 
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.o = (torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
-        self.attn = Attention()
-
-    def forward(self, x):
-        return self.o(self.attn(self.qkv(x)))
-
-
 class ForCausalLM(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.ModuleList(Layer() for _ in range(LAYERS))
+        self.layers = torch.nn.ModuleList(AttentionLayer(WIDTH, Attention()) for _ in range(LAYERS))
 
     @torch.no_grad()
     def forward(self, x):

@@ -16,6 +16,7 @@ import torch
 import kernelmark as km
 from tests.support import fake_cuda, fake_torch
 from tests.support.live import events_of
+from tests.support.toy_models import AttentionLayer
 
 LAYERS, WIDTH = 4, 64
 mode, watched = sys.argv[1], sys.argv[2] == "watched"
@@ -67,23 +68,11 @@ class Attention(torch.nn.Module):
         return out
 
 
-class Layer(torch.nn.Module):
-    """Matrix products alone, so that the CPU build needs no C++ compiler for it."""
-
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.o = (torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
-        self.attn = Attention()
-
-    def forward(self, x):
-        return self.o(self.attn(self.qkv(x)))
-
-
 @support_torch_compile
 class Model(torch.nn.Module):
     def __init__(self, *, vllm_config, prefix=""):
         super().__init__()
-        self.layers = torch.nn.ModuleList(Layer() for _ in range(LAYERS))
+        self.layers = torch.nn.ModuleList(AttentionLayer(WIDTH, Attention()) for _ in range(LAYERS))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for layer in self.layers:
