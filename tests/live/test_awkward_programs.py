@@ -4,12 +4,13 @@ import contextlib
 import gc
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import kernelmark as km
-from kernelmark.adapters.patches import SharedPatches
+from kernelmark.adapters.patches import Patches, SharedPatches
 from kernelmark.capture.values import plain_fields
 from kernelmark.runtime.session import session
 from tests.live.test_monitor import _shows_executables, capture, fake_torch, layers, replay, times_scopes  # noqa: F401
@@ -131,7 +132,7 @@ def test_compiled_code_that_raises_leaves_no_scope_open(fake_torch, monkeypatch,
 
 
 def test_a_capture_that_ends_in_two_halves_stops_the_recording_of_its_memory(fake_torch, monkeypatch):
-    from kernelmark.adapters.torch import allocator
+    from kernelmark.adapters.torch import allocator, memory
 
     torch, followers = fake_torch, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end_pre", torch.cuda.CUDAGraph.capture_end, raising=False)
@@ -140,7 +141,8 @@ def test_a_capture_that_ends_in_two_halves_stops_the_recording_of_its_memory(fak
     )
     monkeypatch.setattr(torch.cuda.CUDAGraph, "pool", lambda graph: (0, 1), raising=False)
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with session.torch.memory.watch(print, print), torch.cuda.stream(torch.cuda.Stream()):
+    with Patches() as patches, torch.cuda.stream(torch.cuda.Stream()):
+        memory._CaptureWatch(session.torch.graphs, session.stack, print).install(patches)
         graph.capture_begin()
         assert followers
         graph.capture_end_pre()
@@ -213,3 +215,24 @@ def test_a_cupy_graph_reaches_the_program_though_its_id_cannot_be_read(fake, mon
         cuda.launch(stream.ptr, 1)
         with pytest.warns(km.KernelmarkWarning, match="Labelling a capture failed"):
             assert stream.end_capture().graph
+
+
+@pytest.mark.parametrize("is_registered_first", [True, False])
+def test_a_hook_on_all_optimizers_may_call_compiled_code(fake_torch, is_registered_first):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from kernelmark.adapters.torch.steps import OutermostCalls
+
+    torch, listener, averages = fake_torch, mock.Mock(), []
+    optimizer = torch.optim.SGD([weight := torch.ones(2, requires_grad=True)])
+    average = torch.compile(lambda: averages.append(weight.detach() * 0.5), backend="eager")
+    with contextlib.ExitStack() as held:
+        if is_registered_first:
+            held.enter_context(register_optimizer_step_post_hook(lambda *_: average()))
+        held.enter_context(OutermostCalls(session.torch.labels, listener))
+        if not is_registered_first:
+            held.enter_context(register_optimizer_step_post_hook(lambda *_: average()))
+        for _ in range(3):
+            optimizer.step()
+    torch.compiler.reset()
+    assert (len(averages), listener.on_update.call_count) == (3, 3)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from kernelmark.adapters import frames
 from kernelmark.adapters.adapter import CallListener
 from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.patches import Function, Patches, SharedPatches, hidden_from_warnings
@@ -21,6 +22,7 @@ from kernelmark.model.errors import warn_of_failure
 
 _MODULE_CALLER = private.Api("torch", "nn.Module._wrapped_call_impl", "module calls do not mark steps")
 _BACKWARD_PASS = private.Api("torch", "_C._current_graph_task_id", None)
+_HOOKS_ON_ALL_OPTIMIZERS = private.Api("torch.optim.optimizer", "_global_optimizer_post_hooks", None)
 _COMPILER_COUNTERS = "torch._dynamo.utils"
 _COMPILED_MODULE = "OptimizedModule"
 _COMPILED_CALL = "a compiled function"
@@ -54,6 +56,15 @@ def compilations() -> int:
     return int(counters.get("frames", {}).get("total", 0) + counters.get("stats", {}).get("unique_graphs", 0))
 
 
+def _is_in_optimizer_step() -> bool:
+    """Whether this thread is in the wrapper that PyTorch puts around an optimizer's `step`, which runs its hooks."""
+    callers = frames.outward(sys._getframe(1))
+    return any(
+        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == _HOOKS_ON_ALL_OPTIMIZERS.module
+        for frame in callers
+    )
+
+
 class _ThreadState(threading.local):
     is_inside = False
     """A module or a compiled function is running."""
@@ -73,6 +84,7 @@ class OutermostCalls(contextlib.ExitStack):
         self._backward_pass = _BACKWARD_PASS.get() or (lambda: -1)
         self._module_hook = SharedPatches(self._hook_modules)
         self._optimizer_hooks = SharedPatches(self._hook_optimizers)
+        self._hooks_on_all_optimizers = _HOOKS_ON_ALL_OPTIMIZERS.get()
         self._on_gpu: set[int] = set()
         self._compiled_calls = self._compiled_calls_at_update = 0
         self._while_steps_are_compiled: contextlib.ExitStack | None = None
@@ -190,7 +202,10 @@ class OutermostCalls(contextlib.ExitStack):
             if not thread.hides_module_hook and (held := self._until_call_returns()) is not None:
                 held.enter_context(self._module_hook.paused())
                 thread.hides_module_hook = True
-            with self._optimizer_hooks.paused():
+            # The program's own hook on all optimizers may be the caller. PyTorch is then iterating over the dict that
+            # holds ours too, and would raise if ours were taken out.
+            is_iterating = len(self._hooks_on_all_optimizers or ()) > 1 and _is_in_optimizer_step()
+            with contextlib.nullcontext() if is_iterating else self._optimizer_hooks.paused():
                 yield
         finally:
             if is_outermost:
