@@ -10,6 +10,7 @@ import termios
 
 import pytest
 
+import kernelmark as km
 from kernelmark.api.result import load
 from tests.formats.traces import complete, saved
 from tests.support.altered import NAMES, altered, read, recorded
@@ -215,3 +216,33 @@ def test_data_on_stdout_is_utf8_in_any_locale(tmp_path):
     ascii_only = {**os.environ, "PYTHONIOENCODING": "ascii"}
     done = run("report", trace, "--by", "kernel", "--format", "csv", stdout=subprocess.PIPE, env=ascii_only)
     assert "注意é" in done.stdout.decode()
+
+
+def test_a_narrow_terminal_keeps_the_column_of_what_limits_each_row():
+    text = load(DATA / "readme" / "lightning.json.gz").report().render(width=80)
+    assert next(line for line in text.splitlines() if line.startswith("scope")).split() == [
+        *("scope", "median", "kernels", "bound", "share")
+    ]
+
+
+def test_separate_runs_are_not_taken_for_ranks_in_silence(cli):
+    runs = [DATA / "gate" / f"training.same.{number}.json.gz" for number in (0, 1)]
+    assert "To compare separate runs, use `kernelmark diff`." in cli("report", *runs, "-j", 1).err
+
+
+def test_the_first_straggler_is_an_attribute_as_in_the_first_release():
+    ranks = [recorded(f"nccl_rank{rank}", "trace") for rank in (0, 1)]
+    report = km.report_ranks(ranks, jobs=1)
+    assert (report.straggler.rank, [text for text in report.warnings if "separate runs" in text]) == (1, [])
+
+
+def test_a_monitors_samples_are_not_compared_with_a_profile():
+    profile, samples = (DATA / "format1" / "bb86419" / name for name in ("run.json.gz", "monitor.json.gz"))
+    with pytest.raises(km.KernelmarkError, match="Record both sides in the same way"):
+        km.diff(profile, samples)
+
+
+@pytest.mark.parametrize("options", [{"top": "3"}, {"depth": 1.5}, {"by": None}, {"filter": 3}, {"graph": 64}])
+def test_an_option_of_the_wrong_type_is_named(options):
+    with pytest.raises(km.KernelmarkError, match=f"^{next(iter(options))} is "):
+        load(LLAMA[0]).report(**options)

@@ -34,6 +34,22 @@ _MOST_UNLABELLED_GAP = 0.2
 """If the sides' unlabelled shares of the time differ by more than this, a warning says that one may lack its labels."""
 
 
+def _check_comparable(runs: Runs) -> None:
+    """Refuse a run that has no times, and a monitor's samples beside a profile."""
+    for run in runs:
+        if not run.gpu.timed.any():
+            causes = "".join(f" {warning}" for warning in run.labelled.warnings)
+            name = run.labelled.trace.name
+            raise KernelmarkError(f"{name} has no timed GPU event to compare. Profile that run again.{causes}")
+    # The monitor's time for a scope includes the gaps between its kernels, so the same code would seem to have changed.
+    names = {run.labelled.trace.sampled_from is not None: run.labelled.trace.name for run in runs}
+    if len(names) > 1:
+        raise KernelmarkError(
+            f"{names[True]} holds a monitor's samples and {names[False]} a profile, which time a scope differently. "
+            "Record both sides in the same way."
+        )
+
+
 class Diff(Document):
     """What changed from one version of a program to another. Print it, save it, or read its `verdict`."""
 
@@ -50,11 +66,7 @@ class Diff(Document):
         if fail_above is not None and not 0 <= fail_above < float("inf"):
             raise KernelmarkError(f"The limit is {fail_above} percent. Give a number from 0 up.")
         self._sides, self._runs, self._full, self._notes = (before, after), [*before, *after], full, notes
-        for run in self._runs:
-            if not run.gpu.timed.any():
-                causes = "".join(f" {warning}" for warning in run.labelled.warnings)
-                name = run.labelled.trace.name
-                raise KernelmarkError(f"{name} has no timed GPU event to compare. Profile that run again.{causes}")
+        _check_comparable(self._runs)
         self._pairing = pair(before, after)
         self._files = [[run.labelled.trace.name for run in side] for side in self._sides]
         self.before, self.after = (names[0] for names in self._files)

@@ -82,6 +82,11 @@ class RanksReport(Document):
         """The ranks that hold the others up. The one that they wait for longest comes first."""
         return [rank for rank in self._late_ranks if rank.is_straggler]
 
+    @property
+    def straggler(self) -> LateRank | None:
+        """The first of `stragglers`, if there is one."""
+        return self.stragglers[0] if self.stragglers else None
+
     @cached_property
     def warnings(self) -> list[str]:
         """What is wrong with the set of files and with the options, and then the warnings of each rank."""
@@ -104,6 +109,11 @@ class RanksReport(Document):
                 f"The files come from jobs of different sizes ({listed(list(map(str, sizes)))} ranks). "
                 "Name the files of one job."
             )
+        if len(self.ranks) > 1 and not (sizes or self._spread.communicates):
+            warnings.append(
+                "The files are taken for the ranks of one job, but none says so or has a collective. "
+                "To compare separate runs, use `kernelmark diff`."
+            )
         if self.skipped:
             names = [os.path.basename(file.trace) for file in self.skipped]
             warnings.append(f"Skipped {counted(len(names), 'file')} with no single rank's GPU work: {listed(names)}.")
@@ -125,7 +135,7 @@ class RanksReport(Document):
             "unit": self.unit,
             "gpu": gpu_record(self.gpu),
             "graphs": graphs_record(self.graphs),
-            "straggler": schema.straggler_record(self.stragglers[0]) if self.stragglers else None,
+            "straggler": schema.straggler_record(self.straggler) if self.straggler else None,
             "stragglers": [schema.straggler_record(straggler) for straggler in self.stragglers],
             "bubble_ns": round(self._spread.bubble.ns) if self._spread.bubble else None,
             "world_size": self._spread.world_size,

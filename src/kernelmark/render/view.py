@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.grouping import BUILT_IN, PATH
@@ -32,8 +33,11 @@ class View:
     def __post_init__(self) -> None:
         check_peaks(self.peaks or {})
         for name, value in ("depth", self.depth), ("top", self.top):
-            if value is not None and value < 1:
-                raise KernelmarkError(f"{name} is {value}. Give 1 or more, or leave it out.")
+            if value is not None and not (isinstance(value, Integral) and value >= 1):
+                raise KernelmarkError(f"{name} is {value!r}. Give 1 or more, or leave it out.")
+        for name, text in ("by", self.by), ("filter", self.filter or ""), ("graph", self.graph or ""):
+            if not isinstance(text, str):
+                raise KernelmarkError(f"{name} is {text!r}. Give a string, or leave it out.")
 
     @property
     def for_data(self) -> TableSize:

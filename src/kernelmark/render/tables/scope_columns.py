@@ -2,6 +2,7 @@
 
 The table's lines are `TimeRow`s, and the totals below them are plain `Stat`s. A cell whose value is None stays empty,
 and a column with only empty cells is left out, so each function here can offer columns that most traces cannot fill.
+In a narrow terminal, the columns that say what limits a row are the last of the optional ones to go.
 """
 
 from __future__ import annotations
@@ -55,11 +56,11 @@ def _time_columns(table: TimeTable, times: Format, mixed: bool) -> _Columns:
         return [Column("mean", lambda stat: stat.sum_ns / table.samples, times)]
     columns: _Columns = [
         Column("median", lambda stat: stat.median_ns, times),
-        Column("±", lambda stat: stat.spread_ns, times, optional=2, hint="Half the distance between the quartiles"),
+        Column("±", lambda stat: stat.spread_ns, times, optional=3, hint="Half the distance between the quartiles"),
     ]
     if table.monitored:
         columns.append(Column("p99", lambda stat: stat.p99_ns, times, hint="99th percentile"))
-    return [*columns, Column("mean", lambda stat: stat.sum_ns / table.samples, times, optional=5, only="text")]
+    return [*columns, Column("mean", lambda stat: stat.sum_ns / table.samples, times, optional=6, only="text")]
 
 
 def _part_columns(table: TimeTable, rows: Sequence[TimeRow], times: Format) -> _Columns:
@@ -77,9 +78,9 @@ def _part_columns(table: TimeTable, rows: Sequence[TimeRow], times: Format) -> _
         return row.forward_ns / table.samples if row.forward_ns and is_trained else None
 
     return [
-        Column("self", _of_rows(own), times, optional=4, hint="In no inner scope"),
-        Column("forward", _of_rows(forward), times, optional=1),
-        Column("backward", _of_rows(lambda row: row.backward_ns / table.samples or None), times, optional=1),
+        Column("self", _of_rows(own), times, optional=5, hint="In no inner scope"),
+        Column("forward", _of_rows(forward), times, optional=2),
+        Column("backward", _of_rows(lambda row: row.backward_ns / table.samples or None), times, optional=2),
     ]
 
 
@@ -112,9 +113,9 @@ def _size_columns(table: TimeTable, rows: Sequence[TimeRow]) -> _Columns:
     held = "The activations that it holds at the peak of memory"
     return [
         Column("kernels", kernels, COUNT),
-        Column("memory", _of_rows(lambda row: row.peak_bytes or None), SIZE, optional=2, hint=held),
-        Column("TFLOP/s", _of_rows(lambda row: row.flops_per_s), TERA, optional=3, key="flops_per_s", only=rates),
-        Column("GB/s", _of_rows(lambda row: row.bytes_per_s), GIGA, optional=3, key="bytes_per_s", only=rates),
+        Column("memory", _of_rows(lambda row: row.peak_bytes or None), SIZE, optional=3, hint=held),
+        Column("TFLOP/s", _of_rows(lambda row: row.flops_per_s), TERA, optional=4, key="flops_per_s", only=rates),
+        Column("GB/s", _of_rows(lambda row: row.bytes_per_s), GIGA, optional=4, key="bytes_per_s", only=rates),
     ]
 
 
@@ -129,10 +130,10 @@ def _counter_columns() -> _Columns:
     active = "The share of its time in which they were active"
     rough = "Its kernels overlap others, or are shorter than a sample"
     return [
-        Column("DRAM GB/s", _of_rows(dram_rate), GIGA, optional=2, hint="Read and written, as measured"),
-        Column("tensor", _of_rows(lambda row: row.tensor_active), ROUGH_SHARE, optional=3, hint=active),
-        Column("SMs", _of_rows(lambda row: row.sm_active), ROUGH_SHARE, optional=4, hint=active),
-        Column("counters", _of_rows(lambda row: "rough" if row.counters_rough else None), optional=2, hint=rough),
+        Column("DRAM GB/s", _of_rows(dram_rate), GIGA, optional=1, hint="Read and written, as measured"),
+        Column("tensor", _of_rows(lambda row: row.tensor_active), ROUGH_SHARE, optional=4, hint=active),
+        Column("SMs", _of_rows(lambda row: row.sm_active), ROUGH_SHARE, optional=5, hint=active),
+        Column("counters", _of_rows(lambda row: "rough" if row.counters_rough else None), optional=1, hint=rough),
     ]
 
 
@@ -149,6 +150,6 @@ def _limit_columns(table: TimeTable, rows: Sequence[TimeRow], times: Format) -> 
         return None if row.headroom_ns is None else row.headroom_ns / table.samples
 
     return [
-        Column("bound", _of_rows(bound), optional=2, hint="What limits it, and its share of that peak"),
+        Column("bound", _of_rows(bound), optional=1, hint="What limits it, and its share of that peak"),
         Column("headroom", _of_rows(headroom), times, only="page", hint="What it would save at the peaks"),
     ]
