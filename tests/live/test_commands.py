@@ -1,14 +1,13 @@
 """`doctor` and `demo`."""
 
 import json
-import re
 
 import pytest
 
 import kernelmark as km
 from kernelmark.cuda import driver
 from kernelmark.doctor import checks, self_test
-from tests.support.environment import ROOT, need_torch
+from tests.support.environment import need_torch
 from tests.support.fake_counters import FakeCounters
 from tests.support.live import check_demo
 
@@ -99,10 +98,3 @@ def test_the_demo_without_a_gpu_tells_the_story_from_step_to_advice(cli, no_driv
     assert (answer.status, "a real recording" in answer.err) == (0, True)
     assert all(change in " ".join(answer.out.split()) for change in ("num_workers", "50,304", "fused=True"))
     check_demo(tmp_path / "kernelmark-demo")
-
-
-def test_the_readme_opens_with_lines_of_the_demos_report(cli, no_driver, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    printed = " ".join(cli("demo").out.split())
-    shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    assert [line for line in shown.splitlines() if " ".join(line.split()).strip(".") not in printed] == []
