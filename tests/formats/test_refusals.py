@@ -23,6 +23,7 @@ NO_TRACES = [
     (b" \n" * 1000, "is empty"),
     (gzip.compress(b""), "is empty"),
     (b"\n<!DOCTYPE html><html>", "HTML"),
+    (b'{\n "kernelmark_report": 1}', "the trace that it was made from"),
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
     (b"PK\x03\x04rest", "zip archive"),
     (gzip.compress(gzip.compress(b"{}")), "compressed twice"),

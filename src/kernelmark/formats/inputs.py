@@ -80,6 +80,9 @@ KINDS = (
     LABEL_FILE,
     MERGED_TIMELINE,
     FileKind(
+        "one of kernelmark's reports", rb'\s*\{\s*"kernelmark_(?:report|diff)"', "Give the trace that it was made from."
+    ),
+    FileKind(
         "JAX's trace", rb'\s*\{.*"(?:highres-ticks|/device:GPU:\d+|/host:CPU)"', _JAX_ON_A_GPU, "xplane.viewer_json"
     ),
     FileKind("the output of rocprofv3", rb'\s*\{\s*"rocprofiler-sdk-tool"|SQLite format 3.*rocpd_|"Kind","', _ON_ROCM),
@@ -107,7 +110,11 @@ KINDS = (
     ),
     FileKind("a Git LFS pointer", rb"\s*version https://git-lfs", "Fetch the file itself with `git lfs pull`."),
     FileKind("a git-annex pointer", rb"\s*/annex/objects/", "Fetch the file itself with `git annex get`."),
-    FileKind("an HTML or XML page", rb"\s*<", "A download of a link often is: download the raw file instead."),
+    FileKind(
+        "an HTML or XML page",
+        rb"\s*<",
+        "If kernelmark wrote it, give the trace that it was made from. If you downloaded it, get the raw file instead.",
+    ),
     FileKind("a zip archive", rb"PK\x03\x04", _UNPACK),
     FileKind("compressed with bzip2", rb"BZh", "Only gzip and zstd are read: unpack it first."),
     FileKind("compressed with xz", rb"\xfd7zXZ", "Only gzip and zstd are read: unpack it first."),

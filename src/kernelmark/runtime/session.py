@@ -1,4 +1,7 @@
-"""The one owner of what kernelmark knows and has hooked in this process."""
+"""The `Session`: this process's marks, captured graphs, profilers and hooks on frameworks.
+
+What only `kernelmark run` needs, such as the window and the loops, belongs to its `Job` (`run/job.py`).
+"""
 
 from __future__ import annotations
 
