@@ -235,3 +235,21 @@ def test_solvers_have_the_leading_terms_of_lapacks_counts():
 def test_a_put_moves_its_values_and_not_its_whole_target():
     target, rows, values = meta(10**6, 64), meta(100, dtype=torch.int64), meta(100, 64)
     assert work(aten.index_put_, target, [rows], values).moved_bytes == 800 + 2 * 100 * 64 * 2
+
+
+def test_losses_read_both_tensors_and_their_backward_writes_a_gradient():
+    values, total = meta(100, 10), meta()
+    assert work(aten.binary_cross_entropy_with_logits, values, values, results=values).moved_bytes == 3 * 2000
+    assert work(aten.mse_loss, values, values).moved_bytes == 2 * 2000 + 2
+    assert work(aten.mse_loss_backward, total, values, values, 1).moved_bytes == 3 * 2000 + 2
+
+
+def test_torchvisions_ops_on_boxes():
+    def moved(op, *arguments):
+        return work_of(Call(f"torchvision.{op}", operand(arguments))).moved_bytes
+
+    assert moved("nms", meta(640, 4), meta(640), 0.5) == 640 * 5 * 2 + 640 * 640 // 8
+    features, regions, pooled = meta(2, 8, 50, 50), meta(3, 5), meta(3, 8, 7, 7)
+    assert moved("roi_align", features, regions, 0.25, 7, 7, 2, False) == 2 * pooled.nbytes + regions.nbytes
+    backward = moved("_roi_align_backward", pooled, regions, 0.25, 7, 7, *features.shape, 2, False)
+    assert backward == pooled.nbytes + regions.nbytes + features.nbytes

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 import re
 
-from kernelmark.sizes import attention, convolutions, linear_algebra, products, traffic
+from kernelmark.sizes import attention, convolutions, detection, linear_algebra, products, traffic
 from kernelmark.sizes.call import Call, Formula, UnknownSizeError, Work
 
-_FORMULAS = products.FORMULAS | convolutions.FORMULAS | attention.FORMULAS | linear_algebra.FORMULAS | traffic.FORMULAS
-"""By a pattern for the whole name of one of PyTorch's own ops, without "aten."."""
+_FORMULAS = {
+    "aten": products.FORMULAS | convolutions.FORMULAS | attention.FORMULAS | linear_algebra.FORMULAS | traffic.FORMULAS,
+    "torchvision": detection.FORMULAS,
+}
+"""By an op's namespace, and then by a pattern for the whole of its name.
+
+Other ops have no size. Their tensors would mislead: a product reads them many times, and a paged cache only in part."""
 _LARGEST = 2**63
 """Amounts are kept in columns of int64."""
 
@@ -18,9 +23,8 @@ _LARGEST = 2**63
 def formula_of(op: str) -> Formula | None:
     """Return the formula for an op such as `aten.mm`, if there is one."""
     namespace, _, name = op.partition(".")
-    if namespace != "aten":
-        return None
-    return next((formula for names, formula in _FORMULAS.items() if re.fullmatch(names, name)), None)
+    formulas = _FORMULAS.get(namespace, {})
+    return next((formula for names, formula in formulas.items() if re.fullmatch(names, name)), None)
 
 
 def work_of(call: Call, otherwise: Formula | None = None) -> Work | None:

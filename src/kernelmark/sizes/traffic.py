@@ -19,6 +19,7 @@ _BINARY = (
     r"|native_dropout_backward"
 )
 _TERNARY = r"where|lerp|addcmul|addcdiv|clamp"
+_LOSSES = r"binary_cross_entropy|(mse|smooth_l1|huber|soft_margin)_loss"
 _COMPARISONS = r"eq|ne|lt|le|gt|ge|logical_(and|or|not)|isnan"
 _BYTES_OF_SCALAR_TYPE = {0: 1, 1: 1, 2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 8, 9: 8, 10: 16, 11: 1, 15: 2, 23: 1, 24: 1}
 """By the number that PyTorch passes for a dtype."""
@@ -66,6 +67,15 @@ def _reduction(call: Call) -> Work:
         return values.item_bytes * math.prod(size for axis, size in enumerate(values) if axis not in reduced)
 
     return Work(values.stored_bytes + call.written_bytes(result_bytes))
+
+
+def _loss(call: Call) -> Work:
+    """Count a loss over pairs of elements. Where its result was not seen, it is taken to be reduced to one number."""
+    return Work(stored_bytes(call.tensors) + call.written_bytes(lambda: call.tensor(0).item_bytes))
+
+
+def _loss_backward(call: Call) -> Work:
+    return Work(stored_bytes(call.tensors) + call.tensor(1).dense_bytes)
 
 
 def _cast(call: Call) -> Work:
@@ -177,6 +187,8 @@ FORMULAS: dict[str, Formula] = {
     r"_(log_|safe_)?softmax(_backward_data)?|clone|cumsum|flip|roll|tril|triu": _like_first,
     r"native_dropout": _dropout,
     r"sum|mean|amax|amin|max|min|argmax|argmin|any|all|var|std|var_mean|linalg_vector_norm": _reduction,
+    rf"{_LOSSES}|binary_cross_entropy_with_logits": _loss,
+    rf"({_LOSSES})_backward": _loss_backward,
     r"_to_copy": _cast,
     r"copy_": _copy,
     r"cat|stack": _concatenation,
