@@ -1,8 +1,11 @@
 """Programs that do something unusual, and failures at awkward moments. Neither may leave a trace in the job."""
 
 import contextlib
+import functools
 import gc
+import itertools
 import sys
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,9 +14,15 @@ import pytest
 
 import kernelmark as km
 from kernelmark.adapters.patches import Patches, SharedPatches
+from kernelmark.capture.registry import Registry
+from kernelmark.capture.stack import ScopeStack
 from kernelmark.capture.values import plain_fields
+from kernelmark.model.labels import Graph
+from kernelmark.monitoring.store import SampleStore
+from kernelmark.record import messages
 from kernelmark.runtime.session import session
 from tests.live.test_monitor import _shows_executables, capture, fake_torch, layers, replay, times_scopes  # noqa: F401
+from tests.live.test_probes import Counters
 from tests.support import fake_cuda
 from tests.support.environment import need_module
 from tests.support.live import replayed
@@ -236,3 +245,147 @@ def test_a_hook_on_all_optimizers_may_call_compiled_code(fake_torch, is_register
             optimizer.step()
     torch.compiler.reset()
     assert (len(averages), listener.on_update.call_count) == (3, 3)
+
+
+def test_compiled_code_that_is_called_directly_and_raises_leaves_no_scope_open(fake_torch, monkeypatch, tmp_path):
+    """vLLM calls its pieces so, with no wrapper of `torch.compile` around them."""
+    from torch._inductor.select_algorithm import extern_kernels
+
+    from tests.live.test_compiled import stack_of
+
+    torch, pieces = fake_torch, []
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    x = torch.ones(16, 64)
+
+    def keep_the_piece(graph, inputs):
+        pieces.append(functools.partial(torch._inductor.compile(graph, inputs), *inputs))
+        return graph
+
+    def step():
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            pieces[0]()
+        x.sin()
+
+    with km.enable(modules=True), torch.no_grad():
+        torch.compile(stack_of(torch, "up", "down"), backend=keep_the_piece)(x)
+        whole = capture(torch, pieces[0])
+        monkeypatch.setattr(extern_kernels, "mm", mock.Mock(side_effect=torch.cuda.OutOfMemoryError))
+        graphs = capture(torch, step), capture(torch, x.cos)
+    torch.compiler.reset()
+    assert [event.label.rpartition("/")[2] for event in replayed(whole)] == ["up", "down"] * 2
+    assert [event.label for event in replayed(*graphs)] == ["", ""]
+
+
+@pytest.fixture
+def ends_in_halves(fake_torch, monkeypatch):
+    """Make the fake graph end a capture as newer releases do, where `capture_end` calls the two halves."""
+    graph_class = fake_torch.cuda.CUDAGraph
+    end_all = graph_class.capture_end
+
+    def first_half(graph):
+        is_kept, graph._keep = graph._keep, True
+        end_all(graph)
+        graph._keep = is_kept
+
+    def both_halves(graph):
+        graph.capture_end_pre()
+        graph.instantiate()
+        graph.capture_end_post()
+
+    monkeypatch.setattr(graph_class, "capture_end_pre", first_half, raising=False)
+    monkeypatch.setattr(graph_class, "capture_end_post", lambda graph: setattr(graph, "_graph", None), raising=False)
+    monkeypatch.setattr(graph_class, "capture_end", both_halves)
+
+
+@times_scopes
+def test_a_capture_that_the_program_ends_in_two_halves_is_timed_whole_and_any_other_by_scope(
+    fake_torch, ends_in_halves
+):
+    torch = fake_torch
+    with km.monitor(every=1) as monitor, torch.cuda.stream(torch.cuda.Stream()):
+        usual, halves = layers(torch), torch.cuda.CUDAGraph()
+        halves.capture_begin()
+        torch.ones(4).sin()
+        with pytest.warns(km.KernelmarkWarning, match="times graph 2 whole, because the program keeps the graph"):
+            halves.capture_end_pre()
+        halves.instantiate()
+        halves.capture_end_post()
+        for graph in usual, halves:
+            replay(torch, graph, 5)
+        monitor.report()
+        seen = [(len(each.segments), each.launches, each.count > 0) for each in monitor._store.samples()]
+    assert seen == [(3, 5, True), (1, 5, True)]
+
+
+@times_scopes
+def test_ctrl_c_at_any_point_of_a_launch_leaves_the_program_its_own_executable(fake_torch):
+    def interrupt(frame, event, argument):
+        # Python looks for signals as a function begins, and after a call has returned.
+        code = (frame.f_back if event == "return" else frame).f_code
+        is_ours = "kernelmark/" in code.co_filename and "tests/" not in frame.f_code.co_filename
+        if is_ours and event != "c_call" and next(chances) == chosen:
+            raise KeyboardInterrupt
+
+    with session.probing.add(Counters()):
+        graph = layers(fake_torch)
+        own, (probed,) = graph._executable, session.probing.graphs.live.values()
+        for chosen in itertools.count():
+            chances = itertools.count()
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                graph.replay()
+                sys.setprofile(None)
+                break
+            assert (graph._executable, probed._launching) == (own, []), chosen
+    assert chosen > 10
+
+
+def in_time(*actions):
+    """Run each action on a thread of its own, and say whether all have ended, as they do at once but for a deadlock."""
+    threads = [threading.Thread(target=action, daemon=True) for action in actions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(10)
+    return not any(thread.is_alive() for thread in threads)
+
+
+def test_a_finalizer_may_stop_a_listener_at_any_point_of_the_start_of_another():
+    def start_while_one_stops(chosen):
+        stack, chances = ScopeStack(), itertools.count()
+        stop = stack.listen(print)
+
+        def trace(frame, event, argument):
+            frame.f_trace_opcodes = True
+            if next(chances) == chosen:
+                stop()
+            return trace
+
+        sys.settrace(trace)
+        stack.listen(repr)
+        sys.settrace(None)
+        if next(chances) > chosen:
+            left.append(stack.listeners)
+
+    left = []
+    assert in_time(lambda: [start_while_one_stops(chosen) for chosen in range(200)])
+    assert (set(left), 10 < len(left) < 200) == ({(repr,)}, True)
+
+
+def test_a_finalizer_may_destroy_a_graph_while_another_thread_starts_to_time_one(monkeypatch):
+    registry, is_asked = Registry(), threading.Event()
+    registry.adopt(0, Graph("graph", [], []), [])
+    store, snapshot, is_locked = SampleStore(registry, lambda counter: 1), registry.snapshot, threading.Event()
+    monkeypatch.setattr(registry, "snapshot", lambda: is_asked.set() or snapshot())
+
+    def collect_garbage(captured, new_scopes):
+        is_locked.set()
+        is_asked.wait()
+        store.take(messages.GraphDestroyed(7))
+
+    assert in_time(
+        lambda: registry.tell(SimpleNamespace(graph_added=collect_garbage)),
+        lambda: is_locked.wait() and store.take(messages.GraphTimed(0, 0, [((), False)], None)),
+    )
+    assert [samples.state for samples in store.samples()] == ["alive"]

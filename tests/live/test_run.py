@@ -305,3 +305,11 @@ def test_run_refuses_before_it_starts_the_program(cli, tmp_path, monkeypatch, ar
     (tmp_path / "old.json").touch()
     refusal = cli("run", *args)
     assert (refusal.status, cause in refusal.err) == (2, True)
+
+
+def test_a_process_that_calls_exec_gets_a_file_for_each_program(run, tmp_path):
+    again = "if sys.argv[1] != '3': os.execv(sys.executable, [sys.executable, 'program.py', str(int(sys.argv[1]) - 1)])"
+    at = {2: "import time; time.sleep(1)\n" + again}
+    said = run("-o", "t.json", "--skip", 0, "--replays", 6, "program.py", 5, at=at).stderr
+    assert "failed" not in said
+    assert replays_in(tmp_path) == {"t.json": 2, "t.2.json": 2, "t.3.json": 3}

@@ -47,7 +47,8 @@ class BoundaryLog:
         self._count = 0
         self._last_tips = (0,)
         self._branched = False
-        self._lock = threading.Lock()
+        # Reentrant, because a garbage collection can abandon another capture, and so change the scope, at any point.
+        self._lock = threading.RLock()
         self.own: list[Boundary] = []
         """The boundaries of the capturing thread, and of autograd's threads while they work for it."""
         self.other_threads: list[list[Boundary]] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from threading import Lock, get_ident
+from threading import RLock, get_ident
 from typing import Any
 
 NO_FIELDS: dict[str, Any] = {}
@@ -88,7 +88,7 @@ Listener = Callable[[Frame | None], None]
 class ScopeStack:
     """The open frames of each thread and asyncio task, as a linked list in a context variable."""
 
-    __slots__ = ("_listeners_lock", "_top", "lent", "listeners")
+    __slots__ = ("_listeners_lock", "_listening", "_top", "lent", "listeners")
 
     def __init__(self) -> None:
         self.listeners: tuple[Listener, ...] = ()
@@ -96,18 +96,27 @@ class ScopeStack:
         self.lent: dict[int, Frame] = {}
         """Per thread, the frame that it works under while it has none of its own, or only a stand-in."""
         self._top: ContextVar[Frame | None] = ContextVar("kernelmark.frame", default=None)
-        self._listeners_lock = Lock()
+        self._listening: dict[object, Listener] = {}
+        """What `listeners` is a copy of."""
+        # Reentrant, because a garbage collection can abandon a capture, and so stop a listener, at any point.
+        self._listeners_lock = RLock()
 
     def listen(self, listener: Listener) -> Callable[[], None]:
         """Call `listener` at each change of the innermost frame, on any thread. Return a function that stops that."""
-        with self._listeners_lock:
-            self.listeners = (*self.listeners, listener)
+        self._listening[token := object()] = listener
+        self._copy_listeners()
 
         def stop() -> None:
-            with self._listeners_lock:
-                self.listeners = tuple(other for other in self.listeners if other is not listener)
+            self._listening.pop(token, None)
+            self._copy_listeners()
 
         return stop
+
+    def _copy_listeners(self) -> None:
+        with self._listeners_lock:
+            # A copy is out of date if a garbage collection has stopped a listener just after it was made.
+            while self.listeners != (listeners := tuple(self._listening.copy().values())):
+                self.listeners = listeners
 
     def current(self) -> Frame | None:
         """Return the innermost frame of this thread or task."""

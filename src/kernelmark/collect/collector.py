@@ -39,13 +39,17 @@ class _Collector:
         self._unchecked = UncheckedProcesses(folder) if settings.check else None
 
     def poll(self) -> None:
-        journals = journal_folders.job_journals(self.folder) + journal_folders.injected_journals(self.folder)
+        of_jobs = journal_folders.job_journals(self.folder)
+        journals = of_jobs + journal_folders.injected_journals(self.folder)
         for process in set(map(journal_folders.process_of, journals)) - self.followed.keys():
-            from kernelmark.collect.followed import FollowedProcess
-
-            checks = self._checked_run()
-            self.followed[process] = FollowedProcess(process, self.folder, self.settings, self.outputs, checks)
-            self.has_seen_the_gpu = True
+            self._follow(process)
+        begun = set()
+        for journal in of_jobs:
+            if (process := journal_folders.process_of(journal)) in begun:
+                # The process has called `exec`, which ended the program of its earlier journal.
+                self.has_explained |= self.followed.pop(process).finish(journal_folders.exec_time_ns(journal))
+                self._follow(process)
+            begun.add(process)
         for process, followed in list(self.followed.items()):
             if is_running(process):
                 followed.poll()
@@ -55,6 +59,12 @@ class _Collector:
             self._checks.poll()
         if self._unchecked is not None:
             self._unchecked.poll()
+
+    def _follow(self, process: int) -> None:
+        from kernelmark.collect.followed import FollowedProcess
+
+        self.followed[process] = FollowedProcess(process, self.folder, self.settings, self.outputs, self._checked_run())
+        self.has_seen_the_gpu = True
 
     def _checked_run(self) -> CheckedRun | None:
         if self._checks is None and self.settings.check:

@@ -54,7 +54,7 @@ class FollowedProcess:
     ) -> None:
         self._checks, self._checked = checks, checks.follow(process) if checks else None
         self._process, self._journals, self._settings, self._outputs = process, journals, settings, outputs
-        self._folder = journals / f"{process}.job"
+        self._folder = next(iter(journal_folders.job_journals(journals, process)), journals / f"{process}.job")
         self._messages, self._samples = StreamReader(self._folder / "messages"), StreamReader(self._folder / "samples")
         self._registry = Registry()
         self._results = Results(process, settings, outputs)
@@ -82,8 +82,11 @@ class FollowedProcess:
         with self._guarded("Writing the profile"):
             self._results.print_if_due()
 
-    def finish(self) -> bool:
-        """Write the results of a process that has ended. Return whether it has said why there are none."""
+    def finish(self, replaced_ns: int | None = None) -> bool:
+        """Write the results of a process that has ended. Return whether it has said why there are none.
+
+        replaced_ns: when it started another program with `exec`, if that is how this one ended."""
+        self._alive_ns = replaced_ns or self._alive_ns
         self._read_journal(has_ended=True)
         for recorded in self._recordings.values():
             if not recorded.is_labelled:

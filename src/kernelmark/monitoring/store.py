@@ -139,11 +139,12 @@ class SampleStore:
         self._lock = threading.RLock()
 
     def take(self, message: messages.Message) -> None:
+        if isinstance(message, messages.GraphTimed):
+            self._on_timed(message)
+            return
         with self._lock:
             if isinstance(message, messages.GraphSampled):
                 self._times[message.counter].add(message.stamps)
-            elif isinstance(message, messages.GraphTimed):
-                self._on_timed(message)
             elif isinstance(message, messages.CallsTimed):
                 self._calls[message.counter], self._times[message.counter] = message, _Times(1)
             elif isinstance(message, messages.GraphDestroyed):
@@ -153,15 +154,18 @@ class SampleStore:
 
     def _on_timed(self, timed: messages.GraphTimed) -> None:
         """Start a graph's samples. It is announced again if it loses its timers, and then starts afresh."""
-        if timed.counter not in self._timed:
-            labels, captured = self.registry.snapshot()
-            graph = next(entry.graph for entry in reversed(captured) if entry.number == timed.graph)
-            if self._scopes and not (labels.scopes and labels.scopes[0] is self._scopes[0]):
-                self._scopes = []  # The labels were cleared.
-            self._scopes += labels.scopes[len(self._scopes) :]
-            self._live[timed.counter] = _GraphLabels(graph, self._scopes)
-            self._generation = _Generation(dict(self._live))
-        self._times[timed.counter], self._timed[timed.counter] = _Times(len(timed.segments)), timed
+        # Not under our lock: a thread that holds the registry's may destroy a graph in a garbage collection.
+        snapshot = None if timed.counter in self._timed else self.registry.snapshot()
+        with self._lock:
+            if snapshot is not None:
+                labels, captured = snapshot
+                graph = next(entry.graph for entry in reversed(captured) if entry.number == timed.graph)
+                if self._scopes and not (labels.scopes and labels.scopes[0] is self._scopes[0]):
+                    self._scopes = []  # The labels were cleared.
+                self._scopes += labels.scopes[len(self._scopes) :]
+                self._live[timed.counter] = _GraphLabels(graph, self._scopes)
+                self._generation = _Generation(dict(self._live))
+            self._times[timed.counter], self._timed[timed.counter] = _Times(len(timed.segments)), timed
 
     def _on_destroyed(self, counter: int) -> None:
         if self.keeps_destroyed_graphs or self._live.pop(counter, None) is None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from ctypes import c_void_p
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kernelmark.capture.registry import Captured
 from kernelmark.cuda import calls
 from kernelmark.cuda import driver as cuda
-from kernelmark.model.errors import KernelmarkError, warn_of_failure
+from kernelmark.model.errors import KernelmarkError, warn_of_failure, without_frames
 from kernelmark.model.labels import Labels
 from kernelmark.probes import copies
 from kernelmark.probes.copies import GraphCopy
@@ -50,12 +50,12 @@ class ProbedGraph:
         self._retired: list[int] = []
         """Executables that are to be destroyed once no thread is launching."""
         self._launching: list[None] = []
-        """It has an entry for each thread that is between `begin_launch` and `end_launch`. A list needs no lock."""
+        """It has an entry for each thread that is inside `launch`. A list needs no lock."""
         counters = (probes.counter for probes in attached.values() if probes.counter is not None)
         self.launches = next(counters, _new_counter())
         """It holds the number of launches so far. The framework's hook counts each before it is made."""
         self.due = _new_counter()
-        """It holds the number of the next launch that must go through `begin_launch`."""
+        """It holds the number of the next launch that must go through `launch`."""
 
     def start(self, kernels: LoadedKernels, copy: GraphCopy | None, why_not: str | None) -> None:
         """Make the executables, and tell each kind how that went."""
@@ -93,13 +93,38 @@ class ProbedGraph:
         """Work out `due` again. With probes that every launch has, every launch is due."""
         self.due[0] = 0 if self._usual else min([probes.due for probes in self._attached.values()], default=NEVER)
 
-    def begin_launch(self, is_paused: bool) -> tuple[bool, list[ProbeKind]]:
-        """Put the right executable into the framework's variable. `end_launch` must follow.
+    def launch(self, replay: Callable[[Any], object], graph: object, is_paused: bool) -> object:
+        """Call the framework's `replay(graph)` while its variable holds the right executable.
 
-        Return whether the executable is one of ours, and the kinds that are to hear of the launch's end.
+        Python raises KeyboardInterrupt at calls and in loops. So all that must be undone is done inside the `try`, and
+        the `finally` undoes it before it calls anything else.
         """
-        self._launching.append(None)
-        number, waiting, is_sample = self.launches[0], [], False
+        variable, executable = self._variable, None
+        waiting: list[ProbeKind] = []
+        try:
+            self._launching.append(None)
+            executable = self._before_launch(is_paused, waiting)
+            if not executable or variable is None:
+                return replay(graph)
+            variable.value = executable
+            try:
+                return replay(graph)
+            except Exception as error:
+                failure = without_frames(error)
+            # If the fault is the program's, its own executable raises it again. Otherwise it was ours.
+            variable.value = self._own
+            result = replay(graph)
+            self._owner.fail(None, failure)
+            return result
+        finally:
+            if executable and variable is not None:
+                variable.value = self._own
+            self._launching.pop()
+            self._after_launch(waiting)
+
+    def _before_launch(self, is_paused: bool, waiting: list[ProbeKind]) -> int | None:
+        """Return which of our executables to launch, if any. `waiting` gets the kinds that await the launch's end."""
+        number, is_sample = self.launches[0], False
         for kind, probes in list(self._attached.items()):
             try:
                 if number >= probes.due and probes.before_launch(number, is_paused):
@@ -107,20 +132,9 @@ class ProbedGraph:
                     is_sample |= probes.is_sampled
             except Exception as error:
                 self._owner.fail(kind, error)
-        executable = None if is_paused else (is_sample and self._sampled) or self._usual
-        if executable and self._variable is not None:
-            self._variable.value = executable
-        return bool(executable), waiting
+        return None if is_paused else (is_sample and self._sampled) or self._usual
 
-    def restore_executable(self) -> None:
-        """Put the program's own executable back into the framework's variable."""
-        if self._variable is not None:
-            self._variable.value = self._own
-
-    def end_launch(self, is_swapped: bool, waiting: list[ProbeKind]) -> None:
-        """Undo `begin_launch`, given what it returned, and tell the kinds that wait for the launch's end."""
-        if is_swapped:
-            self.restore_executable()
+    def _after_launch(self, waiting: list[ProbeKind]) -> None:
         for kind in waiting:
             try:
                 if (probes := self._attached.get(kind)) is not None:
@@ -128,7 +142,6 @@ class ProbedGraph:
             except Exception as error:
                 self._owner.fail(kind, error)
         self.update_due()
-        self._launching.pop()
         self._destroy_retired()
 
     def lose_probes(self, why: str) -> None:

@@ -1,6 +1,7 @@
 """The folder that the processes of a run share with their collector. This imports nothing heavy.
 
 PID.job/       the journal of a Python process, for as long as it lives
+PID.NS.job/    the same, for a program that the process started with `exec` at that time
 PID-XXXXXX/    the journal of one recording by injection
 PID.job/N/     the journal of one window of a Python process
 words/PID.N    the shared words of a process under --check. The folder is a link into memory, if there is room
@@ -33,8 +34,21 @@ def injected_journals(folder: Path, process: int | None = None) -> list[Path]:
     return sorted(folder.glob(f"{process or '[0-9]*'}-*"))
 
 
-def job_journals(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.job"))
+def job_journals(folder: Path, process: int | None = None) -> list[Path]:
+    """List the journals of Python processes. Those of one process come in the order in which it began them."""
+    return sorted(folder.glob(f"{process}.*job" if process else "*.job"), key=exec_time_ns)
+
+
+def new_job_journal(folder: Path, process: int, started_ns: int) -> Path:
+    """Make the folder of a journal. A process has one already if it used the GPU before it called `exec`."""
+    journal = folder / (f"{process}.{started_ns}.job" if job_journals(folder, process) else f"{process}.job")
+    journal.mkdir()
+    return journal
+
+
+def exec_time_ns(journal: Path) -> int:
+    """Return when a journal's program took the place of an earlier one, or 0 for the first journal of a process."""
+    return int(journal.stem.partition(".")[2] or 0)
 
 
 def process_of(journal: Path) -> int:

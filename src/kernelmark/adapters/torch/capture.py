@@ -115,6 +115,7 @@ class LabelHooks:
                 held.callback(self.collectives.hold())
         if (options.modules or options.ops) and torch_compiled.compiler_is_loaded():
             held.callback(self.compiled.patches.hold())
+            held.callback(self.compiled.error_patches.hold())
         if options.modules:
             held.callback(self.modules.hold())
             held.callback(self.ranges.hold())

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from kernelmark.adapters import frames
+from kernelmark.adapters.imports import when_imported
 from kernelmark.adapters.options import options_of
 from kernelmark.adapters.patches import Function, Patches, SharedPatches
 from kernelmark.adapters.torch import inductor_codegen, private
@@ -175,6 +176,8 @@ class CompiledHooks:
         self._open_calls: dict[FrameType, tuple[contextlib.ExitStack, int]] = {}
         self._calls_with_provenance = 0
         self.patches = SharedPatches(self._install)
+        self.error_patches = SharedPatches(self._install_for_errors)
+        """Needed beside `patches` only while generated code opens scopes."""
 
     def pause_for_calls_under_way(self) -> None:
         """Pause our hooks for the compiled calls that are running already.
@@ -201,14 +204,36 @@ class CompiledHooks:
         """Put our hooks back as the compiled call in the frame `wrapper` ends, and close what it left open."""
         pauses, calls_before = self._open_calls.pop(wrapper)
         pauses.close()
-        frame = self._stack.current()
-        options = options_of(frame)
-        # Generated code that raises never reaches its `END` line, and its scope would label all later work.
-        while frame is not None and type(frame.owner) is _Call and frame.owner.number > calls_before:
-            frame.owner.end()
-            frame = frame.previous
+        options = options_of(self._stack.current())
+        self._end_calls_after(calls_before)
         if calls_before == self._calls_with_provenance and options.modules and not options.eager:
             _warn_without_provenance()
+
+    def _end_calls_after(self, number: int) -> None:
+        """Close the scopes of this thread's runs of generated code that began after the one with that number.
+
+        Code that raises never reaches its `END` line, and its scope would label all later work."""
+        frame = self._stack.current()
+        while frame is not None and type(frame.owner) is _Call and frame.owner.number > number:
+            frame.owner.end()
+            frame = frame.previous
+
+    def _ending_on_error(self, run: Function) -> Function:
+        """Wrap the call of generated code. vLLM and others make it with no wrapper of `torch.compile` around it."""
+
+        def run_and_end_on_error(*args: object, **kwargs: object) -> object:
+            calls_before = self._calls_with_provenance
+            try:
+                return run(*args, **kwargs)
+            except BaseException:
+                self._end_calls_after(calls_before)
+                raise
+
+        return private.skipped(run_and_end_on_error)
+
+    def _install_for_errors(self, patches: Patches) -> None:
+        api = private.RUN_GENERATED_CODE
+        patches.callback(when_imported(api.module, lambda: api.wrap(patches, self._ending_on_error)))
 
     def _begin_call(self, makes_node: bool, is_region: bool = False, *shared: Any) -> _Call | None:
         """Start a run of generated code, which calls this first. With None for an answer, it skips the rest of our

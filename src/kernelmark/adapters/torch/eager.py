@@ -103,6 +103,7 @@ class EagerLabels:
         def hide_from_compiler() -> None:
             if private.AROUND_COMPILED_CALL.get():
                 around_compiled.callback(hooks.compiled.patches.hold())
+                around_compiled.callback(hooks.compiled.error_patches.hold())
                 hooks.compiled.pause_for_calls_under_way()
             else:
                 in_sight.close()

@@ -128,6 +128,7 @@ AROUND_COMPILED_CALL = Api(
 )
 MAKE_DISABLED_WRAPPER = Api("torch._dynamo.eval_frame", "DisableContext.__call__", None)
 SKIP_CODE = Api("torch._dynamo.eval_frame", "skip_code", None)
+RUN_GENERATED_CODE = Api("torch._inductor.output_code", "CompiledFxGraph.__call__", None)
 CODEGEN_GRAPH = Api("torch._inductor.scheduler", "Scheduler._codegen", COMPILED)
 CODEGEN_NODE = Api("torch._inductor.scheduler", "Scheduler.enter_context", COMPILED)
 CODEGEN_STATE = Api("torch._inductor.virtualized", "V", COMPILED)
@@ -168,6 +169,12 @@ def untraced(hook: Function) -> Function:
         return hook
     disabled: Function = hidden_from_warnings(torch.compiler.disable(hook))
     # Hiding gave the wrapper a code object that the compiler has not met. Meeting one counts as a compilation.
+    return skipped(disabled)
+
+
+def skipped(hook: Function) -> Function:
+    """Keep the compiler out of a hook's own code. This costs its calls nothing, and leaves what it calls as it was."""
+    hook = hidden_from_warnings(hook)
     if skip_code := SKIP_CODE.get():
-        skip_code(disabled.__code__)
-    return disabled
+        skip_code(hook.__code__)
+    return hook

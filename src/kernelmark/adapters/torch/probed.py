@@ -19,9 +19,8 @@ import torch
 from kernelmark.adapters.patches import Function, Patches, hidden_from_warnings
 from kernelmark.adapters.quick_replays import quick_replays
 from kernelmark.adapters.torch import private
-from kernelmark.adapters.torch.graphs import CudaGraph, GraphHooks, key_of
+from kernelmark.adapters.torch.graphs import CudaGraph, GraphHooks, key_of, wrap_capture_ends
 from kernelmark.cuda import driver as cuda
-from kernelmark.model.errors import without_frames
 from kernelmark.probes import copies
 from kernelmark.probes.copies import GraphCopy
 from kernelmark.probes.graphs import Launcher, ProbedGraph, ProbedGraphs
@@ -30,6 +29,7 @@ _LEADING_MEMBERS = 8
 """at::cuda::CUDAGraph begins with its graph and its executable, and is longer than this many pointers."""
 _UPLOADERS = {("sglang", "_upload_cuda_graph")}
 """The packages and functions that take an executable only to upload it. The driver cannot say if one has changed."""
+_launch = hidden_from_warnings(ProbedGraph.launch)
 
 
 def executable_member(graph: CudaGraph, executable: int) -> Any:
@@ -60,12 +60,14 @@ class ProbeHooks:
         """`paused` says whether something is running that must not see probes."""
         self._hooks, self._graphs, self._paused = hooks, graphs, paused
         self._active = True
+        self._being_ended: set[int] = set()
+        """The keys of the graphs that are inside a method that ends their capture."""
 
     def install(self, patches: Patches) -> None:
         # These go on top, so that a graph has its labels by the time it gets its probes.
         patches.callback(self._hooks.capture_hooks.hold())
         patches.callback(setattr, self, "_active", False)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
+        wrap_capture_ends(patches, self._ending)
         self._hooks.probed, self._hooks.replay_due = self._graphs.live, self._replay_due
         self._hooks.probed_launches = self._graphs.launches
         quick_replays.install(patches, torch.cuda.CUDAGraph, self._hooks.replay_hook())
@@ -75,8 +77,12 @@ class ProbeHooks:
             patches.wrap(torch.cuda.CUDAGraph, "raw_cuda_graph_exec", self._exposing)
 
     def _ending(self, end: Function) -> Function:
+        """Wrap a method that ends a capture. Where `capture_end` calls `capture_end_pre`, only the outer one counts.
+
+        A program that calls the first half itself has the graph in hand afterwards, as one does that keeps it."""
+
         def capture_end(graph: CudaGraph, *args: object, **kwargs: object) -> None:
-            if not self._active or not self._graphs.kinds:
+            if not self._active or not self._graphs.kinds or key_of(graph) in self._being_ended:
                 end(graph, *args, **kwargs)
                 return
             copy = None
@@ -85,10 +91,12 @@ class ProbeHooks:
                 if capture := cuda.StreamReader(cuda.load()).capture_of(private.current_stream_getter()()):
                     copy = copies.copy_graph(cuda.load(), capture[1])
             try:
+                self._being_ended.add(key_of(graph))
                 end(graph, *args, **kwargs)
                 with self._graphs.guarding():
                     self._add(graph, copy)
             finally:
+                self._being_ended.discard(key_of(graph))
                 if copy is not None:
                     copy.destroy(cuda.load())
 
@@ -112,21 +120,7 @@ class ProbeHooks:
     @hidden_from_warnings
     def _replay_due(self, replay: Function, probed: ProbedGraph, graph: CudaGraph) -> object:
         """Make one launch that some kind of probe has asked to hear of."""
-        is_swapped, waiting = probed.begin_launch(self._paused())
-        try:
-            if not is_swapped:
-                return replay(graph)
-            try:
-                return replay(graph)
-            except Exception as error:
-                failure = without_frames(error)
-            # If the fault is the program's, its own executable raises it again. Otherwise it was ours.
-            probed.restore_executable()
-            result = replay(graph)
-            self._graphs.fail(None, failure)
-            return result
-        finally:
-            probed.end_launch(is_swapped, waiting)
+        return _launch(probed, replay, graph, self._paused())
 
     def _forget(self, key: int, address: int) -> None:
         quick_replays.forget(address)

@@ -10,6 +10,7 @@ from kernelmark.capture.registry import Captured
 from kernelmark.model.labels import Scope
 from kernelmark.model.run import StepState
 from kernelmark.record import messages
+from kernelmark.record.journal_folders import new_job_journal
 from kernelmark.runtime.loops.tracker import Step
 from kernelmark.runtime.loops.tree import Loop
 from kernelmark.runtime.timing import local_rank
@@ -20,9 +21,7 @@ _SHORTEST_MESSAGE_NS = 250_000
 
 class JobJournal(messages.MessageWriter):
     def __init__(self, journals: Path, started_ns: int) -> None:
-        folder = journals / f"{os.getpid()}.job"
-        folder.mkdir()
-        super().__init__(folder)
+        super().__init__(new_job_journal(journals, os.getpid(), started_ns))
         self._started_ns = started_ns
         self.signals = self.new_counter()[1]
         """It changes whenever the signal of `--signal` comes. It must be the first counter."""
