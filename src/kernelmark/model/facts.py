@@ -20,6 +20,8 @@ SAMPLED_LAUNCHES = "kernelmark_monitored_launches"
 """In the header of a monitor's samples, how many launches they are from. Each event is the time between two timers."""
 FRAMEWORK = "kernelmark_framework"
 """The header key under which a recorder may name the framework that ran, such as "cupy"."""
+CUDNN_BENCHMARK = "kernelmark_cudnn_benchmark"
+"""The header key under which a recorder may say whether `torch.backends.cudnn.benchmark` was on."""
 
 PYTORCH = "pytorch"
 JAX = "jax"
@@ -51,6 +53,7 @@ class Facts:
     """See `SAMPLED_LAUNCHES`."""
     check: Check | None = None
     """What `kernelmark run --check` found."""
+    cudnn_benchmark: bool | None = None
 
 
 def facts_in(header: Mapping[str, Any]) -> Facts:
@@ -67,6 +70,7 @@ def facts_in(header: Mapping[str, Any]) -> Facts:
         framework=_text(header.get(FRAMEWORK)),
         sampled_launches=launches if type(launches) is int else None,
         check=check_in(header),
+        cudnn_benchmark=benchmark if type(benchmark := header.get(CUDNN_BENCHMARK)) is bool else None,
     )
 
 

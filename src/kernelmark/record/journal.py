@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelmark.model.errors import KernelmarkError
-from kernelmark.model.facts import FRAMEWORK
+from kernelmark.model.facts import CUDNN_BENCHMARK, FRAMEWORK
 from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints, Trace
 from kernelmark.record import layouts
@@ -130,6 +130,8 @@ class Journal:
             header["distributedInfo"] = distributed
         if machine is not None and machine.framework is not None:
             header[FRAMEWORK] = machine.framework
+        if machine is not None and machine.cudnn_benchmark is not None:
+            header[CUDNN_BENCHMARK] = machine.cudnn_benchmark
         return header
 
     def _losses(self) -> list[str]:

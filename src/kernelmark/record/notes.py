@@ -27,6 +27,7 @@ class Machine(_Note):
     has_system_thread_ids: bool
     """Whether calls name their threads by the system's ids, or by the low half of `threading.get_ident()`."""
     main_thread: int
+    cudnn_benchmark: bool | None = None
 
 
 class Range(_Note):

@@ -148,7 +148,8 @@ class CuptiRecording(Recording):
     def _note_machine(self) -> None:
         cuda, distributed = driver.load(), host.distributed_info() or self._distributed
         threads = self.recorder.has_system_thread_ids, threading.main_thread().ident or 0
-        notes.write_note(notes.Machine(cuda.version, cuda.device_names(), distributed, self._framework, *threads))
+        gpus = cuda.version, cuda.device_names()
+        notes.write_note(notes.Machine(*gpus, distributed, self._framework, *threads, _cudnn_benchmark()))
 
     def _note(self, note: notes.Note) -> None:
         self._room -= 1
@@ -267,3 +268,9 @@ def start(
             raise
         warn_once(f"{error} Recording with torch.profiler instead.")
         return TorchRecording(session, make_way)
+
+
+def _cudnn_benchmark() -> bool | None:
+    """Tell whether PyTorch has cuDNN time its kernels, which no kernel shows. It is None without PyTorch."""
+    setting = getattr(sys.modules.get("torch.backends.cudnn"), "benchmark", None)
+    return None if setting is None else bool(setting)
