@@ -131,7 +131,9 @@ def standard_error(results, name, plan):
 
 
 def predicted_shares(finding, report):
-    """The finding's figure, and the two ends of its range if it gives one."""
+    """The finding's figure, and the two ends of its range if it gives one. It is empty if it claims no saving."""
+    if not finding.claims_saving:
+        return []
     if finding.is_about_run:
         return [int(re.search(r"(\d+)% of the loop's time", finding.text)[1]) / 100]
     ends = re.search(r"save ([\d.,]+) (\w?s) to ([\d.,]+) (\w?s)", finding.text)
@@ -158,6 +160,7 @@ class Outcome:
 
     name: str
     predicted: list[float]
+    """It is empty if the finding claims no saving."""
     variant: str | None
     measured: float | None
     """None if the variant failed, or if there is none."""
@@ -183,12 +186,15 @@ def judge_program(name, plan, report, results):
         error = standard_error(results, variant, plan)
         return f"{shares[variant]:.0%}" + ("" if error is None else f" ±{error:.0%}")
 
+    # A share depends on the host's speed, so the two steps show how far the shares can be compared.
+    turns_ms = statistics.median(results[UNEDITED]["turns_ms"])
+    print(f"{name:22}{'the unedited step':22}{report.steps.mean_ns / 1e6:11.1f} ms{turns_ms:9.1f} ms")
     for number, finding in enumerate(report.findings[:FOLLOWED], 1):
         fitting = (it for it in shares if finding.kind in it.split() and plan.variants[it].says in finding.text)
         variant, predicted = next(fitting, None), predicted_shares(finding, report)
         outcomes.append(outcome := Outcome(f"{name}'s {finding.kind}", predicted, variant, shares.get(variant)))
-        figure = " to ".join(f"{share:.0%}" for share in predicted[1:] or predicted)
-        mark = "" if variant is None or outcome.is_close else "  (!)"
+        figure = " to ".join(f"{share:.0%}" for share in predicted[1:] or predicted) or "no claim"
+        mark = "" if variant is None or not predicted or outcome.is_close else "  (!)"
         print(f"{name:22}{f'{number}. {finding.kind}':22}{figure:>14}{measured(variant):>12}{mark}")
     for other in shares:
         if other not in (outcome.variant for outcome in outcomes):
@@ -226,7 +232,8 @@ def summarise(best_is_named, outcomes, unknown):
     def none(named, text):
         target(not named, f"{text}: {', '.join(outcome.name for outcome in named) or 'none'}")
 
-    followed = [outcome for outcome in outcomes if outcome.variant]
+    claims = [outcome for outcome in outcomes if outcome.predicted]
+    followed = [outcome for outcome in claims if outcome.variant]
     most(best_is_named, "the change that pays most is among the first two findings in")
     close = [outcome.is_close for outcome in followed]
     most(close, "the predicted saving is within 25% of the measured one, or its range holds that, in")
@@ -236,8 +243,11 @@ def summarise(best_is_named, outcomes, unknown):
             f"          {len(widths)} give a range, of ±{statistics.median(widths):.0%} at the median and "
             f"±{max(widths):.0%} at most. By their figures alone, {by_figure} of the {len(followed)} are within 25%"
         )
-    none([outcome for outcome in followed if (outcome.measured or 0) <= 0], "advice that fails or saves nothing")
-    none([outcome for outcome in outcomes if not outcome.variant], "findings that no variant follows")
+    unclaimed = ", ".join(outcome.name for outcome in outcomes if not outcome.predicted) or "none"
+    print(f"          {len(outcomes) - len(claims)} of the {len(outcomes)} findings claim no saving: {unclaimed}")
+    tried = [outcome for outcome in outcomes if outcome.variant]
+    none([outcome for outcome in tried if (outcome.measured or 0) <= 0], "advice that fails or saves nothing")
+    none([outcome for outcome in claims if not outcome.variant], "savings that no variant follows")
     if unknown:
         worst = max(unknown, key=unknown.get)
         target(unknown[worst] < 0.1, f"at most {unknown[worst]:.1%} of the GPU time has no size, in {worst} (10%)")

@@ -107,6 +107,8 @@ def test_a_kernel_may_lose_no_more_than_its_fixed_cost():
 
 def test_where_shapes_change_the_padding_may_double_the_kernels_time(monkeypatch):
     monkeypatch.setattr(Subject, "changing_shapes", Obstacle("shapes"))
+    assert saving_ms(advice(training(4))) == pytest.approx((6.0 - 0.6, 6.0), abs=0.03), "fixed shapes get no padding"
+    monkeypatch.setattr(Subject, "varying", property(lambda subject: subject.analysis.steps.events))
     assert saving_ms(advice(training(4))) == pytest.approx((6.0 - 0.6 - 0.8, 6.0), abs=0.03)
     assert advice(training(4, kernel_ns=8 * US)) is None
 

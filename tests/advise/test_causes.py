@@ -37,7 +37,10 @@ def test_reduce_overhead_is_not_advised_where_it_skipped_its_graphs():
 def test_a_compiler_that_gave_up_is_not_advised():
     event = CompilerEvent("not_compiled", "too many recompilations", "/app/net.py:7", "forward")
     text = with_compiler_event(eager_steps(rows=lambda step: 8 + step), event)["launch_bound"].text
-    assert text.endswith("would fuse them, but gave up on forward (net.py:7): too many recompilations.")
+    assert ("torch.compile gave up on forward (net.py:7): too many recompilations." in text, "Fuse" in text) == (
+        True,
+        False,
+    )
 
 
 def test_compiled_code_that_is_launch_bound_names_its_graph_break():
@@ -46,7 +49,7 @@ def test_compiled_code_that_is_launch_bound_names_its_graph_break():
 
     event = CompilerEvent("graph_break", "a branch on a tensor's value", "/app/net.py:9")
     text = with_compiler_event(eager_steps(compiled, rows=lambda step: 8 + step), event)["launch_bound"].text
-    assert text.endswith("It breaks its graph at net.py:9: a branch on a tensor's value.")
+    assert "torch.compile breaks its graph at net.py:9: a branch on a tensor's value." in text
 
 
 def test_a_graph_takes_the_python_between_the_launches_along():

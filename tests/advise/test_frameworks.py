@@ -218,8 +218,11 @@ def test_a_read_that_no_stack_sample_saw_has_the_line_of_its_copy():
 
 def test_what_stands_in_the_way_of_a_graph_in_real_programs():
     assert "aten::item (dcgan.py:18)" in by_kind(recorded("dcgan"))["launch_bound"].text
-    for name in "pyg", "hf_compile":
-        assert "their shapes change" in by_kind(recorded(name))["launch_bound"].text
+    assert "their shapes change" in by_kind(recorded("hf_compile"))["launch_bound"].text
+    # Its shapes change too, but no padding helps beside such an op.
+    found = by_kind(recorded("pyg"))["launch_bound"]
+    assert found.text.endswith("since aten.index (torch_geometric/utils/loop.py:650) reads a value back.")
+    assert not found.claims_saving
 
 
 @pytest.mark.parametrize(("rows", "kinds"), [(lambda step: 8 + step, ["planning"]), (lambda step: 8, ["host_wait"])])

@@ -31,7 +31,7 @@ def followed(name):
         ("recompile", "elementwise_chain", 0.14),
         ("cupy_kmeans", "masked_loop", 0.70),
         ("dcgan", "launch_bound", 0.52),
-        ("dcgan", "unfused_optimizer", 0.05),
+        ("whisper", "launch_bound", 0.81),
         ("pyg", "host_wait", 0.30),
     ],
 )
@@ -52,6 +52,8 @@ def test_a_saving_is_within_a_quarter_of_the_measured_share_of_the_step(name, ki
             "a thread of its own receives the batches. That would save 4.1",
         ),
         ("moe", "elementwise_chain", "Leave out experts, where aten._grouped_mm would break its graph."),
+        ("dcgan", "unfused_optimizer", "7 kernels (114 µs). Give the optimizer fused=True. That would save about 442"),
+        ("cupy_cfd", "elementwise_chain", "summed over 22 such places."),
         ("cupy_kmeans", "masked_loop", "selects by a mask 16 times in a loop"),
     ],
 )

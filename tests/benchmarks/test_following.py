@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.gpu.following import PROGRAMS, is_close, saved_shares
+from benchmarks.gpu.following import PROGRAMS, Outcome, is_close, saved_shares, summarise
 from benchmarks.gpu.programs.variants import PLANS
 from benchmarks.gpu.variant_runs import UNEDITED, Plan, Variant, _opening_imports, edited
 from tests.support.environment import ROOT
@@ -56,6 +56,14 @@ def test_a_saving_is_the_median_over_turns_of_the_same_round():
 )
 def test_a_prediction_holds_within_a_quarter_or_within_its_range(predicted, measured, holds):
     assert is_close(predicted, measured) == holds
+
+
+def test_a_finding_that_claims_no_saving_is_counted_and_must_still_do_no_harm(capsys):
+    outcomes = [Outcome("a", [0.5], "a", 0.5), Outcome("b", [], "b", -0.1), Outcome("c", [], None, None)]
+    summarise([True], [*outcomes, Outcome("d", [0.2], None, None)], {})
+    printed = capsys.readouterr().out
+    for words in "in 1 of 1", "2 of the 4 findings claim no saving: b, c", "saves nothing: b\n", "follows: d\n":
+        assert words in printed
 
 
 def test_only_the_opening_imports_run_before_the_fork():

@@ -1,4 +1,4 @@
-"""The edits that follow the findings on the programs that shaped no rule, and others that an expert would try."""
+"""The edits that follow the findings on five further programs, and others that an expert would try."""
 
 from benchmarks.gpu.variant_runs import Plan, Variant
 
@@ -11,20 +11,21 @@ def before_the_loop(code):
 
 DETECTION = {
     # The whole detector would compile for minutes. These are the 12 of its 16 residual blocks that repeat.
-    "launch_bound": Variant(
+    "compiled_blocks": Variant(
         before_the_loop("""
 for stage in 1, 2, 3, 4:
     for block in model.backbone.body[f"layer{stage}"][1:]:
-        block.compile(dynamic=False)"""),
-        says="torch.compile",
+        block.compile(dynamic=False)""")
     ),
-    "graphed_backbone": Variant(
+    "launch_bound backbone": Variant(
         before_the_loop("""
 padded, _ = model.transform(BATCH * [torch.rand(3, 480, 640, device=clock.DEVICE)])
 if clock.DEVICE == "cuda":
-    torch.cuda.make_graphed_callables(model.backbone, (padded.tensors,))""")
+    torch.cuda.make_graphed_callables(model.backbone, (padded.tensors,))"""),
+        says="FasterRCNN/backbone",
     ),
-    "batch_size": Variant({"BATCH, CLASSES = 2": "BATCH, CLASSES = 4"}, work=2),
+    "batch_size": Variant({"BATCH, CLASSES = 2": "BATCH, CLASSES = 4"}, says="batch_size by 2", work=2),
+    "batch_size 4": Variant({"BATCH, CLASSES = 2": "BATCH, CLASSES = 8"}, says="batch_size by 4", work=4),
 }
 
 DIFFUSION = {
@@ -139,7 +140,7 @@ for owner, name in (agent, "ent_coef_optimizer"), (agent.critic, "optimizer"), (
 }
 
 PLANS = {
-    "detection": Plan(DETECTION, turns=7, gigabytes=28),
+    "detection": Plan(DETECTION, turns=7, gigabytes=44),
     "diffusion": Plan(DIFFUSION, forks=False, gigabytes=14),
     "hierarchical_model": Plan(HIERARCHICAL_MODEL, turns=7, steps=10, gigabytes=24),
     "segmentation": Plan(SEGMENTATION, steps=4, forks=False, gigabytes=22),

@@ -82,11 +82,13 @@ class TypicalWork:
         say: Callable[[Replacement], str],
         worth: float = WORTH_A_WORD,
         by_the_way: Sequence[Replacement] = (),
+        *,
+        says_all: bool = False,
     ) -> Finding | None:
         """Make a finding if some replacements save more than the share `worth` of the time.
 
-        `say` gives the evidence and the change for the one that saves most. `by_the_way` are further replacements
-        that the same change may bring, which count in the saving but are not named."""
+        `say` gives the evidence and the change for the one that saves most, or with `says_all` the evidence of all.
+        `by_the_way` are further replacements that the same change brings, which count but are not named."""
         changes = [change for change in changes if change.gain_ns(WORST) > 0]
         if not changes or self._waits_for_workers:
             return None
@@ -101,14 +103,15 @@ class TypicalWork:
         source = _source_of(largest)
         place = with_line(_name_of(path, largest), source, *other_scopes)
         share = percent(saving.middle_ns, savings.elapsed_ns)
-        text = f"{place} {say(largest)} That would save {_amount(saving)} {self._per} ({share})."
+        places = "" if says_all or len(changes) == 1 else f", summed over {len(changes):,} such places"
+        text = f"{place} {say(largest)} That would save {_amount(saving)} {self._per} ({share}){places}."
         return Finding(kind, text, "/".join(path) or None, round(saving.middle_ns * savings.samples), source)
 
     def _is_worth_it(self, saving: Saving, worth: float) -> bool:
-        """Tell whether a saving is large enough, is not next to nothing at its worst, and would show on a clock."""
+        """Tell whether a saving is large enough, and even at its worst would show on a clock."""
         elapsed_ns, idle = self.savings.elapsed_ns, self._analysis.recurring_idle
         drift = _HOSTS_DRIFT * idle.waiting_for_host_ns / idle.span_ns if self.savings.pace else 0
-        return saving.middle_ns > max(worth, drift) * elapsed_ns and saving.least_ns > _NEXT_TO_NOTHING * elapsed_ns
+        return saving.middle_ns > worth * elapsed_ns and saving.least_ns > max(_NEXT_TO_NOTHING, drift) * elapsed_ns
 
     @property
     def _per(self) -> str:

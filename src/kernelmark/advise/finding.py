@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 
 from kernelmark.model.units import time
+from kernelmark.model.user_code import is_installed
 
 NOTABLE = 0.1
 """The share of the time below which idling is no finding."""
@@ -33,6 +34,8 @@ class Finding:
     """The line of the program that it is about."""
     is_about_run: bool = False
     """`stake_ns` is over the whole run instead."""
+    claims_saving: bool = True
+    """False where the trace does not show how much of the stake any change would win."""
 
 
 def brief(label: str, longest: int = _LONGEST_LABEL) -> str:
@@ -47,6 +50,17 @@ def with_line(place: str, source: str | None, *more: str) -> str:
     """Put the file's name and the line in brackets after a place, with any further remarks."""
     remarks = [os.path.basename(source), *more] if source else more
     return f"{place} ({', '.join(remarks)})" if remarks else place
+
+
+def with_package(place: str, source: str | None) -> str:
+    """Do as `with_line`, but give an installed file from its package on, since many have a file of that name."""
+    inside = path_in_package(source) if source else None
+    return f"{place} ({inside})" if inside else with_line(place, source)
+
+
+def path_in_package(source: str) -> str | None:
+    """Cut the path of an installed file down to its package and what follows. Any other file has none."""
+    return source.rpartition("-packages/")[2] if is_installed(source) else None
 
 
 def time_range(least_ns: float, most_ns: float) -> str:

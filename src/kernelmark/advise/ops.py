@@ -19,9 +19,9 @@ from kernelmark.model.arrays import concatenated
 from kernelmark.model.kernel_traits import KernelTrait, kernel_traits
 from kernelmark.model.labelled import Label
 from kernelmark.model.labels import Fields
-from kernelmark.model.ops import OpKind
+from kernelmark.model.ops import OpKind, is_lookup
 from kernelmark.model.trace import Ints, Signature
-from kernelmark.sizes.call import Operand
+from kernelmark.sizes.call import Operand, stored_bytes
 from kernelmark.sizes.products import Product
 from kernelmark.sizes.saved import computed_dtype, kind_in, op_of, product_in, tensors_in
 
@@ -86,7 +86,10 @@ class Op:
 
     @cached_property
     def elements(self) -> int:
-        """The number of elements in its largest input, or 0 where that is not known."""
+        """The number of elements in its largest input or in a lookup's result, or 0 where that is not known."""
+        if is_lookup(self.name) and self.tensors:
+            table = self.tensors[0]
+            return max(int(self.moved_bytes - stored_bytes(self.tensors)) // table.item_bytes, table.elements)
         first = self.kernels[0]
         threads = math.prod((*first.grid, *first.block)) if first.grid and first.block else 0
         otherwise = threads if self.runs(KernelTrait.CUPYS_UFUNC) else 0

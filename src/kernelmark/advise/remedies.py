@@ -103,12 +103,12 @@ KEEP_ON_THE_GPU = {
     ANY: "keep it on the GPU",
 }
 CAPTURE = {
-    TRAINER: 'A CUDA graph (torch_compile_mode="reduce-overhead" in TrainingArguments)',
-    PYTORCH: 'A CUDA graph (torch.cuda.graph, or torch.compile with mode="reduce-overhead")',
+    TRAINER: 'A CUDA graph{of} (torch_compile_mode="reduce-overhead" in TrainingArguments)',
+    PYTORCH: 'A CUDA graph{of} (torch.cuda.graph, or torch.compile with mode="reduce-overhead")',
     JAX: "Fewer and larger jitted functions",
-    ANY: "A CUDA graph",
+    ANY: "A CUDA graph{of}",
 }
-CAPTURE_BY_HAND = {PYTORCH: "A CUDA graph (torch.cuda.graph)"}
+CAPTURE_BY_HAND = {PYTORCH: "A CUDA graph{of} (torch.cuda.graph)"}
 CAPTURE_MORE = {JAX: CAPTURE[JAX], ANY: "Putting them in a CUDA graph too"}
 KEEP_THE_LOSS = "set logging_nan_inf_filter=False in TrainingArguments"
 STATIC_CACHE = 'Give generate() cache_implementation="static", with which it compiles and captures each token\'s work'

@@ -6,12 +6,14 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from kernelmark.advise import remedies
 from kernelmark.advise.changes import TypicalWork
 from kernelmark.advise.explained import Explained
 from kernelmark.advise.finding import with_line
 from kernelmark.analyse.analysis import Analysis
-from kernelmark.analyse.capturing import Obstacle, causes_between_launches, changing_shapes
+from kernelmark.analyse.capturing import Obstacle, causes_between_launches, changing_shapes, with_varying_sizes
 from kernelmark.analyse.grouping import KERNEL, PATH
 from kernelmark.analyse.host import LAUNCHING_GRAPHS, LAUNCHING_KERNELS, IdleCause
 from kernelmark.analyse.idle import CauseTime, Idle
@@ -19,6 +21,7 @@ from kernelmark.analyse.parts import Part
 from kernelmark.analyse.steps import StepSummary
 from kernelmark.analyse.table import TableSize, TimeTable
 from kernelmark.analyse.true_time.groups import ContradictionError
+from kernelmark.model.arrays import Ints
 from kernelmark.model.compiling import CompilerEvent, CompilerEventKind
 from kernelmark.model.kernel_traits import KernelTrait
 from kernelmark.model.run import Run
@@ -53,14 +56,21 @@ class Subject:
     @property
     def how_to_fuse(self) -> str:
         """The advice to fuse ops, with no full stop. It does not advise a compiler that is on already."""
-        gave_up, broke = self.compiler_event("not_compiled"), self.compiler_event("graph_break")
-        why = gave_up and f"gave up on {with_line(gave_up.function or 'a function', gave_up.source)}: {gave_up.reason}"
+        why = self.compilers_trouble
         if not self.work.has(KernelTrait.COMPILED_BY_PYTORCH):
             return f"torch.compile would fuse them, but {why}" if why else self.dialect.say(remedies.FUSE)
-        if not why and broke and broke.source:
-            why = f"breaks its graph at {os.path.basename(broke.source)}: {broke.reason}"
         how = self.dialect.say(remedies.FUSE_WITH_A_COMPILER_ON, remedies.FUSE)
         return f"{how}. It {why}" if why else how
+
+    @property
+    def compilers_trouble(self) -> str | None:
+        """What kept torch.compile from some of the work, as in "gave up on forward: too many recompilations"."""
+        if gave_up := self.compiler_event("not_compiled"):
+            return f"gave up on {with_line(gave_up.function or 'a function', gave_up.source)}: {gave_up.reason}"
+        broke = self.compiler_event("graph_break")
+        if broke and broke.source and self.work.has(KernelTrait.COMPILED_BY_PYTORCH):
+            return f"breaks its graph at {os.path.basename(broke.source)}: {broke.reason}"
+        return None
 
     def compiler_event(self, kind: CompilerEventKind) -> CompilerEvent | None:
         """Find the compiler's first event of a kind in the run."""
@@ -70,6 +80,20 @@ class Subject:
     def changing_shapes(self) -> Obstacle | None:
         steps = self.analysis.steps
         return changing_shapes(self.analysis.labelled, steps) if steps else None
+
+    @cached_property
+    def varying(self) -> Ints:
+        """The eager kernels whose sizes differ from step to step."""
+        steps = self.analysis.steps
+        return with_varying_sizes(self.analysis.labelled, steps) if steps else np.empty(0, np.int64)
+
+    @property
+    def most_padding_ns(self) -> float:
+        """What padding may add to a step. The kernels whose shapes change may get as much of it as they have data."""
+        steps = self.analysis.steps
+        if steps is None or not self.changing_shapes:
+            return 0
+        return float(np.maximum(self.analysis.gpu.duration[self.varying], 0).sum()) / self.samples
 
     @cached_property
     def between_launches(self) -> set[IdleCause]:

@@ -48,13 +48,8 @@ class Obstacle(NamedTuple):
 
 def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
     """Tell whether most steps have sizes of their own, so that a graph for each would seldom be replayed."""
-    gpu, label = labelled.trace.gpu, labelled.attribution.label
-    eager = (labelled.replay[steps.events] < 0) & labelled.trace.is_kernel()[steps.events]
-    events, sample = steps.events[eager], steps.sample[eager]
-    shapes: Numbering[str] = Numbering()
-    shape = np.array([*(shapes[str(row.fields.get(fields.SHAPES))] for row in labelled.attribution.table), -1])
-    # A signature has the kernel's grid, which shows the sizes where there are no shapes.
-    size = gpu.signature[events].astype(np.int64) * (len(shapes) + 1) + shape[label[events]]
+    gpu = labelled.trace.gpu
+    events, sample, size = _eager_sizes(labelled, steps)
     sizes_of_step = [np.unique(size[own]) for own in split_by(np.arange(len(events)), sample)]
     different = len({sizes.tobytes() for sizes in sizes_of_step})
     if different < _FEWEST_SHAPES or 2 * different <= steps.samples:
@@ -69,10 +64,30 @@ def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
     return next((place for place in places if place.source), Obstacle("shapes"))
 
 
+def with_varying_sizes(labelled: Labelled, steps: Part) -> Ints:
+    """Find the eager kernels whose sizes are not the same in every step. A window may lack part of its first step."""
+    events, sample, size = _eager_sizes(labelled, steps)
+    sizes_of_step = [np.unique(size[own]) for own in split_by(np.arange(len(events)), sample)]
+    values, steps_with_it = np.unique(np.concatenate([size[:0], *sizes_of_step]), return_counts=True)
+    return events[np.isin(size, values[steps_with_it < steps.samples - 1])]
+
+
+def _eager_sizes(labelled: Labelled, steps: Part) -> tuple[Ints, Ints, Ints]:
+    """List the steps' eager kernels, each with its step and with a number that stands for its sizes."""
+    gpu, label = labelled.trace.gpu, labelled.attribution.label
+    eager = (labelled.replay[steps.events] < 0) & labelled.trace.is_kernel()[steps.events]
+    events = steps.events[eager]
+    shapes: Numbering[str] = Numbering()
+    shape = np.array([*(shapes[str(row.fields.get(fields.SHAPES))] for row in labelled.attribution.table), -1])
+    # A signature has the kernel's grid, which shows the sizes where there are no shapes.
+    size = gpu.signature[events].astype(np.int64) * (len(shapes) + 1) + shape[label[events]]
+    return events, steps.sample[eager], size
+
+
 def interruption(labelled: Labelled, steps: Part, launch: Ints) -> Obstacle | None:
     """Find what the host waits for, or works on, in the middle of most steps. `launch` is each GPU event's call."""
     trace, calls = labelled.trace, labelled.trace.calls
-    is_kernel, blocks = trace.is_kernel(), np.array(list(map(_holds_the_host, trace.signatures)))[trace.gpu.signature]
+    is_kernel, blocks = trace.is_kernel(), np.array(list(map(holds_the_host, trace.signatures)))[trace.gpu.signature]
     syncs = np.flatnonzero(calls.kind == CallKind.SYNCHRONIZE)
     syncs = syncs[np.argsort(calls.start[syncs], kind="stable")]
     sync_start = calls.start[syncs]
@@ -120,7 +135,7 @@ def _is_long_pause(pause_ns: Ints, step_ns: float) -> Bools:
 def reads_back(labelled: Labelled, steps: Part) -> list[Obstacle]:
     """List where the host reads a value from the GPU in most steps, from the most frequent on."""
     signatures = labelled.trace.signatures
-    is_read = np.array([is_download(signature) and _holds_the_host(signature) for signature in signatures])
+    is_read = np.array([is_download(signature) and holds_the_host(signature) for signature in signatures])
     reads = steps.events[is_read[labelled.trace.gpu.signature[steps.events]]]
     _, first, counts = np.unique(labelled.attribution.label[reads], return_index=True, return_counts=True)
     seen: Counter[Obstacle] = Counter()
@@ -141,7 +156,7 @@ def _host_work(labelled: Labelled, events: Ints, launch: Ints, begin: int, end: 
     return [_place(labelled, "host", event)._replace(op=None) for event in after.tolist()]
 
 
-def _holds_the_host(signature: Signature) -> bool:
+def holds_the_host(signature: Signature) -> bool:
     """Tell whether the host must wait for a copy: one of a value that it reads, or any with pageable memory."""
     is_value = is_download(signature) and signature.bytes is not None and signature.bytes <= _LARGEST_VALUE_BYTES
     return is_value or is_pageable_copy(signature)

@@ -33,6 +33,8 @@ class KernelTrait(enum.Enum):
     """It runs on the tensor cores, so inputs in float32 are rounded to TF32."""
     ON_CUDA_CORES = r"sgemm|simt|ffma|f32f32_f32f32|scudnn|winograd|dgrad|wgrad|convolve"
     """It does not use the tensor cores, unless it also has the trait above."""
+    CUDNNS_CONVOLUTION = r"(fprop|dgrad|wgrad)_(implicit_gemm|optimized|analytic|engine|alg)|convolve|winograd|scudnn"
+    """One of the many kernels among which cuDNN chooses."""
     UNALIGNED = r"align[124](?!\d)"
     """A fallback for rows that do not begin on 16-byte boundaries."""
     FOR_HOPPER_OR_LATER = r"nvjet|sm90_"

@@ -39,6 +39,11 @@ _NAMES = {
     OpKind.COPY: r"aten\.(clone|contiguous)",
 }
 
+_CHANNELS_FIRST = (
+    r"aten\.(native_group_norm|(reflection|replication)_pad[23]d|(_adaptive_)?avg_pool3d|adaptive_max_pool[23]d"
+    r"|fractional_max_pool[23]d|upsample_nearest3d|pixel_(un)?shuffle|im2col)(_backward)?"
+    r"|torchvision\._?((ps_)?roi_(align|pool)|deform_conv2d)(_backward)?"
+)
 _AS_CALLED = {"aten._local_scalar_dense": "aten::item"}
 
 
@@ -56,6 +61,16 @@ def is_plain_transfer(op: str) -> bool:
 def is_grouped_product(op: str) -> bool:
     """Tell whether an op makes one matrix product for each of some groups, such as a mixture's experts."""
     return "grouped_mm" in op
+
+
+def is_lookup(op: str) -> bool:
+    """Tell whether an op picks entries from a table, so that its result may be far larger than its inputs."""
+    return op in ("aten.index", "aten.index_select", "aten.gather", "aten.embedding")
+
+
+def needs_channels_first(op: str) -> bool:
+    """Tell whether an op's CUDA kernel takes only NCHW, so that PyTorch copies any other input and returns NCHW."""
+    return bool(re.fullmatch(_CHANNELS_FIRST, op))
 
 
 def plans_for_each_shape(op: str) -> bool:

@@ -29,6 +29,8 @@ _LARGER_BATCHES = 2, 4, 8
 """Beyond these, a training recipe rarely carries over."""
 _USABLE_MEMORY = 0.8
 """The allocator loses some memory between its blocks, and a later batch may be longer than any so far."""
+_MOST_ROOM = 100
+"""A larger figure tells nothing more, and rests on a batch that is too small to measure well."""
 _FIXED_COST_NS = 5_000
 """About this much of a kernel's time goes on filling and draining the GPU, however much data it has."""
 
@@ -116,9 +118,10 @@ def _best_growth(subject: Subject, steps: StepSummary, work: _Work, micro_batche
 
 
 def _say(subject: Subject, steps: StepSummary, work: _Work, memory: Memory, growth: _Growth) -> str:
+    room = f"{_room(memory)}" if _room(memory) <= _MOST_ROOM else f"over {_MOST_ROOM}"
     spare = (
         f"and uses {percent(memory.peak_bytes, memory.capacity_bytes)} of the GPU's memory, which has room for "
-        f"{_room(memory):,} times the"
+        f"{room} times the"
     )
     saving = f"{time(growth.least_ns)} to {time(growth.most_ns)}"
     share = percent((growth.least_ns + growth.most_ns) / 2, steps.mean_ns)
@@ -190,6 +193,5 @@ def _saving(subject: Subject, steps: StepSummary, work: _Work, factor: int, *, f
     fixed_ns = np.where(is_fixed, work.duration, np.minimum(work.duration, _FIXED_COST_NS))[is_merged].sum()
     kernels_gone = (1 - 1 / factor) * float(fixed_ns / (work.duration.sum() or 1))
     shortest_ns = max(busy_ns * (1 - kernels_gone), loading_ns + (steps.mean_ns - loading_ns) * (1 - launches_gone))
-    # Batches whose shapes change are padded to their longest sample. A larger one may hold as much padding as data.
-    padding_ns = busy_ns if subject.changing_shapes else 0
-    return launching_ns * launches_gone - padding_ns, steps.mean_ns - shortest_ns
+    # Batches whose shapes change are padded to their longest sample.
+    return launching_ns * launches_gone - subject.most_padding_ns, steps.mean_ns - shortest_ns

@@ -7,36 +7,62 @@ NCHW into NHWC and back. Keep the tensor in the form in which it is used.
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op
-from kernelmark.advise.savings import Replacement
+from kernelmark.advise.savings import BEST, WORST, Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.limits import TINY_NS
+from kernelmark.analyse.peaks import MEMORY
 from kernelmark.model.fields import SOURCE
 from kernelmark.model.kernel_traits import KernelTrait, kernel_traits
-from kernelmark.model.ops import OpKind
+from kernelmark.model.ops import OpKind, needs_channels_first
 from kernelmark.model.units import time
 from kernelmark.model.user_code import is_installed
 
 _COPIES = OpKind.CAST, OpKind.COPY
 _LEFT_AT_WORST = 0.25
 """Of a copy's time. The next op no longer finds its input in the cache, and may read it with strides."""
+_STRIDED_COPY = 6
+"""PyTorch changes a layout with its general copy, whose reads are scattered. At worst that takes this many times as
+long as a plain copy, judging by what channels last added to the step of a UNet with group norms on an H200."""
 
 
 def check(subject: Subject) -> Finding | None:
-    ops, gpu = subject.work.ops, subject.analysis.gpu
-    found = []
-    for op in ops:
-        if _is_the_programs_copy(op):
-            found.append(Replacement([op], (0, _LEFT_AT_WORST * op.time_ns), new_ops=(0, 0)))
-        elif op.runs(KernelTrait.LAYOUT_CHANGE):
+    work = subject.work
+    found = [
+        Replacement([op], (0, _LEFT_AT_WORST * op.time_ns), new_ops=(0, 0))
+        for op in work.ops
+        if _is_the_programs_copy(op)
+    ]
+    saved, added = _with_channels_last(subject)
+    if not work.is_much_of_the_gpu_time([*found, *saved, *added]):
+        return None
+    return work.advise("copies", [*found, *saved], lambda each: _say(subject, each), by_the_way=added)
+
+
+def _with_channels_last(subject: Subject) -> tuple[list[Replacement], list[Replacement]]:
+    """List the changes of layout that channels last would save, and those that it would add, if it is sure to gain."""
+    duration, saved, added = subject.analysis.gpu.duration, [], []
+    for op in subject.work.ops:
+        if op.runs(KernelTrait.LAYOUT_CHANGE):
             left = sum(
-                int(gpu.duration[event])
+                int(duration[event])
                 for event, kernel in zip(op.events, op.kernels, strict=True)
                 if KernelTrait.LAYOUT_CHANGE not in kernel_traits(kernel.name)
             )
-            found.append(Replacement([op], (left, left)))
-    if not subject.work.is_much_of_the_gpu_time(found):
-        return None
-    return subject.work.advise("copies", found, lambda each: _say(subject, each))
+            saved.append(Replacement([op], (left, left)))
+    for op in filter(_needs_channels_first, subject.work.all_ops):
+        # Its input is copied to NCHW, and the next convolution copies its result back. Each copy reads and writes.
+        copy = op.attainable_ns(0, 2 * op.tensors[0].dense_bytes, MEMORY) if op.tensors else None
+        if copy is None:
+            return [], []
+        new_ns = op.time_ns + 2 * copy[BEST], op.time_ns + 2 * _STRIDED_COPY * copy[WORST]
+        added.append(Replacement([op], new_ns, new_ops=(3, 3)))
+    return (saved, added) if sum(change.gain_ns(WORST) for change in (*saved, *added)) > 0 else ([], [])
+
+
+def _needs_channels_first(op: Op) -> bool:
+    # An instance norm runs as a batch norm of one sample, with the channels of all samples.
+    is_instance_norm = "batch_norm" in op.name and bool(op.tensors) and op.tensors[0][:1] == (1,)
+    return is_instance_norm or needs_channels_first(op.name)
 
 
 def _is_the_programs_copy(op: Op) -> bool:

@@ -55,6 +55,9 @@ def check(subject: Subject) -> Finding | None:
         advice, stake_ns = _setting(subject, lines)
         text += f" {advice}"
     elif lines[0].kind == "python" and lines[0].cause not in subject.between_launches:
+        if not _makes_data(subject):
+            # Nothing shows that this work could be done at another time.
+            return Finding("host_wait", text, None, stake_ns, lines[0].source, claims_saving=False)
         advice, stake_ns = _work_ahead(subject, wait_ns)
         text += f" {advice}"
     elif lines[0].cause == LAUNCHING_GRAPHS and not subject.analysis.true_step:
@@ -71,6 +74,19 @@ def _setting(subject: Subject, lines: list[CauseTime]) -> tuple[str, int]:
     return _with_hand_over(subject, subject.dialect.say(remedies.MORE_WORKERS), total_ns(lines), batch)
 
 
+def _makes_data(subject: Subject) -> bool:
+    """Tell whether the host's work prepares data for the GPU, in that the GPU's longest wait ends with an upload."""
+    ops = subject.work.all_ops
+    if not ops:
+        return False
+    longest = max(ops, key=lambda op: op.gap_ns)
+    # The wait before the first op is whatever the ops and the other waits leave of the step.
+    windows, step = subject.analysis.labelled.steps, subject.analysis.labelled.step[ops[0].events[0]]
+    step_ns = int(windows.end[step] - windows.start[step]) if subject.steps and step >= 0 else 0
+    before_first_ns = step_ns - sum(op.gap_ns + op.time_ns for op in ops)
+    return is_upload((ops[0] if before_first_ns > longest.gap_ns else longest).kernels[0])
+
+
 def _work_ahead(subject: Subject, wait_ns: int) -> tuple[str, int]:
     """Advise doing the host's work earlier, and find its stake. Workers are named only where they would win most."""
     batch = _batch(subject)
@@ -80,11 +96,13 @@ def _work_ahead(subject: Subject, wait_ns: int) -> tuple[str, int]:
 
 
 def _opening(subject: Subject, wait_ns: int) -> str:
+    """Say what the figure leaves out. The findings are ranked later, so this one may be read first."""
     # Launches are accounted for even where they are too few for a finding.
-    explained_ns = subject.idle.waiting_for_host_ns - wait_ns
-    if explained_ns > NOTABLE * subject.idle.span_ns:
-        return "The GPU also"
-    return "Apart from launches, the GPU" if explained_ns else "The GPU"
+    if subject.idle.waiting_for_host_ns == wait_ns:
+        return "The GPU"
+    explained = (cause for cause in subject.idle.causes if cause.by_host and subject.explained.lost_ns[cause.cause])
+    is_launching = all(cause.cause in subject.between_launches for cause in explained)
+    return f"Apart from {'launches' if is_launching else 'launches and what other findings name'}, the GPU"
 
 
 def _batch(subject: Subject) -> list[Signature]:

@@ -48,7 +48,7 @@ def check(subject: Subject) -> Finding | None:
         )
 
     # It changes the results, so a small gain is not worth checking them again.
-    return subject.work.advise("mixed_precision", found, say, worth=NOTABLE)
+    return subject.work.advise("mixed_precision", found, say, worth=NOTABLE, says_all=True)
 
 
 def _narrowed(op: Op, dtype: str) -> Replacement | None:

@@ -33,7 +33,8 @@ def check(subject: Subject) -> Finding | None:
         if new:
             slowest, old = max(op.time_ns for op in ops), sum(op.time_ns for op in ops)
             floor = max(slowest, old - _LONGEST_START_NS * (len(ops) - 1))
-            found.append(Replacement(ops, (max(new[0], floor), max(new[1], floor))))
+            # The host makes one product and a split. At worst the split's views cost what the launches did.
+            found.append(Replacement(ops, (max(new[0], floor), max(new[1], floor)), new_ops=(2, len(ops))))
     return subject.work.advise("sibling_gemms", found, _say)
 
 

@@ -5,7 +5,7 @@ loaded only once the GPU has run dry. Keep the value on the GPU, or read it a st
 """
 
 from kernelmark.advise.explained import cut_to, total_ns
-from kernelmark.advise.finding import NOTABLE, Finding, with_line
+from kernelmark.advise.finding import NOTABLE, Finding, with_package
 from kernelmark.advise.rules.pageable_copy import pageable_bytes
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import reads_back
@@ -28,7 +28,7 @@ def check(subject: Subject) -> Finding | None:
     subject.explained.add(cut_to(subject.host_waits, stake))
     source = worst.source or _line_of_read(subject, worst.name)
     text = (
-        f"{with_line(worst.name, source)} holds the host until the GPU has run dry. If the result can wait, "
+        f"{with_package(worst.name, source)} holds the host until the GPU has run dry. If the result can wait, "
         f"the host could work ahead and save up to {subject.amount(stake)}."
     )
     return Finding("synchronisation", text, None, stake, source)

@@ -17,17 +17,26 @@ from kernelmark.model.units import time
 _OPTIMIZERS = {"Adam", "AdamW"}
 _FUSED_SHARE = 0.3, 0.5
 """Of the present time. 7 passes in the place of 20 take a third, and half if they reach less of the memory's speed."""
+_FUSED_OPS = 2, 3
+"""On the host. One op counts the step and one updates. That one checks five lists of tensors, so it may cost two."""
 
 
 def check(subject: Subject) -> Finding | None:
-    ops = [op for op in subject.work.ops if _is_adams(op)]
-    if not ops or any(op.runs(KernelTrait.FUSED_OPTIMIZER, KernelTrait.COMPILED) for op in ops):
+    # What the host does between two optimizers' steps is none of their cost, so each is replaced on its own.
+    calls = list(subject.work.runs(_is_adams, 1))
+    if any(op.runs(KernelTrait.FUSED_OPTIMIZER, KernelTrait.COMPILED) for ops in calls for op in ops):
         return None
-    old = sum(op.time_ns for op in ops)
-    found = Replacement(ops, (_FUSED_SHARE[0] * old, _FUSED_SHARE[1] * old), is_one_call=True)
-    kernels = counted(sum(len(op.kernels) for op in ops), "kernel")
-    text = f"runs as {kernels} ({time(old)}). {subject.dialect.say(remedies.FUSED_OPTIMIZER)}."
-    return subject.work.advise("unfused_optimizer", [found], lambda _: text)
+    change = subject.dialect.say(remedies.FUSED_OPTIMIZER)
+
+    def say(call: Replacement) -> str:
+        return f"runs as {counted(sum(len(op.kernels) for op in call.ops), 'kernel')} ({time(call.old_ns)}). {change}."
+
+    return subject.work.advise("unfused_optimizer", map(_fused, calls), say)
+
+
+def _fused(ops: list[Op]) -> Replacement:
+    old_ns = sum(op.time_ns for op in ops)
+    return Replacement(ops, (_FUSED_SHARE[0] * old_ns, _FUSED_SHARE[1] * old_ns), _FUSED_OPS, is_one_call=True)
 
 
 def _is_adams(op: Op) -> bool:

@@ -197,7 +197,7 @@ class GpuQueues:
 
         def before_each(counted: Floats) -> Floats:
             at = concatenated(0.0, np.cumsum(counted))[segment] + self._fraction[self._order] * counted[segment]
-            gaps = np.diff(at, prepend=0)
+            gaps: Floats = np.diff(at, prepend=0)
             gaps[first] = 0
             gaps[first] = np.bincount(segments.step, counted, step.max() + 1)[step[first]] - np.add.reduceat(
                 gaps, first
