@@ -57,11 +57,19 @@ def test_the_summary_has_the_parts_the_step_and_the_hosts_lines():
         "compilation (model.py:9) 2 20.0 s 10.0%",
         "steps 2 min 30 s 75.0%",
         "stalls (data.py:4) 1 4.00 s 2.0%",
-        "stalls (2 more) 2 2.00 s 1.0%",
+        "stalls (elsewhere) 2 2.00 s 1.0%",
         "DataLoader (train.py:41) 30.0 ms 60.0%",
         "log (train.py:50) 6.00 ms 12.0%",
         "(elsewhere) 14.0 ms 28.0%",
     } <= set(rows(text))
+
+
+@pytest.mark.parametrize(("sources", "rest"), [(1, "9.00 s 9.0%"), (5, "12.0 s 12.0%")])
+def test_time_with_no_source_line_comes_last_in_its_kind_and_says_that_it_is_the_rest(sources, rest):
+    parts = [RunPart("between", 9 * S), *(RunPart("between", n * S, f"a.py:{n}") for n in range(1, sources + 1))]
+    shown = [row for row in rows(run_text(Run(100 * S, 0, parts))) if row.startswith("outside")]
+    assert shown[0].startswith(f"outside the loop (a.py:{sources})")
+    assert shown[min(sources, 3) :] == [f"outside the loop (elsewhere) {rest}"]
 
 
 def test_a_run_without_steps_gives_its_note_as_plain_text():

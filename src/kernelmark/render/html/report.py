@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +29,7 @@ from kernelmark.render.tables.communication import communication_blocks
 from kernelmark.render.tables.graphs import conditional_blocks
 from kernelmark.render.tables.idle import cause_lines, idle_blocks, launch_blocks
 from kernelmark.render.tables.memory import MANY_SCOPES, memory_blocks
-from kernelmark.render.tables.run import PART_NAMES
+from kernelmark.render.tables.run import PART_NAMES, part_name, parts_of_kind
 from kernelmark.render.tables.serving import attention_blocks
 from kernelmark.render.tables.steps import step_blocks, unseen_kinds_ns
 
@@ -118,13 +117,8 @@ def _run_blocks(report: ReportData) -> list[Block]:
     blocks = report._run_blocks()
     if report.run is None or not blocks or not isinstance(table := blocks[-1], Grid):
         return blocks
-    longest_first = sorted((part for part in report.run.parts if part.wall_ns), key=lambda part: -part.wall_ns)
-    lines = [
-        GridLine(f"{name} ({os.path.basename(part.source)})" if part.source else name, part)
-        for kind, name in PART_NAMES.items()
-        for part in longest_first
-        if part.kind == kind
-    ]
+    parts = report.run.parts
+    lines = [GridLine(part_name(part, parts), part) for kind in PART_NAMES for part in parts_of_kind(kind, parts)]
     return [*blocks[:-1], replace(table, lines=lines)]
 
 

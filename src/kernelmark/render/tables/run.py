@@ -54,18 +54,26 @@ def run_blocks(run: Run) -> list[Block]:
     return [heading, *compiler_blocks(run.compiler_events), Grid("part", lines, columns)]
 
 
+def parts_of_kind(kind: PartKind, parts: Sequence[RunPart]) -> list[RunPart]:
+    """List the parts of one kind that took any time: the longest source first, and last the one with no source."""
+    of_kind = (part for part in parts if part.kind == kind and part.wall_ns)
+    return sorted(of_kind, key=lambda part: (not part.source, -part.wall_ns))
+
+
 def _part_lines(kind: PartKind, parts: Sequence[RunPart]) -> list[GridLine[RunPart]]:
-    """Make the lines of one kind of part, with its longest sources first."""
-    of_kind = sorted((part for part in parts if part.kind == kind and part.wall_ns), key=lambda part: -part.wall_ns)
+    """Make the lines of one kind of part."""
+    of_kind = parts_of_kind(kind, parts)
     if len(of_kind) <= _MOST_SOURCES + 1:
-        return [GridLine(_at_source(PART_NAMES[kind], part.source), part) for part in of_kind]
-    rest = of_kind[_MOST_SOURCES:]
+        return [GridLine(part_name(part, parts), part) for part in of_kind]
+    named, rest = of_kind[:_MOST_SOURCES], of_kind[_MOST_SOURCES:]
     times = sum(part.count or 0 for part in rest) if all(part.count for part in rest) else None
-    elsewhere = RunPart(kind, sum(part.wall_ns for part in rest), count=times)
-    return [
-        *_part_lines(kind, of_kind[:_MOST_SOURCES]),
-        GridLine(f"{PART_NAMES[kind]} ({len(rest):,} more)", elsewhere),
-    ]
+    return _part_lines(kind, [*named, RunPart(kind, sum(part.wall_ns for part in rest), count=times)])
+
+
+def part_name(part: RunPart, parts: Sequence[RunPart]) -> str:
+    """Name a part by its kind and its source line. With no line, it is the rest of its kind, or else all of it."""
+    is_rest = not part.source and any(other.kind == part.kind and other.source and other.wall_ns for other in parts)
+    return _at_source(PART_NAMES[part.kind], "elsewhere" if is_rest else part.source)
 
 
 def step_sentence(run: Run) -> str:
