@@ -77,6 +77,7 @@ def test_run_leaves_arguments_output_and_status_alone(run, tmp_path):
     child = run("--skip", 2, "--replays", 4, "program.py", 30, "-o", "--help")
     assert child.stdout == "__main__ ['30', '-o', '--help']\n"
     assert "work" in child.stderr
+    assert "program.py: 4 GPU events" in child.stderr
     assert "kernelmark-run.json.gz (4 replays, 4 GPU events)" in child.stderr.splitlines()[-1]
     assert replays_in(tmp_path) == {"kernelmark-run.json.gz": 4}
 
@@ -92,6 +93,11 @@ def test_an_output_that_cannot_be_read_again_gets_a_trace_beside_it(run, tmp_pat
     assert len(events_of(km.load(tmp_path / "out.2.json.gz"))) == 4
 
 
+def test_the_page_has_the_rows_that_were_asked_for(run, tmp_path):
+    run("--replays", 4, "--by", "kernel", "-o", "out.html", "program.py", 30)
+    assert "by kernel" in (tmp_path / "out.html").read_text(encoding="utf-8")
+
+
 def test_a_short_program_still_gets_a_result(run, tmp_path):
     assert "ended during the 10 warm-up replays" in run("-o", "out.json", "-m", "program", 3).stderr
     assert replays_in(tmp_path) == {"out.json": 3}
@@ -99,7 +105,8 @@ def test_a_short_program_still_gets_a_result(run, tmp_path):
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_each_worker_writes_its_own_file(run, tmp_path, method):
-    assert "nothing was profiled" not in run("-o", "t.json.gz", "program.py", method).stderr
+    said = run("-o", "t.json.gz", "program.py", method).stderr
+    assert ("nothing was profiled" in said, "program.py (process " in said) == (False, True)
     assert replays_in(tmp_path) == {"t.rank0.json.gz": 20, "t.rank1.json.gz": 3}
 
 

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from kernelmark.collect.program import program_name
 from tests.support.live import python
 
 RUN = sys.executable, "-m", "kernelmark", "run"
@@ -38,6 +39,48 @@ def test_a_command_is_not_hidden_by_a_folder_of_its_name(tmp_path):
 def test_a_python_file_with_no_shebang_is_a_script_even_if_it_may_be_executed(tmp_path):
     executable(tmp_path / "p.py", "import sys; print(sys.argv)")
     assert python(*RUN[1:], "p.py", cwd=tmp_path).stdout == "['p.py']\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("src/train.py --config other.py", "train.py"),
+        ("./build/solver input.py", "solver"),
+        ("/venv/bin/python3.12 -X dev src/train.py other.py", "train.py"),
+        ("python -m package.train other.py", "package.train"),
+        ("python -c pass other.py", "python"),
+        ("torchrun --nproc-per-node 2 train.py", "train.py"),
+    ],
+)
+def test_a_program_is_named_by_its_script(command, name):
+    assert program_name(command.split()[0], command.split()[1:]) == name
+
+
+STEPLESS = """
+import os, sys
+from kernelmark.record import journal_folders
+from pathlib import Path
+environment = dict(line.split("=", 1) for line in Path("/proc/self/environ").read_text().split("\\0") if line)
+journals = Path(environment["KERNELMARK_JOURNALS"])
+journal_folders.note_framework(journals, "torch")
+journal_folders.new_job_journal(journals, os.getpid(), 0)
+"""
+"""It leaves what PyTorch does that has put a model on the GPU, and has not called it yet."""
+NO_LOOP = "no module, optimizer, compiled function or CUDA graph was called in a loop."
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "said"),
+    [
+        ("", 0, f", since {NO_LOOP} Pass --skip 0 to record from the start."),
+        ("sys.exit(2)", 2, f". The program ended with exit status 2, and until then {NO_LOOP}"),
+        ("os.kill(os.getpid(), 9)", -9, f". The program was ended by signal 9 (Killed), and until then {NO_LOOP}"),
+    ],
+    ids=["well", "status", "signal"],
+)
+def test_a_program_that_fails_before_its_work_is_advised_no_flag(tmp_path, ending, status, said):
+    (tmp_path / "p.py").write_text(STEPLESS + ending)
+    assert python(*RUN[1:], "p.py", cwd=tmp_path, status=status).stderr == f"kernelmark: nothing was profiled{said}\n"
 
 
 CHILDREN = """

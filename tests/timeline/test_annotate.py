@@ -109,6 +109,12 @@ def test_html_gives_the_reports_page(cli, trace):
     assert "all_reduce" in trace.with_name("out.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("flag", ["--replays=1", "--lanes=none", "--default-stream=7", "--no-python-frames"])
+def test_a_flag_that_a_page_would_ignore_is_refused(cli, trace, flag):
+    refused = cli("annotate", trace, flag, "-o", page := trace.with_name("out.html"))
+    assert (refused.status, "shape a timeline" in refused.err, page.exists()) == (2, True, False)
+
+
 @both_formats
 def test_ctrl_c_leaves_the_old_file_and_nothing_else(name, cli, trace, monkeypatch):
     def interrupt(self):

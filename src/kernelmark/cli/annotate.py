@@ -9,7 +9,7 @@ import click
 from kernelmark.cli import outputs
 from kernelmark.cli.start_up import quick_imports
 from kernelmark.cli.terminal import progress_bar, say, show_warnings
-from kernelmark.formats.suffixes import how_to_open
+from kernelmark.formats.suffixes import how_to_open, split_name
 from kernelmark.model.errors import KernelmarkError
 from kernelmark.model.labels import LARGEST_STREAM
 from kernelmark.model.text import counted
@@ -30,14 +30,9 @@ if TYPE_CHECKING:
     callback=outputs.one_file,
     help="A label file, PyTorch's annotations, or a trace of the capture. Not needed if TRACE holds its labels.",
 )
-@click.option(
-    "-o",
-    "--output",
-    metavar="OUT",
-    multiple=True,
-    callback=outputs.one_file,
-    help="Ends in .json, .json.gz, .json.zst, .pftrace, or .html for the report's page.  "
-    "[default: X.annotated.json[.gz], beside TRACE]",
+@outputs.timeline_option(
+    "Ends in .json, .json.gz, .json.zst, .pftrace, or .html for the report's page.  "
+    "[default: X.annotated.json[.gz], beside TRACE]"
 )
 @click.option(
     "--lanes",
@@ -79,6 +74,11 @@ def command(
     if lanes == "none" and default_stream is not None:
         raise KernelmarkError("--default-stream moves graph work, and --lanes none moves nothing. Give only one.")
     options = TimelineOptions(lanes, default_stream, replays, python_frames=not no_python_frames)
+    if output is not None and split_name(output).is_page and options != TimelineOptions():
+        raise KernelmarkError(
+            f"--lanes, --default-stream, --replays and --no-python-frames shape a timeline, and {output} is the "
+            "report's page. Leave them out, or end the name in .json.gz or .pftrace."
+        )
     with progress_bar() as progress:
         done = annotate(trace, labels, output, options, force, progress, step)
     show_warnings(done.warnings)

@@ -1,4 +1,4 @@
-"""The options that `report`, `diff` and `annotate` share, and the checking and writing of their outputs."""
+"""The options that the commands share, and the checking and writing of their outputs."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ step_option = click.option(
 def labels_option(help: str) -> Callable[[_Command], _Command]:
     """Make the option -a for a command that takes it more than once."""
     return click.option("-a", "--labels", "--annotations", metavar="LABELS", multiple=True, help=help)
+
+
+def timeline_option(help: str) -> Callable[[_Command], _Command]:
+    """Make the option -o for a command that writes one timeline or page."""
+    return click.option("-o", "--output", metavar="OUT", multiple=True, callback=one_file, help=help)
 
 
 def output_options(command: _Command) -> _Command:

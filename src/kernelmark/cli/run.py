@@ -21,14 +21,9 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as with python -m.")
-@click.option(
-    "-o",
-    "--output",
-    metavar="OUT",
-    multiple=True,
-    callback=outputs.one_file,
-    help="Ends in .json, .json.gz or .json.zst for the trace. A .pftrace or an .html page gets the trace beside it. "
-    f"Each rank adds its number. [default: {_DEFAULT_OUTPUT}]",
+@outputs.timeline_option(
+    "Ends in .json, .json.gz or .json.zst for the trace. A .pftrace or an .html page gets the trace beside it. "
+    f"Each rank adds its number. [default: {_DEFAULT_OUTPUT}]"
 )
 @click.option("--steps", type=click.IntRange(1), help="Whole steps to record. [default: about 20]")
 @click.option("--seconds", type=click.FloatRange(0, 1e6, min_open=True), help="Record for this long.")
@@ -80,7 +75,7 @@ def command(
     PROGRAM is a Python script, a module after -m, a command such as torchrun, or any executable. The report goes to
     stderr. The program's own output and exit status are as without kernelmark.
     """
-    from kernelmark.collect.program import find_program
+    from kernelmark.collect.program import find_program, program_name
     from kernelmark.collect.supervisor import run_and_exit
     from kernelmark.formats.suffixes import check_timeline_name
     from kernelmark.record.settings import Settings
@@ -92,6 +87,7 @@ def command(
         overwrite=force,
         monitor=None if monitor is None else _address(monitor),
         command_process=os.getpid(),
+        program_name=program_name(program, args),
         **flags,
     )
     _check_window_flags(settings)

@@ -6,6 +6,7 @@ It loads nothing heavy until a process has used the GPU.
 from __future__ import annotations
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -78,9 +79,16 @@ class _Collector:
 
 
 def collect(
-    folder: Path, settings: Settings, program: int, obstacle: str | None, release_command: Callable[[], None]
+    folder: Path,
+    settings: Settings,
+    program: int,
+    obstacle: str | None,
+    exit_code: Callable[[], int],
+    release_command: Callable[[], None],
 ) -> None:
-    """Follow a run to its end. `release_command` lets the command return while processes go on in the background."""
+    """Follow a run to its end. `release_command` lets the command return while processes go on in the background.
+
+    `exit_code` waits for the program's, which is negative for a signal."""
     collector = _Collector(folder, settings, program)
     while is_running(program):
         collector.poll()
@@ -94,7 +102,7 @@ def collect(
         _follow_background(collector, survivors, release_command)
     collector.poll()
     if not collector.outputs.has_written and not collector.has_explained:
-        say(_why_nothing(collector, obstacle))
+        say(_why_nothing(collector, obstacle, exit_code()))
 
 
 def _follow_background(collector: _Collector, survivors: list[int], release_command: Callable[[], None]) -> None:
@@ -122,26 +130,43 @@ def _poll_for_a_while(collector: _Collector) -> list[int]:
     return collector.survivors()
 
 
-def _why_nothing(collector: _Collector, obstacle: str | None) -> str:
+def _why_nothing(collector: _Collector, obstacle: str | None, exit_code: int) -> str:
     """Say only what is known, since a process may have used the GPU where we could not see it."""
     settings, folder = collector.settings, collector.folder
     has_torch = journal_folders.has_imported(folder, "torch")
     done = "checked" if settings.check else "profiled" if settings.profiles else "monitored"
     if not (folder / journal_folders.NO_FAILURE).exists():
         return f"nothing was {done}, and a part of kernelmark failed. See the warning above."
+    if settings.profiles and not collector.has_seen_the_gpu and not has_torch:
+        ending = f"{_failure(exit_code)}. " if exit_code else ""
+        return f"nothing was profiled. {ending}{obstacle or 'No process of the program was seen to use a GPU.'}"
+    lack, fix = _what_was_lacking(settings, has_seen_the_gpu=collector.has_seen_the_gpu, has_torch=has_torch)
+    if exit_code:
+        # It may have failed before it came to its work, and then no flag of ours would help.
+        return f"nothing was {done}. {_failure(exit_code)}, and until then {lack}."
+    return f"nothing was {done}, since {lack}. {fix}".rstrip()
+
+
+def _failure(exit_code: int) -> str:
+    """Say how a program ended that did not end well."""
+    if exit_code < 0:
+        return f"The program was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"The program ended with exit status {exit_code}"
+
+
+def _what_was_lacking(settings: Settings, *, has_seen_the_gpu: bool, has_torch: bool) -> tuple[str, str]:
+    """Return what a run with no result did not do, and a sentence on the flag that would help, if one would."""
     if not settings.profiles:
-        return f"nothing was {done}, since no PyTorch that has kernelmark installed captured a CUDA graph."
-    if not collector.has_seen_the_gpu and not has_torch:
-        return f"nothing was profiled. {obstacle or 'No process of the program was seen to use a GPU.'}"
-    if not collector.has_seen_the_gpu:
-        return "nothing was profiled, since PyTorch was not seen to use a GPU."
+        return "no PyTorch that has kernelmark installed captured a CUDA graph", ""
+    if not has_seen_the_gpu:
+        return "PyTorch was not seen to use a GPU", ""
     if settings.signal:
-        return f"nothing was profiled, since no step followed a {settings.signal} signal."
+        return f"no step followed a {settings.signal} signal", ""
     if settings.replays is not None:
-        return "nothing was profiled, since no CUDA graph was replayed. Leave out --replays to record steps."
+        return "no CUDA graph was replayed", "Leave out --replays to record steps."
     if has_torch and settings.skip != 0:
         return (
-            "nothing was profiled, since no module, optimizer, compiled function or CUDA graph was called in a loop. "
-            "Pass --skip 0 to record from the start."
+            "no module, optimizer, compiled function or CUDA graph was called in a loop",
+            "Pass --skip 0 to record from the start.",
         )
-    return "nothing was profiled, since no kernel or copy was recorded."
+    return "no kernel or copy was recorded", ""

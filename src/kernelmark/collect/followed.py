@@ -56,6 +56,7 @@ class FollowedProcess:
         self._process, self._journals, self._settings, self._outputs = process, journals, settings, outputs
         self._folder = next(iter(journal_folders.job_journals(journals, process)), journals / f"{process}.job")
         self._messages, self._samples = StreamReader(self._folder / "messages"), StreamReader(self._folder / "samples")
+        self._title = settings.program_name + ("" if process == outputs.program else f" (process {process})")
         self._registry = Registry()
         self._results = Results(process, settings, outputs)
         self._clock: RunClock | None = None
@@ -124,7 +125,7 @@ class FollowedProcess:
     def _read_journal(self, *, has_ended: bool = False) -> None:
         for folder in journal_folders.injected_journals(self._journals, self._process):
             if folder not in self._recordings:
-                self._recordings[folder] = Recorded(folder, self._settings, None)
+                self._recordings[folder] = Recorded(folder, self._title, self._settings, None)
         with self._guarded("Reading the journal"):
             new_messages = messages.messages_in(self._messages.read())
             if self._monitor is not None:
@@ -201,7 +202,7 @@ class FollowedProcess:
             self._newest = next((each for each in self._recordings.values() if each.registry is None), None)
         else:
             folder = self._folder / opened.folder
-            self._newest = self._recordings[folder] = Recorded(folder, self._settings, self._registry)
+            self._newest = self._recordings[folder] = Recorded(folder, self._title, self._settings, self._registry)
         if self._newest is not None and self._clock is not None:
             self._newest.window = WindowRecord(opened, self._clock, loop=self._clock.chosen, batches=self._batches)
 

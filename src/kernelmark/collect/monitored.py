@@ -68,7 +68,7 @@ class MonitoredProcess:
             self._server.stop()
         self.read_counters()
         result = Result(samples := labelled_samples(self.store))
-        path = save(samples) if save else outputs.write_new(rank, process, result.export)
+        path = save(samples) if save else outputs.write_new(rank, process, result)
         report = result.report(self._settings.by)
         if not rank:
             write_to_stderr(str(report))

@@ -6,12 +6,16 @@ import contextlib
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelmark.formats.suffixes import split_name
 from kernelmark.model.errors import KernelmarkError, log_failure, say
 from kernelmark.record.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelmark.api.result import Result
 
 _TRACE_SUFFIX = ".json.gz"
 
@@ -44,7 +48,7 @@ class Outputs:
         self.has_written = False
         self._trace_beside: dict[Path, Path] = {}
 
-    def write_new(self, rank: int | None, process: int, export: Callable[[Path], None]) -> Path:
+    def write_new(self, rank: int | None, process: int, result: Result) -> Path:
         """Write a process's file under the first name that is free, and return that.
 
         By the time there is a result it is too late to refuse, so a name that is taken gets a number. Another run in
@@ -55,35 +59,41 @@ class Outputs:
         elif process != self.program:
             stem += f".pid{process}"
         # The user did not name the trace, so --force is no leave to replace a file of its name.
-        trace = None if form == "json" else self._write_numbered(stem, _TRACE_SUFFIX, export, is_named=False)
+        trace = None if form == "json" else self._write_numbered(stem, _TRACE_SUFFIX, result, is_named=False)
         path = Path(stem + suffix)
         if not self.has_written and (is_stream(path) or (path.is_symlink() and self._may_replace(path))):
-            export(path)
+            self._export(result, path)
         else:
-            path = self._write_numbered(stem, suffix, export, is_named=True)
+            path = self._write_numbered(stem, suffix, result, is_named=True)
         if trace is not None:
             self._trace_beside[path] = trace
         self.has_written = True
         return path
 
-    def write_again(self, path: Path, export: Callable[[Path], None]) -> None:
+    def write_again(self, path: Path, result: Result) -> None:
         """Replace what `write_new` wrote with a later result."""
         if path in self._trace_beside:
-            export(self._trace_beside[path])
-        export(path)
+            self._export(result, self._trace_beside[path])
+        self._export(result, path)
+
+    def _export(self, result: Result, path: Path) -> None:
+        if split_name(path).is_page:
+            result.report(self._settings.by).save(path)
+        else:
+            result.export(path)
 
     def tell_of_trace(self, path: Path) -> None:
         """Name the trace that was written beside a file, if there is one."""
         if path in self._trace_beside:
             say(f"wrote {self._trace_beside[path]} too, for `kernelmark report` and `diff`.")
 
-    def _write_numbered(self, stem: str, suffix: str, export: Callable[[Path], None], *, is_named: bool) -> Path:
+    def _write_numbered(self, stem: str, suffix: str, result: Result, *, is_named: bool) -> Path:
         """Write a draft, and move it to the first of STEM.SUFFIX, STEM.2.SUFFIX and so on that may be used."""
         names = (Path(f"{stem}.{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1))
         first = Path(stem + suffix)
         draft = first.with_name(f".kernelmark-{secrets.token_hex(6)}{suffix}")
         try:
-            export(draft)
+            self._export(result, draft)
             path = next(name for name in names if _claim(name) or (is_named and self._may_replace(name)))
             os.replace(draft, path)
         except OSError as error:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelmark.model.errors import KernelmarkError
+
+_RUNS_A_SCRIPT = re.compile(r"python[\d.]*t?|torchrun")
 
 
 class Program(NamedTuple):
@@ -33,6 +37,17 @@ def find_program(name: str, *, is_module: bool) -> Program:
     raise KernelmarkError(
         f"{name} does not exist, here or on PATH. Give a Python script, a command, or -m and a module's name."
     )
+
+
+def program_name(name: str, arguments: Sequence[str]) -> str:
+    """Name a program for its reports: by the script or module that Python or torchrun is given, or else as typed."""
+    if _RUNS_A_SCRIPT.fullmatch(os.path.basename(name)):
+        for before, argument in zip([name, *arguments], arguments, strict=False):
+            if before == "-c":
+                break
+            if before == "-m" or argument.endswith(".py"):
+                return os.path.basename(argument)
+    return os.path.basename(os.path.abspath(name))
 
 
 def _executable_file(path: str, name: str) -> Program:

@@ -33,13 +33,13 @@ _SECONDS_TO_CLOSE = 0.5
 
 
 class Recorded:
-    def __init__(self, folder: Path, settings: Settings, registry: Registry | None) -> None:
+    def __init__(self, folder: Path, title: str, settings: Settings, registry: Registry | None) -> None:
         """`registry` has the labels of a Python window's graphs. It is None for a recording by injection."""
         self.folder, self.registry = folder, registry
         self.window: WindowRecord | None = None
         """None unless the process itself has chosen the window."""
         self.is_labelled = False
-        self._settings = settings
+        self._title, self._settings = title, settings
         self._counters: CounterRecorder | None = None
         self._next_check = 0.0
         self._finished_at: float | None = None
@@ -120,6 +120,7 @@ class Recorded:
             trace, label = self._read()
             if not len(trace.gpu):
                 return None
+            trace.name = self._title
             if self.window is None or self.has_no_steps:
                 cut, is_full = self._cut_in_hindsight(label(trace), label)
             else:

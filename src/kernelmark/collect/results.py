@@ -94,9 +94,9 @@ class Results:
 
     def _write(self, result: Result) -> Path:
         if self._path is None:
-            self._path = self._outputs.write_new(self.rank, self._process, result.export)
+            self._path = self._outputs.write_new(self.rank, self._process, result)
         else:
-            self._outputs.write_again(self._path, result.export)
+            self._outputs.write_again(self._path, result)
         return self._path
 
     def _deliver(self) -> None:

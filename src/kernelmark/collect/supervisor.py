@@ -81,8 +81,10 @@ def run_and_exit(program: Program, arguments: list[str], settings: Settings) -> 
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         raise KernelmarkError(f"{program.executable} could not be started: {error.strerror}.") from error
     _let_go_of_the_programs_files()
-    results_written = _start_collector(folder, settings, job.pid, variables.get(OBSTACLE))
+    results_written, exit_code_pipe = _start_collector(folder, settings, job.pid, variables.get(OBSTACLE))
     status = _wait_for_program(job.pid, settings, folder)
+    with contextlib.suppress(BrokenPipeError):
+        os.write(exit_code_pipe, str(os.waitstatus_to_exitcode(status)).encode())
     _wait_for_results(results_written)
     _exit_like(status)
 
@@ -108,20 +110,26 @@ def _fork(run: Callable[[], None]) -> None:
             os._exit(0)
 
 
-def _start_collector(folder: Path, settings: Settings, program: int, obstacle: str | None) -> int:
-    """Return a pipe that ends once the results are written."""
-    results_written, while_writing = os.pipe()
+def _start_collector(folder: Path, settings: Settings, program: int, obstacle: str | None) -> tuple[int, int]:
+    """Return a pipe that ends once the results are written, and one on which the collector awaits the exit code."""
+    (results_written, while_writing), (hear_exit_code, tell_exit_code) = os.pipe(), os.pipe()
+
+    def exit_code() -> int:
+        # The pipe ends empty if the command was killed, and the system has then killed the program.
+        return int(os.read(hear_exit_code, select.PIPE_BUF) or -signal.SIGKILL)
 
     def run() -> None:
         os.setsid()
+        os.close(tell_exit_code)
         try:
-            collect(folder, settings, program, obstacle, release_command=lambda: os.close(while_writing))
+            collect(folder, settings, program, obstacle, exit_code, release_command=lambda: os.close(while_writing))
         finally:
             preparing.remove_journal_folder(folder)
 
     _fork(run)
     os.close(while_writing)
-    return results_written
+    os.close(hear_exit_code)
+    return results_written, tell_exit_code
 
 
 def _start_witness() -> Callable[[int], bool]:

@@ -39,6 +39,8 @@ class Settings(NamedTuple):
     command_process: int = 0
     """The `kernelmark run` that the user started."""
     started_ns: int = 0
+    program_name: str = "the program"
+    """The title of its reports."""
 
     @property
     def profiles(self) -> bool:

@@ -197,9 +197,9 @@ class CheckedProcess:
         header = rank | labelled.trace.header | as_header(self._check())
         result = Result(replace(labelled, trace=replace(labelled.trace, header=header)))
         if self._path is None:
-            self._path = self._outputs.write_new(self.rank, self.process, result.export)
+            self._path = self._outputs.write_new(self.rank, self.process, result)
         else:
-            self._outputs.write_again(self._path, result.export)
+            self._outputs.write_again(self._path, result)
         return self._path
 
     def finish(self) -> None:
