@@ -98,6 +98,15 @@ def test_the_page_has_the_rows_that_were_asked_for(run, tmp_path):
     assert "by kernel" in (tmp_path / "out.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("setting", [None, False, True])
+def test_a_recording_says_whether_cudnn_times_its_kernels(run, tmp_path, setting):
+    # A PyTorch that is built without CUDA cannot be profiled, so a stand-in has the setting.
+    module = f"__import__('types').SimpleNamespace(benchmark={setting})"
+    code = "" if setting is None else f"sys.modules['torch.backends.cudnn'] = {module}"
+    run("--skip", 2, "--replays", 4, "-o", "out.json", "program.py", 30, at={0: code})
+    assert km.load(tmp_path / "out.json")._labelled.trace.facts.cudnn_benchmark is setting
+
+
 def test_a_short_program_still_gets_a_result(run, tmp_path):
     assert "ended during the 10 warm-up replays" in run("-o", "out.json", "-m", "program", 3).stderr
     assert replays_in(tmp_path) == {"out.json": 3}
