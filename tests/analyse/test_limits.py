@@ -55,6 +55,17 @@ def test_a_parent_is_bound_as_most_of_its_time_is_and_headroom_adds_up():
     assert report.to_dict()["rows"][0].items() >= {"bound": "compute", "of_peak": 0.5, "headroom_ns": 160_000}.items()
 
 
+def test_a_kernel_whose_op_has_a_size_is_not_said_to_have_an_unknown_one():
+    made = Made()
+    made.eager("conv", 0, 300_000, kernel="product", fields={"flops": 15e9, "dtype": "bfloat16"})
+    made.eager("conv", 300_000, 100_000, kernel="transpose", fields={"flops": 0, "dtype": "bfloat16"})
+    made.eager("act", 400_000, 100_000, kernel="relu", fields={"moved_bytes": 90e6})
+    made.eager("custom", 500_000, 100_000, kernel="mine")
+    lines = {line.split()[0]: line for line in str(made.report(by="kernel", peaks=PEAKS)).splitlines() if line}
+    cells = {"product": "size shared", "transpose": "size shared", "relu": "memory 90%", "mine": "size unknown"}
+    assert all(cell in lines[kernel] for kernel, cell in cells.items()), lines
+
+
 def test_another_profilers_shapes_give_an_ops_size_once():
     made = Made()
     fields = {

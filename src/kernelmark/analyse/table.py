@@ -71,6 +71,8 @@ class TimeRow(Stat):
     """How near that part comes to its peak, up to 1."""
     headroom_ns: int | None
     """How much less its work of known size would take at the peaks."""
+    shares_a_size: bool
+    """It would have a bound, but for holding only some of the kernels that share a size, as those of one op do."""
     dram_read_bytes: int | None
     """This and the next four are from the hardware's counters, where those cover nearly all of its time."""
     dram_write_bytes: int | None
@@ -284,13 +286,15 @@ def _work_columns(
         return [1e9 * own / ns if own > 0.5 and ns else None for own, ns in zip(done, sum_ns.tolist(), strict=True)]
 
     bounds = row_limits(limits, events, duration, by_row) if limits else [(None, None, None)] * size
+    shares_a_size = [False] * size
     for node in np.flatnonzero(splits_a_pool).tolist():
-        bounds[node] = None, None, None
+        shares_a_size[node], bounds[node] = bounds[node][0] is not None, (None, None, None)
     counters = row_counters(measured, events, duration, by_row) if measured else [None] * size
     return [
         rates(amounts.flops),
         rates(amounts.moved_bytes),
         *zip(*bounds, strict=True),
+        shares_a_size,
         *zip(*(row or (None,) * len(RowCounters._fields) for row in counters), strict=True),
     ]
 

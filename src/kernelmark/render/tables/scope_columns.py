@@ -143,7 +143,8 @@ def _limit_columns(table: TimeTable, rows: Sequence[TimeRow], times: Format) -> 
 
     def bound(row: TimeRow) -> str | None:
         if row.bound is None:
-            return "size unknown" if has_bounds and not row.rest else None
+            why = "size shared" if row.shares_a_size else "size unknown"
+            return why if has_bounds and not row.rest else None
         return bound_text(row.bound, row.of_peak)
 
     def headroom(row: TimeRow) -> float | None:
