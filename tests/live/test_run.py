@@ -93,9 +93,10 @@ def test_an_output_that_cannot_be_read_again_gets_a_trace_beside_it(run, tmp_pat
     assert len(events_of(km.load(tmp_path / "out.2.json.gz"))) == 4
 
 
-def test_the_page_has_the_rows_that_were_asked_for(run, tmp_path):
+def test_the_page_opens_on_the_rows_that_were_asked_for(run, tmp_path):
     run("--replays", 4, "--by", "kernel", "-o", "out.html", "program.py", 30)
-    assert "by kernel" in (tmp_path / "out.html").read_text(encoding="utf-8")
+    first_tree = (tmp_path / "out.html").read_text(encoding="utf-8").partition('"trees":')[2]
+    assert first_tree.startswith('[{"title":"kernel')
 
 
 @pytest.mark.parametrize("setting", [None, False, True])
