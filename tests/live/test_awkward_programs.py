@@ -319,6 +319,13 @@ def test_a_capture_that_the_program_ends_in_two_halves_is_timed_whole_and_any_ot
 
 
 @times_scopes
+def test_a_graph_that_a_hook_may_have_edited_keeps_its_own_executable(fake_torch, monkeypatch):
+    monkeypatch.setattr(fake_torch.cuda.graphs, "_global_capture_end_hooks", {0: print}, raising=False)
+    with km.monitor(every=1), pytest.warns(km.KernelmarkWarning, match="whole, because a hook at the end of its"):
+        layers(fake_torch)
+
+
+@times_scopes
 def test_ctrl_c_at_any_point_of_a_launch_leaves_the_program_its_own_executable(fake_torch):
     def interrupt(frame, event, argument):
         # Python looks for signals as a function begins, and after a call has returned.

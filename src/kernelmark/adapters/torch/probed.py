@@ -49,6 +49,12 @@ def _stream_getter() -> Callable[[], int]:
     return partial(raw_stream, device) if raw_stream else lambda: int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def _has_capture_end_hooks(graph: CudaGraph) -> bool:
+    """Whether newer releases ran hooks on the graph after we copied it, and before they made its executable."""
+    of_all_graphs = getattr(torch.cuda.graphs, "_global_capture_end_hooks", None)
+    return bool(of_all_graphs or getattr(graph, "_capture_end_hooks", None))
+
+
 def _only_uploads(caller: FrameType) -> bool:
     return (str(caller.f_globals.get("__name__")).partition(".")[0], caller.f_code.co_name) in _UPLOADERS
 
@@ -110,6 +116,8 @@ class ProbeHooks:
         member, why_not = executable_member(graph, executable) if executable else None, None
         if captured.kept_graph and captured.kept_graph():
             why_not = "the program keeps the graph and may edit it"
+        elif _has_capture_end_hooks(graph):
+            why_not = "a hook at the end of its capture may have edited it"
         elif member is None:
             why_not = "this release of PyTorch does not show its executable"
         weakref.finalize(graph, self._forget, key_of(graph), id(graph)).atexit = False
