@@ -192,8 +192,10 @@ def test_a_graph_is_advised_only_where_one_can_work(made, words, could):
     assert ("cannot hold" in text) == ("profiler's." not in words and "torch.cuda" not in words)
 
 
+@pytest.mark.parametrize("steps_searched", [1000, 2], ids=["all steps", "a sample of the steps"])
 @pytest.mark.parametrize(("at", "is_in_the_way"), [(50, True), (0, False)])
-def test_a_graph_cannot_hold_the_hosts_own_work(at, is_in_the_way):
+def test_a_graph_cannot_hold_the_hosts_own_work(at, is_in_the_way, steps_searched, monkeypatch):
+    monkeypatch.setattr("kernelmark.analyse.capturing._MOST_STEPS_SEARCHED", steps_searched)
     made = Made()
     for step in range(6):
         made.range("ProfilerStep#", step * 10 * MS, 10 * MS)

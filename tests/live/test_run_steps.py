@@ -11,6 +11,7 @@ import pytest
 
 import kernelmark as km
 from kernelmark.model.kinds import RangeKind
+from kernelmark.record.recorder import Recorder
 from kernelmark.runtime import recordings
 from kernelmark.runtime.run import gpu_lag
 from kernelmark.runtime.run.job import Job
@@ -283,12 +284,17 @@ def test_a_full_window_of_a_rollout_gives_way_to_a_few_whole_iterations(torch, w
     assert any(note.endswith(f"pass --step {outer}.") for note in run.notes) != is_recorded
 
 
-def test_a_window_that_lay_in_a_long_warm_up_is_replaced(window, model):
+def test_a_window_that_lay_in_a_long_warm_up_is_replaced(window, model, monkeypatch):
+    recorders, start = [], Recorder.start
+    monkeypatch.setattr(Recorder, "start", lambda *given: (recorders.append(start(*given)), recorders[-1])[1])
     pauses = iter([0.1] * 32 + [STEP_SECONDS] * 100)
     with window(steps=3) as seen:
         loop(lambda: (time.sleep(next(pauses)), model.layers(model.x)), 132)
     steps, run = seen.result.steps, seen.result.trace.run
-    assert max((steps.end - steps.start).max(), run.mean_step_ns) < 0.08e9
+    # If an earlier test ran torch.profiler, that still holds CUPTI's subscription. Our window then traces every call,
+    # which slows all later steps, so that no warm one has its true time.
+    assert (run.mean_step_ns is None) == recorders[0].traces_every_call
+    assert max((steps.end - steps.start).max(), run.mean_step_ns or 0) < 0.08e9
     assert sum(part.wall_ns for part in run.parts if part.kind == "warm_up") > 2e9
 
 

@@ -6,6 +6,7 @@ before the first or after the last, such as loading a batch or logging the loss,
 
 from __future__ import annotations
 
+import random
 from collections import Counter
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,8 @@ from kernelmark.model.ops import is_plain_transfer
 from kernelmark.model.trace import Signature
 from kernelmark.model.transfers import is_download, is_pageable_copy, is_upload
 
+_MOST_STEPS_SEARCHED = 1000
+"""So many steps tell within a few percent what most steps do. Searching each of a long trace's would take seconds."""
 _EDGE = 0.1
 """A graph may leave out this share of a step's kernels at either end, and still win nearly all that there is to win."""
 _LARGEST_VALUE_BYTES = 1024
@@ -92,7 +95,11 @@ def interruption(labelled: Labelled, steps: Part, launch: Ints) -> Obstacle | No
     syncs = syncs[np.argsort(calls.start[syncs], kind="stable")]
     sync_start = calls.start[syncs]
     seen: Counter[Obstacle] = Counter()
-    for events in split_by(steps.events, steps.sample):
+    searched = split_by(steps.events, steps.sample)
+    # At random, since steps that are evenly spaced could fall in with a pattern. The seed keeps reports repeatable.
+    if len(searched) > _MOST_STEPS_SEARCHED:
+        searched = random.Random(0).sample(searched, _MOST_STEPS_SEARCHED)
+    for events in searched:
         eager = events[(labelled.replay[events] < 0) & (launch[events] >= 0)]
         eager = eager[np.argsort(calls.start[launch[eager]], kind="stable")]
         launched = calls.start[launch[eager]]
@@ -110,7 +117,7 @@ def interruption(labelled: Labelled, steps: Part, launch: Ints) -> Obstacle | No
             or _host_work(labelled, events, launch, begin, end)
         )
         seen.update(dict.fromkeys(obstacles, 1))
-    usual = [obstacle for obstacle, count in seen.items() if 2 * count >= steps.samples]
+    usual = [obstacle for obstacle, count in seen.items() if 2 * count >= min(steps.samples, _MOST_STEPS_SEARCHED)]
     worst = min(usual, key=lambda obstacle: obstacle.kind != "op", default=None)
     return worst and worst._replace(others=len(usual) - 1)
 

@@ -16,7 +16,7 @@ from kernelmark.analyse.true_time.groups import StepGroup
 from kernelmark.analyse.true_time.host_timeline import Role, host_timeline
 from kernelmark.analyse.true_time.line_lengths import LineLengths
 from kernelmark.analyse.waits import INSIDE_REPLAYS, QUEUED, IdleTime
-from kernelmark.model.arrays import Ints
+from kernelmark.model.arrays import Ints, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.numbering import Numbering
 
@@ -110,9 +110,10 @@ class PlayedSteps:
         if not len(own := np.flatnonzero(np.isin(launches.event, events))):
             return None
         step, calls = launches.step[own[0]], self._queues.host_calls(self._lengths(), int(launches.device[own[0]]))
-        rows = {each: np.flatnonzero(calls.step == each) for each in np.flatnonzero(self.kind == self.kind[step])}
+        rows = {calls.step[of_step[0]]: of_step for of_step in split_by(np.arange(len(calls.step)), calls.step)}
         is_wait = calls.event < 0
-        alike = [each for each in rows if np.array_equal(is_wait[rows[each]], is_wait[rows[step]])]
+        of_its_kind = [other for other in rows if self.kind[other] == self.kind[step]]
+        alike = [other for other in of_its_kind if np.array_equal(is_wait[rows[other]], is_wait[rows[step]])]
         table, weights = np.stack([rows[each] for each in alike]), self.shares[alike] / self.shares[alike].sum()
         host_ns, launching_ns = weights @ calls.host_ns[table], weights @ calls.launching_ns[table]
         return replace(calls.only(rows[step]), host_ns=host_ns, launching_ns=launching_ns)
