@@ -11,7 +11,6 @@ import pytest
 
 import kernelmark as km
 from kernelmark.model.kinds import RangeKind
-from kernelmark.record.recorder import Recorder
 from kernelmark.runtime import recordings
 from kernelmark.runtime.run import gpu_lag
 from kernelmark.runtime.run.job import Job
@@ -262,10 +261,10 @@ def test_the_step_of_a_policy_holds_its_rollout_and_its_updates(torch, window, m
             loop(update, 8)
     run = seen.result.trace.run
     assert (whole_steps(seen.result), run.steps, run.source == seen.result.steps.source) == (2, 12, True)
-    assert sorted((round(inner.turns_per_step), inner.role) for inner in run.inner_loops) == [
-        (8, "updates"),
-        (40, None),
-    ]
+    # Inner loops are timed only in true steps.
+    if run.mean_step_ns is not None or not seen.traced_every_call:
+        inner_loops = sorted((round(inner.turns_per_step), inner.role) for inner in run.inner_loops)
+        assert inner_loops == [(8, "updates"), (40, None)]
 
 
 @pytest.mark.parametrize(("iterations", "is_recorded"), [(9, True), (3, False)])
@@ -284,16 +283,12 @@ def test_a_full_window_of_a_rollout_gives_way_to_a_few_whole_iterations(torch, w
     assert any(note.endswith(f"pass --step {outer}.") for note in run.notes) != is_recorded
 
 
-def test_a_window_that_lay_in_a_long_warm_up_is_replaced(window, model, monkeypatch):
-    recorders, start = [], Recorder.start
-    monkeypatch.setattr(Recorder, "start", lambda *given: (recorders.append(start(*given)), recorders[-1])[1])
+def test_a_window_that_lay_in_a_long_warm_up_is_replaced(window, model):
     pauses = iter([0.1] * 32 + [STEP_SECONDS] * 100)
     with window(steps=3) as seen:
         loop(lambda: (time.sleep(next(pauses)), model.layers(model.x)), 132)
     steps, run = seen.result.steps, seen.result.trace.run
-    # If an earlier test ran torch.profiler, that still holds CUPTI's subscription. Our window then traces every call,
-    # which slows all later steps, so that no warm one has its true time.
-    assert (run.mean_step_ns is None) == recorders[0].traces_every_call
+    assert (run.mean_step_ns is None) == seen.traced_every_call
     assert max((steps.end - steps.start).max(), run.mean_step_ns or 0) < 0.08e9
     assert sum(part.wall_ns for part in run.parts if part.kind == "warm_up") > 2e9
 

@@ -18,7 +18,10 @@ from kernelmark.runtime.session import session
 
 @contextlib.contextmanager
 def running(torch, monkeypatch, folder, **flags):
-    """Afterwards, what this yields has the labelled `result` as it was read from the file `output`, or None."""
+    """Afterwards, what this yields has the labelled `result` as it was read from the file `output`, or None.
+
+    Its `traced_every_call` is true on a GPU if an earlier test ran torch.profiler, which keeps CUPTI's subscription. A
+    window must then trace every call, and no step after it has its true time."""
     for owner, name in (session, "has_recorded"), (session.torch.profilers, "has_run"):
         monkeypatch.setattr(owner, name, False)
     monkeypatch.setattr(session, "before_profile", session.before_profile)
@@ -52,5 +55,6 @@ def running(torch, monkeypatch, folder, **flags):
         followed.poll()
         call("km_sample_job")(0)
         followed.finish()
+    seen.traced_every_call = followed._were_calls_traced
     if seen.output.exists():
         seen.result = km.load(seen.output)._labelled
