@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelmark.advise.explained import Explained
 from kernelmark.advise.finding import NOTABLE, WORTH_A_WORD, Finding, brief, time_range, with_line
-from kernelmark.advise.ops import Op, ops_in
+from kernelmark.advise.ops import Op, gpu_time_ns, ops_in
 from kernelmark.advise.savings import BEST, WORST, Replacement, Saving, Savings
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.devices import device_column
@@ -73,7 +73,7 @@ class TypicalWork:
     def is_much_of_the_gpu_time(self, changes: Iterable[Replacement]) -> bool:
         """Tell whether replacements save the GPU's own time. In launch-bound code, any op is worth its launch."""
         saved_ns = sum(change.old_ns - change.new_ns[BEST] for change in changes)
-        return saved_ns >= _MUCH_OF_THE_GPU_TIME * sum(op.time_ns for op in self.all_ops)
+        return saved_ns >= _MUCH_OF_THE_GPU_TIME * gpu_time_ns(self.all_ops)
 
     def advise(
         self,

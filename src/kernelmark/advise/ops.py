@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -113,6 +114,11 @@ class Op:
             for of_compute, of_memory, start in zip(_OF_COMPUTE_PEAK, _OF_MEMORY_PEAK, _START_NS, strict=True)
         )
         return least, most
+
+
+def gpu_time_ns(ops: Iterable[Op]) -> int:
+    """Sum the time of some ops' kernels."""
+    return sum(op.time_ns for op in ops)
 
 
 def ops_in(analysis: Analysis, events: Ints) -> list[Op]:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kernelmark.advise.finding import WORTH_A_WORD
-from kernelmark.advise.ops import Op, Span
+from kernelmark.advise.ops import Op, Span, gpu_time_ns
 from kernelmark.advise.pace import Pace
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.columns import Cover
@@ -51,7 +51,7 @@ class Replacement:
 
     @property
     def old_ns(self) -> int:
-        return sum(op.time_ns for op in self.ops)
+        return gpu_time_ns(self.ops)
 
     @property
     def path(self) -> Path:
@@ -166,8 +166,9 @@ class Savings:
         # A schedule takes a speed-up, which must be finite.
         cut, saved = min(cut, 0.99), 0
         for number in np.unique(replay[events]).tolist():
-            members = self._events[replay[self._events] == number]
-            part = self._replays.setdefault(number, Part.of(gpu, "", "replay", members, replay[members]))
+            if (part := self._replays.get(number)) is None:
+                members = self._events[replay[self._events] == number]
+                part = self._replays[number] = Part.of(gpu, "", "replay", members, replay[members])
             if (plan := analysis.schedule(part)) is None:
                 return alone / total
             saved += plan.elapsed_ns - plan.elapsed_if_faster(np.isin(part.typical, events), 1 / (1 - cut))

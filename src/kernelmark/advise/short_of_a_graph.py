@@ -9,7 +9,7 @@ from collections import defaultdict
 from itertools import groupby
 from typing import NamedTuple
 
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.pace import Pace
 from kernelmark.advise.savings import Replacement, Saving
 from kernelmark.advise.subject import Subject
@@ -77,5 +77,5 @@ def _can_capture(pace: Pace, passes: list[list[Op]]) -> bool:
 
 
 def _graphed(ops: list[Op]) -> Replacement:
-    time_ns = sum(op.time_ns for op in ops)
+    time_ns = gpu_time_ns(ops)
     return Replacement(ops, (time_ns, time_ns), _GRAPHED_CALL, is_one_call=True)

@@ -90,8 +90,7 @@ class Subject:
     @property
     def most_padding_ns(self) -> float:
         """What padding may add to a step. The kernels whose shapes change may get as much of it as they have data."""
-        steps = self.analysis.steps
-        if steps is None or not self.changing_shapes:
+        if not self.changing_shapes:
             return 0
         return float(np.maximum(self.analysis.gpu.duration[self.varying], 0).sum()) / self.samples
 

@@ -52,8 +52,7 @@ class Obstacle(NamedTuple):
 def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
     """Tell whether most steps have sizes of their own, so that a graph for each would seldom be replayed."""
     gpu = labelled.trace.gpu
-    events, sample, size = _eager_sizes(labelled, steps)
-    sizes_of_step = [np.unique(size[own]) for own in split_by(np.arange(len(events)), sample)]
+    events, size, sizes_of_step = _eager_sizes(labelled, steps)
     different = len({sizes.tobytes() for sizes in sizes_of_step})
     if different < _FEWEST_SHAPES or 2 * different <= steps.samples:
         return None
@@ -69,14 +68,13 @@ def changing_shapes(labelled: Labelled, steps: Part) -> Obstacle | None:
 
 def with_varying_sizes(labelled: Labelled, steps: Part) -> Ints:
     """Find the eager kernels whose sizes are not the same in every step. A window may lack part of its first step."""
-    events, sample, size = _eager_sizes(labelled, steps)
-    sizes_of_step = [np.unique(size[own]) for own in split_by(np.arange(len(events)), sample)]
+    events, size, sizes_of_step = _eager_sizes(labelled, steps)
     values, steps_with_it = np.unique(np.concatenate([size[:0], *sizes_of_step]), return_counts=True)
     return events[np.isin(size, values[steps_with_it < steps.samples - 1])]
 
 
-def _eager_sizes(labelled: Labelled, steps: Part) -> tuple[Ints, Ints, Ints]:
-    """List the steps' eager kernels, each with its step and with a number that stands for its sizes."""
+def _eager_sizes(labelled: Labelled, steps: Part) -> tuple[Ints, Ints, list[Ints]]:
+    """List the steps' eager kernels, a number for each that stands for its sizes, and each step's distinct numbers."""
     gpu, label = labelled.trace.gpu, labelled.attribution.label
     eager = (labelled.replay[steps.events] < 0) & labelled.trace.is_kernel()[steps.events]
     events = steps.events[eager]
@@ -84,7 +82,7 @@ def _eager_sizes(labelled: Labelled, steps: Part) -> tuple[Ints, Ints, Ints]:
     shape = np.array([*(shapes[str(row.fields.get(fields.SHAPES))] for row in labelled.attribution.table), -1])
     # A signature has the kernel's grid, which shows the sizes where there are no shapes.
     size = gpu.signature[events].astype(np.int64) * (len(shapes) + 1) + shape[label[events]]
-    return events, steps.sample[eager], size
+    return events, size, [np.unique(of_step) for of_step in split_by(size, steps.sample[eager])]
 
 
 def interruption(labelled: Labelled, steps: Part, launch: Ints) -> Obstacle | None:

@@ -129,7 +129,6 @@ class EventWork(NamedTuple):
 
 
 @dataclass
-@dataclass
 class Placement:
     """Events placed in the nodes of a tree."""
 

@@ -6,7 +6,7 @@ better one exists, so the finding gives no saving.
 """
 
 from kernelmark.advise.finding import NOTABLE, Finding, brief, with_line
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import WORST, Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.peaks import TF32
@@ -30,7 +30,7 @@ def check(subject: Subject) -> Finding | None:
         return None
     [op] = max(found, key=lambda change: change.old_ns).ops
     label, source = "/".join(op.path) or None, str(op.known.get(SOURCE) or "") or None
-    slow_ns, all_ns = sum(change.old_ns for change in found), sum(each.time_ns for each in subject.work.all_ops)
+    slow_ns, all_ns = sum(change.old_ns for change in found), gpu_time_ns(subject.work.all_ops)
     text = (
         f"cuDNN's kernels for {counted(len(found), 'convolution')} are over {_POOR_CHOICE} times as slow as their "
         f"sizes allow, and take {percent(slow_ns, all_ns)} of the GPU time. The longest ({time(op.time_ns)}) is in "

@@ -6,7 +6,7 @@ fused kernel makes one. Compile the code, or call the op that does it all.
 
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import BEST, WORST, Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.limits import TINY_NS
@@ -43,7 +43,7 @@ def check(subject: Subject) -> Finding | None:
         return None
     # torch.compile takes whole modules. So it may fuse the chains of small ops too, which saves their launches.
     rest = (ops for ops, change in zip(chains, fused, strict=True) if not change and PYTORCH in subject.dialect.names)
-    by_the_way = [Replacement(ops, (_time_ns(ops), _time_ns(ops)), (1, len(ops))) for ops in rest]
+    by_the_way = [Replacement(ops, (gpu_time_ns(ops), gpu_time_ns(ops)), (1, len(ops))) for ops in rest]
 
     def say(chain: Replacement) -> str:
         how = remedies.FUSE_ACROSS_FUNCTIONS if chain.ops[0].is_xlas else subject.how_to_fuse
@@ -63,10 +63,6 @@ def _fused(ops: list[Op]) -> Replacement | None:
         return None
     new_ns = times[len(times) // 2], _SLOWEST_FUSED * times[-1]
     return Replacement(ops, new_ns, (_FUSED_CALL[BEST], min(_FUSED_CALL[WORST], len(ops))))
-
-
-def _time_ns(ops: list[Op]) -> int:
-    return sum(op.time_ns for op in ops)
 
 
 def _scopes_that_read_back(subject: Subject) -> dict[Path, Op]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kernelmark.advise import remedies
 from kernelmark.advise.explained import cut_to, total_ns
 from kernelmark.advise.finding import NOTABLE, WORTH_A_WORD, Finding, brief, time_range, with_line, with_package
+from kernelmark.advise.ops import gpu_time_ns
 from kernelmark.advise.rules.elementwise_chain import is_fusable
 from kernelmark.advise.rules.pageable_copy import pageable_bytes
 from kernelmark.advise.savings import Saving
@@ -114,7 +115,7 @@ def _explain_few_launches(subject: Subject, launching: list[CauseTime]) -> None:
 def _explain_what_a_compiler_fuses(subject: Subject, stake: int) -> None:
     """Account for the ops that a compiler fuses, so that compiling is not advised again with less at stake."""
     fusable = list(filter(is_fusable, subject.work.ops))
-    if sum(op.time_ns for op in fusable) * subject.samples < stake:
+    if gpu_time_ns(fusable) * subject.samples < stake:
         subject.explained.ops.update(fusable)
 
 

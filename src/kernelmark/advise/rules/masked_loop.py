@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.kernel_traits import KernelTrait
@@ -48,6 +48,6 @@ def _kernel_names(turn: list[Op]) -> list[str]:
 def _in_one_pass(turns: list[list[Op]]) -> Replacement:
     """Describe the turns between a loop's first and last selection. Their two ends make one more, which stays."""
     ops = [op for turn in turns for op in turn]
-    turn_ns, turn_ops = sum(op.time_ns for op in ops) / len(turns), len(turns[0])
+    turn_ns, turn_ops = gpu_time_ns(ops) / len(turns), len(turns[0])
     fewest, most = (left - 1 for left in _TURNS_LEFT)
     return Replacement(ops, (fewest * turn_ns, most * turn_ns), (0, turn_ops), ends_waits=True)

@@ -6,7 +6,7 @@ may need its precision, and gets the milder advice of `fp32_matmul`.
 
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import NOTABLE, Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import BEST, WORST, Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.peaks import TF32
@@ -34,7 +34,7 @@ def check(subject: Subject) -> Finding | None:
     if narrow is None:
         return None
     found = [change for op in heavy if op.dtype == "float32" and (change := _narrowed(op, narrow))]
-    share = percent(sum(change.old_ns for change in found), sum(op.time_ns for op in ops))
+    share = percent(sum(change.old_ns for change in found), gpu_time_ns(ops))
 
     def say(_: Replacement) -> str:
         if in_use:

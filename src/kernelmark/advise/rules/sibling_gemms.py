@@ -7,7 +7,7 @@ does not show which tensor an op reads, so this goes by the usual names of such 
 from collections import defaultdict
 
 from kernelmark.advise.finding import Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.units import time
@@ -31,7 +31,7 @@ def check(subject: Subject) -> Finding | None:
         new = ops[0].attainable_ns(merged.flops, merged.moved_bytes, merged.dtype)
         # The merged product is no faster than the slowest of its parts, and each part saves one start at most.
         if new:
-            slowest, old = max(op.time_ns for op in ops), sum(op.time_ns for op in ops)
+            slowest, old = max(op.time_ns for op in ops), gpu_time_ns(ops)
             floor = max(slowest, old - _LONGEST_START_NS * (len(ops) - 1))
             # The host makes one product and a split. At worst the split's views cost what the launches did.
             found.append(Replacement(ops, (max(new[0], floor), max(new[1], floor)), new_ops=(2, len(ops))))

@@ -6,7 +6,7 @@ product (`bmm`).
 
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.ops import OpKind
@@ -24,7 +24,7 @@ def check(subject: Subject) -> Finding | None:
             flops, moved = len(ops) * product.flops, len(ops) * product.moved_bytes
         new = ops[0].attainable_ns(flops, moved, ops[0].dtype or "")
         # Stacking the matrices has a cost too, so the batched product must be twice as fast at its worst.
-        if new and sum(op.time_ns for op in ops) > 2 * new[1]:
+        if new and gpu_time_ns(ops) > 2 * new[1]:
             found.append(Replacement(ops, new))
     return subject.work.advise("small_gemms", found, lambda each: _say(each, subject.dialect.say(remedies.BATCH)))
 

@@ -5,6 +5,7 @@ work. Use one op on all of them (`torch._foreach_mul_`), or compile the code.
 """
 
 from kernelmark.advise.finding import Finding
+from kernelmark.advise.ops import gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.limits import TINY_NS
@@ -19,7 +20,7 @@ _LEFT = 0.05, 0.3
 def check(subject: Subject) -> Finding | None:
     # In eager code their launches cost more than they do, which is another rule's matter.
     runs = subject.work.runs(lambda op: op.replay >= 0 and op.time_ns < TINY_NS * len(op.kernels), _FEWEST)
-    times = [(ops, sum(op.time_ns for op in ops)) for ops in runs]
+    times = [(ops, gpu_time_ns(ops)) for ops in runs]
     found = (Replacement(ops, (_LEFT[0] * old, _LEFT[1] * old)) for ops, old in times)
     change = f"{subject.how_to_fuse}, or use one op on all the tensors."
     return subject.work.advise("tiny_kernels", found, lambda each: f"{_say(each)} {change}")

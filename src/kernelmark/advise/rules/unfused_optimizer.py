@@ -6,7 +6,7 @@ Give the optimizer `fused=True`.
 
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
-from kernelmark.advise.ops import Op
+from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.model.kernel_traits import KernelTrait
@@ -35,7 +35,7 @@ def check(subject: Subject) -> Finding | None:
 
 
 def _fused(ops: list[Op]) -> Replacement:
-    old_ns = sum(op.time_ns for op in ops)
+    old_ns = gpu_time_ns(ops)
     return Replacement(ops, (_FUSED_SHARE[0] * old_ns, _FUSED_SHARE[1] * old_ns), _FUSED_OPS, is_one_call=True)
 
 
