@@ -1,5 +1,5 @@
 // The driver calls InitializeInjection from cuInit when CUDA_INJECTION64_PATH names this library. From then on we
-// record, until the process ends or the collector asks us to stop. See kernelmark.collect.injection.
+// record, until the process ends or the collector asks us to stop. See kernelmark.collect.injected.
 #include "injection.h"
 
 #include <link.h>

@@ -1,5 +1,5 @@
 // The journal of a Python process under `kernelmark run`: what it tells the collector for as long as it lives.
-// kernelmark.record.job_journal has the Python side.
+// kernelmark.record.messages has the Python side.
 #include <pthread.h>
 
 #include <atomic>

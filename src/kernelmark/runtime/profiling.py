@@ -30,7 +30,6 @@ _MOST_COUNTER_SECONDS = 60
 @dataclass(frozen=True)
 class _Options:
     recorder: str
-    plan: Plan
     max_events: int
     counter_seconds: float
 
@@ -38,9 +37,9 @@ class _Options:
 class Profile(Result):
     """Records inside its `with` block, and is a `Result` afterwards. Its failures warn, and never reach the job."""
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, plan: Plan, options: _Options) -> None:
         self._options = options
-        self._window = Window(options.plan)
+        self._window = Window(plan)
         self._process: int | None = None
         self._lock = threading.RLock()
         self._hooks = contextlib.ExitStack()
@@ -64,9 +63,9 @@ class Profile(Result):
         observer = _ReplayObserver(self._before_replay, self._after_replay)
         session.profilers.observers.append(observer)
         self._hooks.callback(session.profilers.observers.remove, observer)
-        if not self._options.plan.skip:
+        if not self._window.plan.skip:
             self._before_unit()
-        if not self._options.plan.of_replays:
+        if not self._window.plan.of_replays:
             self._begin_step()
         return self
 
@@ -84,18 +83,17 @@ class Profile(Result):
         if self._process is None or self._is_over:
             return
         if not self._steps and self._awaits_replays_in_vain():
-            self._options = replace(self._options, plan=replace(self._options.plan, of_replays=False))
-            self._window = Window(self._options.plan)
+            self._window = Window(replace(self._window.plan, of_replays=False))
         self._end_step()
         self._steps += 1
-        if not self._options.plan.of_replays:
+        if not self._window.plan.of_replays:
             self._after_unit()
             self._before_unit()
         self._begin_step()
 
     def _awaits_replays_in_vain(self) -> bool:
         """Whether `skip` came without a unit, and the program has shown no graph. Then it counts steps, as in `run`."""
-        plan = self._options.plan
+        plan = self._window.plan
         has_graphs = self._window.units_seen or session.captures.registry.count
         return bool(plan.of_replays and plan.skip and plan.count is None and not has_graphs)
 
@@ -113,17 +111,17 @@ class Profile(Result):
             return
         is_first, self._first_thread = self._first_thread is None, self._first_thread or threading.get_ident()
         uses_torch = self._options.recorder == "torch"
-        if self._window.units_seen < (self._options.plan.skip or 0):
+        if self._window.units_seen < (self._window.plan.skip or 0):
             if is_first and uses_torch and session.captures.registry.lacks_a_record_order():
                 # Seen once with ids, a graph's twin branches come out exact in torch.profiler's trace too.
                 with self._guarded(), contextlib.suppress(KernelmarkError):
                     self._warm_up = CuptiRecording(session, self._end_warm_up, None, self._options.max_events)
         # torch.profiler belongs to the thread that starts it, and backward graphs are replayed on another.
-        elif self._options.plan.of_replays and (not uses_torch or threading.get_ident() == self._first_thread):
+        elif self._window.plan.of_replays and (not uses_torch or threading.get_ident() == self._first_thread):
             self._before_unit()
 
     def _after_replay(self) -> None:
-        if self._options.plan.of_replays:
+        if self._window.plan.of_replays:
             self._after_unit()
         if self._warm_up is not None and self._window.units_seen >= RECORDED_WARM_UP_REPLAYS:
             with self._guarded():
@@ -239,7 +237,7 @@ class Profile(Result):
         return self._result
 
     def _why_nothing(self) -> str:
-        plan = self._options.plan
+        plan = self._window.plan
         return (
             f"Nothing was recorded: the profile ended after {self._window.units_seen:,} "
             f"{'replays' if plan.of_replays else 'steps'}, and skips {plan.skip:,}. Skip fewer, or run more."
@@ -292,4 +290,4 @@ def profile(
         if value is not None and (not isinstance(value, int) or value < least):
             raise KernelmarkError(f"{name} is {value!r}. Use a whole number from {least} up.")
     plan = Plan(of_replays=steps is None, skip=skip, count=replays or steps)
-    return Profile(_Options(recorder, plan, max_events, seconds))
+    return Profile(plan, _Options(recorder, max_events, seconds))

@@ -167,8 +167,8 @@ def untraced(hook: Function) -> Function:
     hook = hidden_from_warnings(hook)
     if not hasattr(sys.modules.get(COMPILER), "disable"):
         return hook
-    disabled: Function = hidden_from_warnings(torch.compiler.disable(hook))
-    # Hiding gave the wrapper a code object that the compiler has not met. Meeting one counts as a compilation.
+    # Hiding the wrapper too gives it a code object that the compiler has not met. Meeting one counts as a compilation.
+    disabled: Function = torch.compiler.disable(hook)
     return skipped(disabled)
 
 
