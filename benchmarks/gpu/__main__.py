@@ -21,6 +21,7 @@ PARTS = {
             "whole_steps",
             "frameworks",
             "following",
+            "costs",
             "slowdown",
             "gate",
             "vllm_server",

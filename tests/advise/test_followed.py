@@ -7,14 +7,15 @@ from kernelmark.advise.rules import cudnn_benchmark, elementwise_chain
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import Obstacle
 from kernelmark.api.result import Result
-from kernelmark.model.facts import CUDNN_BENCHMARK
+from kernelmark.model.facts import CUDNN_BENCHMARK, FRAMEWORK, PYTORCH
 from kernelmark.model.kinds import RangeKind
+from kernelmark.model.run import LoaderWorkers
 from kernelmark.runtime.recordings import _cudnn_benchmark
 from tests.advise.test_batch_size import advice, training, with_memory
 from tests.advise.test_frameworks import MS, US, by_kind, one_replay
 from tests.advise.test_savings import followed
 from tests.support.environment import DATA, need_module
-from tests.support.made import Made
+from tests.support.made import Made, add_true_step
 
 
 def test_channels_last_is_not_advised_among_group_norms():
@@ -62,6 +63,57 @@ def test_products_are_not_merged_where_the_split_costs_the_host_as_much():
     assert list(by_kind(followed("whisper"))) == ["launch_bound"]
 
 
+@pytest.mark.parametrize("name", ["darcy_flow", "byte_language_model"])
+def test_compiling_is_not_advised_where_its_calls_may_cost_the_host_more_than_it_saves(name):
+    """It made each of these steps 19% longer."""
+    assert "elementwise_chain" not in by_kind(followed(name))
+
+
+def chains_in_turn_with_the_host(op_us):
+    """Six steps in which the GPU runs five equal elementwise ops, and the host waits for them."""
+    made, step_ns = Made(), (5 * op_us + 100) * US
+    known = {"op": "aten.mul", "shapes": [[4096, 4096]], "dtypes": ["float32"]}
+    for now in range(0, 6 * step_ns, step_ns):
+        made.range("ProfilerStep#", now, step_ns)
+        for number in range(5):
+            start, call = now + (50 + number * op_us) * US, (now + (45 + number) * US, US // 2)
+            made.eager("net", start, op_us * US, kernel="elementwise_kernel", call=call, fields=known)
+        made.call("cudaStreamSynchronize", now + 51 * US, (5 * op_us + 1) * US)
+    labelled = add_true_step(made.labelled(), step_ns)
+    labelled.trace.header[FRAMEWORK] = PYTORCH
+    return by_kind(Result(labelled).report())
+
+
+@pytest.mark.parametrize(("op_us", "is_advised"), [(35, False), (60, True)])
+def test_a_chain_must_repay_the_call_of_compiled_code(op_us, is_advised):
+    assert ("elementwise_chain" in chains_in_turn_with_the_host(op_us)) == is_advised
+
+
+def test_a_module_that_reads_back_is_left_out_of_compiling():
+    broken = elementwise_chain._scopes_that_read_back(subject_of(followed("moe")))
+    said = elementwise_chain._say_what_to_leave_out(broken)
+    assert said == " Leave out experts, where aten._grouped_mm would break its graph."
+
+
+def test_a_librarys_own_adam_is_not_given_a_setting_that_it_lacks():
+    text = by_kind(followed("darcy_flow"))["unfused_optimizer"].text
+    assert "It is not PyTorch's own. If torch.optim.AdamW does the same, use that with fused=True." in text
+
+
+def test_the_wait_on_the_line_of_a_pageable_upload_is_no_finding_of_its_own():
+    assert set(by_kind(followed("street_scenes"))) == {"pageable_copy", "launch_bound", "copies"}
+
+
+@pytest.mark.parametrize(("workers_ms", "needed"), [(15, None), (20, 6), (50, 15)])
+def test_a_change_that_would_outrun_the_loaders_workers_says_how_many_it_needs(workers_ms, needed):
+    """A graph would leave 14.1 ms of this step."""
+    labelled = km.load(DATA / "advice" / "followed" / "darcy_flow.json.gz")._labelled
+    labelled.trace.run.loader_workers = LoaderWorkers(4, workers_ms * MS)
+    limit = by_kind(Result(labelled).report())["launch_bound"].text.partition("to about 14.1 ms.")[2]
+    said = f" The DataLoader would then hold the step at {workers_ms}.0 ms with its 4 workers, so give it at least "
+    assert limit == (f"{said}{needed}." if needed else "")
+
+
 def subject_of(report):
     return Subject(report._analysis, report._analysis.overall)
 
@@ -95,6 +147,15 @@ def test_the_hosts_work_is_to_be_done_ahead_only_if_it_makes_data(uploads):
         made.eager("net", now + 10_100 * US, 9890 * US, call=(now + 10_095 * US, US))
     found = by_kind(made.report())["host_wait"]
     assert ("prepare" in found.text, "beforehand" in found.text, found.claims_saving) == (True, uploads, uploads)
+
+
+def test_a_wait_for_unknown_code_claims_no_saving():
+    made = Made()
+    for now in range(0, 6 * 20 * MS, 20 * MS):
+        made.range("ProfilerStep#", now, 20 * MS)
+        made.eager("net", now + 10_100 * US, 9890 * US, call=(now + 10_095 * US, US))
+    found = by_kind(made.report())["host_wait"]
+    assert ("code that the trace does not show" in found.text, found.claims_saving) == (True, False)
 
 
 @pytest.mark.parametrize("setting", [False, True])

@@ -28,7 +28,6 @@ def followed(name):
         ("lit", "mixed_precision", 0.49),
         ("moe", "mixed_precision", 0.45),
         ("cupy_cfd", "elementwise_chain", 0.35),
-        ("recompile", "elementwise_chain", 0.14),
         ("cupy_kmeans", "masked_loop", 0.70),
         ("dcgan", "launch_bound", 0.52),
         ("whisper", "launch_bound", 0.81),
@@ -46,12 +45,10 @@ def test_a_saving_is_within_a_quarter_of_the_measured_share_of_the_step(name, ki
     [
         ("lit", "mixed_precision", "save 23.6 ms to 32.7 ms"),
         ("cupy_cfd", "elementwise_chain", "save 1.72 ms to 2.71 ms"),
-        (
-            "pyg",
-            "host_wait",
-            "a thread of its own receives the batches. That would save 4.1",
-        ),
-        ("moe", "elementwise_chain", "Leave out experts, where aten._grouped_mm would break its graph."),
+        ("pyg", "host_wait", "Give it more workers (num_workers). That would save 3.67 ms to 6.67 ms"),
+        ("byte_language_model", "unfused_attention", "scaled_dot_product_attention. That would save 2.14 ms to 3.61"),
+        ("street_scenes", "copies", "channels_last. That would save 2.83 ms to 10.6 ms"),
+        ("street_scenes", "pageable_copy", "non_blocking=True. That would save 5.84 ms to 8.64 ms"),
         ("dcgan", "unfused_optimizer", "7 kernels (114 µs). Give the optimizer fused=True. That would save about 442"),
         ("cupy_cfd", "elementwise_chain", "summed over 22 such places."),
         ("cupy_kmeans", "masked_loop", "selects by a mask 16 times in a loop"),
@@ -131,18 +128,18 @@ def test_a_saving_must_stand_out_from_the_hosts_drift(host_us, is_advised):
     assert ("fp32_matmul" in steps_with_a_product(1000, host_us)) == is_advised
 
 
-@pytest.mark.parametrize(("tensors", "is_said"), [(1, False), (2, True)])
-def test_the_hand_over_from_workers_is_said_where_it_is_a_tenth_of_the_step(tensors, is_said):
+@pytest.mark.parametrize(("step_ms", "uploads", "is_said"), [(25, True, True), (35, True, False), (25, False, False)])
+def test_the_hand_over_from_workers_is_said_where_it_is_a_tenth_of_the_step(step_ms, uploads, is_said):
     made, copy = Made(), {"kernel": "Memcpy HtoD (Pageable -> Device)", "type": "memcpy", "api": "cudaMemcpyAsync"}
-    for now in range(0, 6 * 20 * MS, 20 * MS):
-        made.range("ProfilerStep#", now, 20 * MS)
+    step_ns = step_ms * MS
+    for now in range(0, 6 * step_ns, step_ns):
+        made.range("ProfilerStep#", now, step_ns)
         made.range("DataLoader", now, 10 * MS, RangeKind.DATA_LOADER)
-        for start in range(now + 10 * MS + 5 * US, now + 10 * MS + tensors * 10 * US, 10 * US):
-            made.eager("", start, US, call=(start - US, 3 * US), **copy)
-        made.eager("net", now + 10_100 * US, 9890 * US, call=(now + 10_095 * US, US))
-        made.call("cudaStreamSynchronize", now + 10_100 * US, 9895 * US)
-    text = by_kind(Result(add_true_step(made.labelled(), 20 * MS)).report())["host_wait"].text
-    assert ("pin_memory" in text, "would save" in text) == (is_said, is_said)
+        made.eager("", now + 10_005 * US, US, call=(now + 10_004 * US, 3 * US), **(copy if uploads else {}))
+        made.eager("net", now + 10_100 * US, step_ns - 10_110 * US, call=(now + 10_095 * US, US))
+        made.call("cudaStreamSynchronize", now + 10_100 * US, step_ns - 10_105 * US)
+    text = by_kind(Result(add_true_step(made.labelled(), step_ns)).report())["host_wait"].text
+    assert ("more workers" in text, "would save" in text) == (True, is_said)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,18 @@ def test_the_pieces_of_a_model_make_one_step_at_any_batch_size(torch, window, mo
     assert (whole_steps(seen.result), len(seen.result.replays)) == (6, 12)
 
 
+@pytest.mark.parametrize(("later_size", "kinds"), [(8, [["step"]]), (4, [["step"], []])], ids=["same", "other"])
+def test_a_graph_that_is_captured_again_makes_the_same_kind_of_step(torch, window, model, later_size, kinds):
+    """`generate` captures its graph anew for each request."""
+    with window(skip=12, steps=5) as seen:
+        model.layers(model.x)
+        for size, steps in (8, 40), (later_size, 10):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                model.layers(model.x[:size])
+            loop(lambda graph=graph: (graph.replay(), torch.cuda.synchronize(), time.sleep(0.01)), steps)
+    assert [steps.kinds for steps in seen.result.trace.run.true_steps] == kinds
+
+
 def test_replays_that_are_noted_after_their_launch_make_the_same_steps(torch, window, model, monkeypatch):
     monkeypatch.setattr(gpu_lag.GpuLag, "wants_next_step", False)
     launches, note = [], Job._note_launch
@@ -233,6 +245,27 @@ def test_a_signal_profiles_a_program_with_no_graph(run):
     assert whole_steps(labelled) == 5
     assert labelled.trace.run.mean_step_ns > 1e6
     assert "(5 steps, " in child.stderr
+
+
+LOADING = """
+class Busy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10_000
+
+    def __getitem__(self, index):
+        end = time.thread_time() + 0.016
+        while time.thread_time() < end:
+            pass
+        return index
+
+batches = iter(torch.utils.data.DataLoader(Busy(), None, num_workers=2, multiprocessing_context="fork"))
+loop(lambda: (next(batches), model(x), time.sleep(0.02)), 120)
+"""
+
+
+def test_the_run_has_the_processor_time_that_a_loaders_workers_need_for_a_step(run):
+    workers = run(LOADING)[0].trace.run.loader_workers
+    assert (workers.count, workers.step_ns) == (2, pytest.approx(8e6, rel=0.4))
 
 
 @pytest.mark.parametrize(("replays", "expected"), [(40, 5), (3, 0)], ids=["a loop", "a few"])

@@ -177,6 +177,14 @@ def test_a_long_run_stays_small_and_shows_its_drift(growth):
     assert parts(run).get(("drift", None), 0) == pytest.approx(count * 10 * growth * 3 / 8, rel=0.05)
 
 
+@pytest.mark.parametrize(("slow_steps", "has_drifted"), [(20, False), (50, True)])
+def test_a_burst_of_slow_steps_at_the_end_is_no_drift(slow_steps, has_drifted):
+    process, chance = Process(), random.Random(0)
+    for number in range(100):
+        process.step((2, chance.uniform(9, 11) * (3 if number >= 100 - slow_steps else 1)))
+    assert (("drift", None) in parts(process.run())) == has_drifted
+
+
 def test_the_gpus_lag_gives_steps_their_length_when_the_host_runs_ahead():
     clock = RunClock(0)
     clock.take(messages.LoopFound("train.py:1", 9, None))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from kernelmark.advise.finding import Finding
+import math
+from dataclasses import replace
+
+from kernelmark.advise.finding import NOTABLE, Finding
 from kernelmark.advise.rules import (
     allocator,
     batch_size,
@@ -45,6 +48,8 @@ from kernelmark.advise.rules import (
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.analysis import Analysis
 from kernelmark.analyse.parts import Part
+from kernelmark.model.text import counted
+from kernelmark.model.units import time
 
 # The rules on ops come from the most specific to the most general, since each op gets one piece of advice.
 _ON_OPS = (
@@ -105,8 +110,25 @@ def findings(analysis: Analysis, parts: list[Part], *, one_graph: bool) -> list[
         return []
     subject = Subject(analysis, advised_part(parts), one_graph)
     checks = [rule.check for rule in _SERVER_RULES] if analysis.batches else _CHECKS
-    found = [finding for check in checks if (finding := check(subject))]
+    found = [_with_the_workers_limit(finding, subject) for check in checks if (finding := check(subject))]
     return sorted(found, key=lambda each: (_PLACES.get(each.kind, 0), -_rank(each, subject)))[:_MOST]
+
+
+def _with_the_workers_limit(finding: Finding, subject: Subject) -> Finding:
+    """Add that a change needs more DataLoader workers, if it would make the step shorter than they can serve."""
+    workers, steps = subject.run and subject.run.loader_workers, subject.steps
+    # `host_wait` is about the loading itself.
+    if not (workers and steps and finding.claims_saving) or finding.is_about_run or finding.kind == "host_wait":
+        return finding
+    left_ns = steps.mean_ns - finding.stake_ns / subject.samples
+    if not 0 < left_ns < (1 - NOTABLE) * workers.step_ns:
+        return finding
+    needed = math.ceil(workers.count * workers.step_ns / left_ns)
+    limit = (
+        f"The DataLoader would then hold the step at {time(workers.step_ns)} with its "
+        f"{counted(workers.count, 'worker')}, so give it at least {needed}."
+    )
+    return replace(finding, text=f"{finding.text} {limit}")
 
 
 def _rank(finding: Finding, subject: Subject) -> float:

@@ -74,6 +74,7 @@ FUSED_OPTIMIZER = {
     TRAINER: 'Set optim="adamw_torch_fused" in TrainingArguments',
     ANY: "Give the optimizer fused=True",
 }
+PYTORCHS_OPTIMIZER = "It is not PyTorch's own. If torch.optim.{name} does the same, use that with fused=True"
 CHANNELS_LAST = {
     PYTORCH: "Give the model and its input memory_format=torch.channels_last",
     ANY: "Keep the images in NHWC",
@@ -82,7 +83,6 @@ MORE_WORKERS = {
     TRAINER: "Raise dataloader_num_workers in TrainingArguments",
     ANY: "Give it more workers (num_workers)",
 }
-RECEIVE_IN_A_THREAD = "Give the DataLoader pin_memory=True too, so that a thread of its own receives the batches"
 COLLECT_LESS = "Call gc.freeze() after the set-up, or make fewer objects"
 WORK_AHEAD = {
     PYTORCH: "Do that beforehand, or in a DataLoader's workers while the GPU is busy",

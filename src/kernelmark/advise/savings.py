@@ -48,6 +48,8 @@ class Replacement:
     """The host would no longer wait for the GPU in these ops."""
     is_one_call: bool = False
     """The ops come from one call of a library, so all that the host does between them is their cost."""
+    host_gain_ns: Span = (0, 0)
+    """What the host would save before the first op, apart from its launch. It is negative for a new cost."""
 
     @property
     def old_ns(self) -> int:
@@ -240,6 +242,8 @@ def _changed_calls(pace: Pace, changes: Sequence[Replacement], end: int, exposed
                 continue
             is_inside_the_call = change.is_one_call and op is not change.ops[0]
             new.host_ns[rows] -= gone * (old.host_ns if is_inside_the_call else old.launching_ns)[rows]
+            if op is change.ops[0]:
+                new.host_ns[rows[0]] = max(new.host_ns[rows[0]] - change.host_gain_ns[end], 0)
             for row in rows if change.ends_waits else ():
                 # A blocking copy's latency is the driver's pass through its own buffer.
                 new.latency_ns[row] = 0

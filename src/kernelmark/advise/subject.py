@@ -24,6 +24,7 @@ from kernelmark.analyse.true_time.groups import ContradictionError
 from kernelmark.model.arrays import Ints
 from kernelmark.model.compiling import CompilerEvent, CompilerEventKind
 from kernelmark.model.kernel_traits import KernelTrait
+from kernelmark.model.kinds import RangeKind
 from kernelmark.model.run import Run
 from kernelmark.model.units import percent, time
 
@@ -52,6 +53,10 @@ class Subject:
     @cached_property
     def dialect(self) -> remedies.Dialect:
         return remedies.Dialect.of(self.analysis.labelled)
+
+    @cached_property
+    def has_data_loader(self) -> bool:
+        return bool((self.analysis.labelled.trace.ranges.kind == RangeKind.DATA_LOADER).any())
 
     @property
     def how_to_fuse(self) -> str:

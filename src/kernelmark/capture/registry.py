@@ -7,13 +7,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from kernelmark.capture.describe import Description
 from kernelmark.capture.scopes import ScopeWriter
 from kernelmark.capture.stack import Frame
 from kernelmark.model.errors import warn_once
-from kernelmark.model.labels import Graph, Labels, Scope
+from kernelmark.model.labels import UNNAMED, Graph, Labels, Scope
 from kernelmark.model.text import counted
 
 
@@ -32,6 +33,17 @@ class Captured:
     """Gives the handle of the graph itself, while the program keeps it, as with PyTorch's `keep_graph=True`."""
     number: int = -1
     """Counts the captures of the process from 0, also across `clear`. Journals name a graph by this."""
+    scopes: list[Scope] = field(default_factory=list)
+    """Those that its capture added."""
+
+    @cached_property
+    def work(self) -> int:
+        """A hash that is the same for graphs with the same kernels, sizes, labels and given name.
+
+        A program may capture the same work again and again, as `generate` does for each request's cache."""
+        name = None if UNNAMED.fullmatch(self.graph.name) else self.graph.name
+        nodes = [(node.name, node.grid, node.block, node.bytes, node.fields) for node in self.graph.nodes]
+        return hash((name, repr(nodes), repr([(scope.name, scope.fields) for scope in self.scopes])))
 
     def add_executable(self, exec_id: int | None) -> None:
         """Note the id of an executable of this graph. None, from a driver that has no ids, is ignored."""
@@ -119,10 +131,11 @@ class Registry:
             name = draft.name or f"graph {len(self._captured) + 1}"
             graph = Graph(name, nodes, described.edges, marker=os.urandom(6).hex(), notes=notes)
             captured = Captured(graph, draft.frames, list(described.position), number=self.total)
+            captured.scopes = self._scopes[known_scopes:]
             self._captured.append(captured)
             self.total += 1
             if self._listener is not None:
-                self._listener.graph_added(captured, self._scopes[known_scopes:])
+                self._listener.graph_added(captured, captured.scopes)
         for note in notes:
             # A note begins with a count of nodes, which must not make it a new warning for each graph.
             warn_once(f"in {name}, {note}.", key=note.lstrip("0123456789, "))

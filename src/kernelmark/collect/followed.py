@@ -15,6 +15,7 @@ from kernelmark.capture.registry import Registry
 from kernelmark.collect.batches import BatchLog
 from kernelmark.collect.checking.run import CheckedRun
 from kernelmark.collect.cutting import Cut, WindowRecord
+from kernelmark.collect.loader_workers import WorkerClock
 from kernelmark.collect.memory import raise_to_peak_of_run, tell_of_failed_allocation
 from kernelmark.collect.monitored import MonitoredProcess
 from kernelmark.collect.output import Outputs, telling_of_failure
@@ -60,6 +61,7 @@ class FollowedProcess:
         self._registry = Registry()
         self._results = Results(process, settings, outputs)
         self._clock: RunClock | None = None
+        self._worker_clock = WorkerClock(process)
         self._batches: BatchLog | None = None
         self._monitor: MonitoredProcess | None = None
         self._recordings: dict[Path, Recorded] = {}
@@ -139,6 +141,7 @@ class FollowedProcess:
                 clock.host.places += read_log(self._folder / "places", len(clock.host.places))
                 clock.host.add_samples(new_samples)
                 clock.advance(is_final=has_ended)
+                self._worker_clock.poll(clock.step_count, self._alive_ns)
                 if has_ended:
                     # The collector may have been busy as the process ended, and its last samples then know better.
                     self._ended_ns = max([self._alive_ns, *(sample.time_ns for sample in new_samples)])
@@ -241,7 +244,10 @@ class FollowedProcess:
 
         def run() -> Run | None:
             facts = WindowFacts(window.opened.at_ns, cut.kinds, math.inf if self._were_calls_traced else per_step_ns)
-            return clock.run(window.loop, facts, None if self._settings.signal else self._ended_ns)
+            whole = clock.run(window.loop, facts, None if self._settings.signal else self._ended_ns)
+            if whole is not None and window.loop == clock.chosen:
+                whole.loader_workers = self._worker_clock.workers
+            return whole
 
         return run
 

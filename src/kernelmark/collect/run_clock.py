@@ -103,6 +103,12 @@ class RunClock:
                 self._turns_inside[outer].counts[key] += steps.count
                 self._turns_inside[outer].totals_ns[key] += total_ns
 
+    @property
+    def step_count(self) -> int:
+        """How many steps of the chosen loop have been timed."""
+        clock = self._clocks.get(self.chosen) if self.chosen else None
+        return clock.count if clock else 0
+
     def _lag_at(self, time_ns: int) -> int:
         """Return how far the GPU was behind the host at some moment, by linear interpolation between two measurements.
 

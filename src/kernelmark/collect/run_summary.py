@@ -20,8 +20,8 @@ from kernelmark.model.text import counted
 _NEGLIGIBLE = 0.02
 """Steps that a profiler may have slowed by less than this share count as true."""
 _DRIFT, _STANDARD_ERRORS, _STEPS_FOR_DRIFT = 0.1, 3, 40
-"""The last quarter of the steps has drifted if it is slower than the first by this share, and by this many standard
-errors of the difference (Welch's t statistic). A run of fewer steps is not tested.
+"""The steps have drifted if each of their last two quarters is slower than the first by this share, and by this many
+standard errors of the difference (Welch's t statistic). A run of fewer steps is not tested.
 """
 _MISSED_SHARE = 0.1
 """The window is called untypical if at least this share of the true steps are like no step in it."""
@@ -154,14 +154,18 @@ def _drift_ns(cells: list[Cell]) -> int:
     whole = _total(cell.usual for cell in cells)
     if whole.count < _STEPS_FOR_DRIFT:
         return 0
-    first, last = Tally(), Tally()
-    for quarter, order in (first, cells), (last, cells[::-1]):
-        for cell in order:
-            if 4 * quarter.count < whole.count:
-                quarter.add(cell.usual)
-    growth_ns = last.mean_ns - first.mean_ns
-    error_ns = math.sqrt(first.variance / first.count + last.variance / last.count)
-    has_drifted = growth_ns > max(_DRIFT * first.mean_ns, _STANDARD_ERRORS * error_ns)
+    quarters, count = [Tally() for _ in range(4)], 0
+    for cell in cells:
+        quarters[min(4 * count // whole.count, 3)].add(cell.usual)
+        count += cell.usual.count
+    first = quarters[0]
+
+    def is_slower(later: Tally) -> bool:
+        error_ns = math.sqrt(first.variance / first.count + later.variance / max(later.count, 1))
+        return later.mean_ns - first.mean_ns > max(_DRIFT * first.mean_ns, _STANDARD_ERRORS * error_ns)
+
+    # Slow steps come in bursts, and one at the end of the run may be about to pass.
+    has_drifted = all(map(is_slower, quarters[2:]))
     return max(round(whole.total_ns - whole.count * first.mean_ns), 0) if has_drifted else 0
 
 

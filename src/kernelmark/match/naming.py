@@ -7,7 +7,6 @@ names like "size 8, piece 2". Graphs that run the same code at different sizes a
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,12 +20,10 @@ from kernelmark.match.groups import numbered
 from kernelmark.model import fields
 from kernelmark.model.attribution import Replays
 from kernelmark.model.labelled import ReplayGroup
-from kernelmark.model.labels import Graph, Labels
+from kernelmark.model.labels import UNNAMED, Graph, Labels
 
 Path = tuple[str, ...]
 
-_UNNAMED = re.compile(r"graph \d+")
-"""What a capture calls a graph that the user did not name."""
 _AMOUNTS = fields.FLOPS, fields.MOVED_BYTES
 _SAME_CODE = 0.7
 """Graphs whose paths and ops have this Jaccard similarity run the same code. Fusion differs from size to size."""
@@ -115,9 +112,7 @@ def _described(labels: Labels, counts: list[int] | None) -> tuple[list[_Outline]
 
 def _new_name(graph: Graph, outline: _Outline, several: bool) -> str | None:
     """Return a better name for a graph that the user did not name, or None."""
-    return (
-        _spelled(outline, with_title=several) if _UNNAMED.fullmatch(graph.name) and _says_something(outline) else None
-    )
+    return _spelled(outline, with_title=several) if UNNAMED.fullmatch(graph.name) and _says_something(outline) else None
 
 
 def _says_something(outline: _Outline) -> bool:

@@ -27,6 +27,8 @@ class KernelTrait(enum.Enum):
     FUSED_OPTIMIZER = r"FusedAdam|FusedOptimizer"
     LAYOUT_CHANGE = r"nchwToNhwc|nhwcToNchw"
     """Turns an image's channels first into channels last, or back, around a convolution."""
+    BLOCK_PER_CHANNEL = r"cudnn::bn_(fw_tr|bw)_1C11"
+    """cuDNN's batch norm in training, for channels first. With few channels, most of the GPU has nothing to do."""
 
     # The rest are of matrix products and convolutions.
     ROUNDS_TO_TF32 = r"(?i)tf32|tensorop|nvjet|xf32|gemm_fusion"

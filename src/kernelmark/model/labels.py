@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import msgspec
@@ -25,6 +26,9 @@ CONDITIONAL = "conditional"
 
 UNDESCRIBED = "undescribed"
 """The type of a node of which only the id is known, as in PyTorch's annotations."""
+
+UNNAMED = re.compile(r"graph \d+")
+"""What a capture calls a graph that the user did not name."""
 
 REPLAY_MARKER = "kernelmark.replay "
 """A host range with this prefix and a graph's `marker` encloses each launch of that graph."""

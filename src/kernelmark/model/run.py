@@ -100,6 +100,14 @@ class InnerLoop(msgspec.Struct, omit_defaults=True):
     role: Literal["micro_batches", "updates", "evaluation"] | None = None
 
 
+class LoaderWorkers(msgspec.Struct):
+    """The processes that load the steps' data."""
+
+    count: int
+    step_ns: int
+    """The processor time of each for one step. With these workers, no step can be shorter."""
+
+
 class Stretch(msgspec.Struct, array_like=True):
     """Consecutive steps. A short run has one for each step, and a long run puts many steps in each."""
 
@@ -131,6 +139,7 @@ class Run(msgspec.Struct, omit_defaults=True):
     notes: list[str] = []
     """Whole sentences for the report, such as that the window was not typical."""
     compiler_events: list[CompilerEvent] = []
+    loader_workers: LoaderWorkers | None = None
 
 
 def file_and_line(where: str) -> tuple[str, int] | None:

@@ -20,7 +20,7 @@ from kernelmark.analyse.steps import StepSummary
 from kernelmark.model import fields
 from kernelmark.model.arrays import Bools, Ints, gather
 from kernelmark.model.frameworks import ACCELERATE, LIGHTNING, TRAINER
-from kernelmark.model.kinds import RangeKind, updating_optimizer
+from kernelmark.model.kinds import updating_optimizer
 from kernelmark.model.memory import Memory
 from kernelmark.model.run import Run
 from kernelmark.model.units import percent, time
@@ -88,16 +88,12 @@ def check(subject: Subject) -> Finding | None:
     if not (work.backward_passes and work.optimizer_steps) or (micro_batches := _micro_batches(run, work)) is None:
         return None
     # A Gaussian process, for one, trains on all its data at once.
-    if not (micro_batches > 1 or _has_loader(subject) or work.has_layer(*_BATCHED_LAYERS)):
+    if not (micro_batches > 1 or subject.has_data_loader or work.has_layer(*_BATCHED_LAYERS)):
         return None
     if (growth := _best_growth(subject, steps, work, micro_batches, _room(memory))) is None:
         return None
     stake_ns = round((growth.least_ns + growth.most_ns) / 2 * steps.count)
     return Finding("batch_size", _say(subject, steps, work, memory, growth), None, stake_ns)
-
-
-def _has_loader(subject: Subject) -> bool:
-    return bool((subject.analysis.labelled.trace.ranges.kind == RangeKind.DATA_LOADER).any())
 
 
 def _best_growth(subject: Subject, steps: StepSummary, work: _Work, micro_batches: int, room: int) -> _Growth | None:
@@ -134,7 +130,9 @@ def _say(subject: Subject, steps: StepSummary, work: _Work, memory: Memory, grow
             f"micro-batch. {change}: the update stays the same, but for {but}. That would save {saving} a step "
             f"({share})."
         )
-    change = subject.dialect.say(_ENLARGE if _has_loader(subject) else _ENLARGE_IF_BATCHED).format(factor=growth.factor)
+    change = subject.dialect.say(_ENLARGE if subject.has_data_loader else _ENLARGE_IF_BATCHED).format(
+        factor=growth.factor
+    )
     return (
         f"The step has too little data to keep the GPU busy, {spare} batch. {change}: this changes the training, so "
         f"tune the learning rate again. That would save {saving} for the samples of one present step ({share})."

@@ -22,7 +22,9 @@ _LEFT_AT_WORST = 0.25
 """Of a copy's time. The next op no longer finds its input in the cache, and may read it with strides."""
 _STRIDED_COPY = 6
 """PyTorch changes a layout with its general copy, whose reads are scattered. At worst that takes this many times as
-long as a plain copy, judging by what channels last added to the step of a UNet with group norms on an H200."""
+long as a plain copy. The benchmark `costs` measures it."""
+_PASSES_OF_A_NORM = 1.5
+"""A batch norm reads its input once for the statistics, and again to write the result."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -35,7 +37,8 @@ def check(subject: Subject) -> Finding | None:
     saved, added = _with_channels_last(subject)
     if not work.is_much_of_the_gpu_time([*found, *saved, *added]):
         return None
-    return work.advise("copies", [*found, *saved], lambda each: _say(subject, each), by_the_way=added)
+    by_the_way = [*added, *_quicker_norms(subject)] if saved else []
+    return work.advise("copies", [*found, *saved], lambda each: _say(subject, each), by_the_way=by_the_way)
 
 
 def _with_channels_last(subject: Subject) -> tuple[list[Replacement], list[Replacement]]:
@@ -57,6 +60,16 @@ def _with_channels_last(subject: Subject) -> tuple[list[Replacement], list[Repla
         new_ns = op.time_ns + 2 * copy[BEST], op.time_ns + 2 * _STRIDED_COPY * copy[WORST]
         added.append(Replacement([op], new_ns, new_ops=(3, 3)))
     return (saved, added) if sum(change.gain_ns(WORST) for change in (*saved, *added)) > 0 else ([], [])
+
+
+def _quicker_norms(subject: Subject) -> list[Replacement]:
+    """List the batch norms that have better kernels with channels last. At worst they take as long as before."""
+    found = []
+    for op in subject.work.ops:
+        is_slow = op.runs(KernelTrait.BLOCK_PER_CHANNEL) and op.moved_bytes and not _needs_channels_first(op)
+        if is_slow and (new_ns := op.attainable_ns(0, _PASSES_OF_A_NORM * op.moved_bytes, MEMORY)):
+            found.append(Replacement([op], (min(new_ns[BEST], op.time_ns), op.time_ns)))
+    return found
 
 
 def _needs_channels_first(op: Op) -> bool:

@@ -4,6 +4,8 @@ Each reads its input from memory and writes its result back: a GELU written as a
 fused kernel makes one. Compile the code, or call the op that does it all.
 """
 
+from dataclasses import replace
+
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op, gpu_time_ns
@@ -27,6 +29,8 @@ _SLOWEST_FUSED = 1.5
 """In times the chain's longest op. The fused kernel may read more inputs, and write what the backward pass needs."""
 _FUSED_CALL = 1, 3
 """The host's time for a fused call, counted in plain ops. It first checks its arguments against what it compiled."""
+_COMPILED_CALL_NS = 150_000
+"""The host's time for the guards and wrappers of a call to torch.compile's code. The benchmark `costs` measures it."""
 
 
 def check(subject: Subject) -> Finding | None:
@@ -37,19 +41,39 @@ def check(subject: Subject) -> Finding | None:
         return ("backward" if op.is_backward else "forward") if is_fusable(op) and op.path not in broken else None
 
     chains = [ops for run in work.runs(pass_of, 2) for ops in _of_one_size(run)]
-    fused = [_fused(ops) for ops in chains]
-    changes = [change for change in fused if change]
+    changes = [change for ops in chains if (change := _fused(ops))]
     if not work.is_much_of_the_gpu_time(changes):
         return None
-    # torch.compile takes whole modules. So it may fuse the chains of small ops too, which saves their launches.
-    rest = (ops for ops, change in zip(chains, fused, strict=True) if not change and PYTORCH in subject.dialect.names)
-    by_the_way = [Replacement(ops, (gpu_time_ns(ops), gpu_time_ns(ops)), (1, len(ops))) for ops in rest]
+    by_the_way: list[Replacement] = []
+    if PYTORCH in subject.dialect.names:
+        changes, by_the_way = _with_torch_compile(subject, chains, changes)
 
     def say(chain: Replacement) -> str:
         how = remedies.FUSE_ACROSS_FUNCTIONS if chain.ops[0].is_xlas else subject.how_to_fuse
         return f"{_say(chain)} {how}.{_say_what_to_leave_out(broken)}"
 
     return work.advise("elementwise_chain", changes, say, by_the_way=by_the_way)
+
+
+def _with_torch_compile(
+    subject: Subject, chains: list[list[Op]], fused: list[Replacement]
+) -> tuple[list[Replacement], list[Replacement]]:
+    """Choose the chains that are worth compiling, and list what compiling may do for the others.
+
+    At best whole modules compile, which saves the launches of the small chains too. At worst the compiler's graph
+    breaks around each chain, which then costs the host more than before. So perhaps only the large ones pay."""
+    all_chains = [
+        replace(change, new_ops=(1, len(change.ops)), host_gain_ns=(0, -_COMPILED_CALL_NS)) for change in fused
+    ]
+    large = [change for change in all_chains if change.gain_ns(WORST) > _COMPILED_CALL_NS]
+    chosen = max(all_chains, large or all_chains, key=lambda changes: subject.work.savings.of(changes).least_ns)
+    best_ns = {change.ops[0]: change.new_ns[BEST] for change in fused}
+    first_ops = {change.ops[0] for change in chosen}
+    return chosen, [
+        Replacement(ops, (best_ns.get(ops[0], gpu_time_ns(ops)), gpu_time_ns(ops)), (1, len(ops)))
+        for ops in chains
+        if ops[0] not in first_ops
+    ]
 
 
 def _fused(ops: list[Op]) -> Replacement | None:

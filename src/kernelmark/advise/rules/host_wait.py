@@ -6,7 +6,6 @@ what the host does there, or do it while the GPU is still busy.
 
 import os
 from collections import Counter
-from itertools import groupby
 
 from kernelmark.advise import remedies
 from kernelmark.advise.changes import workers_set_the_pace
@@ -16,17 +15,14 @@ from kernelmark.advise.subject import Subject
 from kernelmark.analyse.host import DATA_LOADER, LAUNCHING_GRAPHS, UNKNOWN
 from kernelmark.analyse.idle import CauseTime
 from kernelmark.model.facts import PYTORCH
-from kernelmark.model.trace import Signature
-from kernelmark.model.transfers import is_pageable_copy, is_upload
+from kernelmark.model.transfers import is_upload
 from kernelmark.model.units import percent
 
 _DOING = {"gc": "in {}", "data_loader": "in the {}", "launch": "{}"}
 _HAS_A_SETTING = "data_loader", "gc"
-# For each tensor from a DataLoader's worker, the program opens a socket to the worker to get its shared memory. The
-# figures are what a training loop with one tensor in a batch lost, on a host whose system calls are slow.
-_HAND_OVER_NS = 1_500_000
-_PINNED_HAND_OVER_NS = 500_000
-"""With `pin_memory=True` another thread does that, and the step only loses Python's lock to it for a while."""
+_HAND_OVER_NS = 3_000_000
+"""The most that a step loses by taking its batch from a DataLoader's worker, which comes through a socket and shared
+memory. The benchmark `costs` measures it. With `pin_memory=True` a thread does that, but takes Python's lock for it."""
 
 
 def check_for_a_setting(subject: Subject) -> Finding | None:
@@ -48,30 +44,32 @@ def check(subject: Subject) -> Finding | None:
     text = f"{_opening(subject, wait_ns)} waits for the host {subject.amount(wait_ns)}"
     subject.explained.add(causes)
     if 2 * total_ns(cause for cause in causes if cause.kind == UNKNOWN.kind) > wait_ns:
-        return Finding("host_wait", f"{text}, mostly in code that the trace does not show.", None, wait_ns)
-    lines, stake_ns = _longest([cause for cause in causes if cause.kind != UNKNOWN.kind]), wait_ns
+        text += ", mostly in code that the trace does not show."
+        return Finding("host_wait", text, None, wait_ns, claims_saving=False)
+    lines = _longest([cause for cause in causes if cause.kind != UNKNOWN.kind])
     text += f"; for {percent(total_ns(lines), wait_ns)} of that the host is {_doing(lines)}."
-    if lines[0].kind in _HAS_A_SETTING:
+    first = lines[0]
+    if first.kind in _HAS_A_SETTING:
         advice, stake_ns = _setting(subject, lines)
-        text += f" {advice}"
-    elif lines[0].kind == "python" and lines[0].cause not in subject.between_launches:
-        if not _makes_data(subject):
-            # Nothing shows that this work could be done at another time.
-            return Finding("host_wait", text, None, stake_ns, lines[0].source, claims_saving=False)
+    elif first.kind == "python" and first.cause not in subject.between_launches and _makes_data(subject):
         advice, stake_ns = _work_ahead(subject, wait_ns)
-        text += f" {advice}"
-    elif lines[0].cause == LAUNCHING_GRAPHS and not subject.analysis.true_step:
-        text += " Profiling slows graph launches, so this may not happen unobserved."
-    return Finding("host_wait", text, None, stake_ns, lines[0].source)
+    else:
+        if first.cause == LAUNCHING_GRAPHS and not subject.analysis.true_step:
+            text += " Profiling slows graph launches, so this may not happen unobserved."
+        # Nothing shows that this work could be left out, or done at another time.
+        return Finding("host_wait", text, None, wait_ns, first.source, claims_saving=False)
+    return Finding("host_wait", f"{text} {advice}", None, stake_ns, first.source)
 
 
 def _setting(subject: Subject, lines: list[CauseTime]) -> tuple[str, int]:
     """Name the setting that removes a cause, and find its stake."""
     if lines[0].kind != DATA_LOADER.kind:
         return f"{remedies.COLLECT_LESS}.", total_ns(lines)
+    change = subject.dialect.say(remedies.MORE_WORKERS)
     # Workers that are there already cost their hand-over already.
-    batch = [] if workers_set_the_pace(subject.analysis) else _batch(subject)
-    return _with_hand_over(subject, subject.dialect.say(remedies.MORE_WORKERS), total_ns(lines), batch)
+    if workers_set_the_pace(subject.analysis):
+        return f"{change}.", total_ns(lines)
+    return _with_hand_over(subject, change, total_ns(lines))
 
 
 def _makes_data(subject: Subject) -> bool:
@@ -89,10 +87,9 @@ def _makes_data(subject: Subject) -> bool:
 
 def _work_ahead(subject: Subject, wait_ns: int) -> tuple[str, int]:
     """Advise doing the host's work earlier, and find its stake. Workers are named only where they would win most."""
-    batch = _batch(subject)
-    if PYTORCH not in subject.dialect.names or 2 * len(batch) * subject.samples * _PINNED_HAND_OVER_NS > wait_ns:
+    if PYTORCH not in subject.dialect.names or 2 * _handing_over_ns(subject) > wait_ns:
         return f"{remedies.WORK_AHEAD[remedies.ANY]}.", wait_ns
-    return _with_hand_over(subject, remedies.WORK_AHEAD[PYTORCH], wait_ns, batch)
+    return _with_hand_over(subject, remedies.WORK_AHEAD[PYTORCH], wait_ns)
 
 
 def _opening(subject: Subject, wait_ns: int) -> str:
@@ -105,24 +102,23 @@ def _opening(subject: Subject, wait_ns: int) -> str:
     return f"Apart from {'launches' if is_launching else 'launches and what other findings name'}, the GPU"
 
 
-def _batch(subject: Subject) -> list[Signature]:
-    """Find the uploads of a step's batch, one for each tensor. They are taken to be its longest run of uploads."""
-    kernels = (kernel for op in subject.work.all_ops for kernel in op.kernels)
-    return max((list(run) for uploads, run in groupby(kernels, is_upload) if uploads), key=len, default=[])
+def _handing_over_ns(subject: Subject) -> int:
+    """Bound what all the steps would lose in taking their batches from workers. One that uploads none has none."""
+    uploads = any(is_upload(kernel) for op in subject.work.all_ops for kernel in op.kernels)
+    return subject.samples * _HAND_OVER_NS if uploads else 0
 
 
-def _with_hand_over(subject: Subject, change: str, wait_ns: int, batch: list[Signature]) -> tuple[str, int]:
+def _with_hand_over(subject: Subject, change: str, wait_ns: int) -> tuple[str, int]:
     """Finish the advice to move work into a DataLoader's workers, and find its stake.
 
     Workers win the whole wait back, but for handing each batch over. That is said only where it is notable."""
-    span_ns, tensors = subject.idle.span_ns, len(batch) * subject.samples
-    if subject.analysis.true_step is None or tensors * _HAND_OVER_NS <= NOTABLE * span_ns:
+    span_ns, handing_over_ns = subject.idle.span_ns, _handing_over_ns(subject)
+    if subject.analysis.true_step is None or handing_over_ns <= NOTABLE * span_ns:
         return f"{change}.", wait_ns
-    advice = f"{change}. {remedies.RECEIVE_IN_A_THREAD}." if all(map(is_pageable_copy, batch)) else f"{change}."
-    least_ns = max(wait_ns - tensors * _PINNED_HAND_OVER_NS, 0)
+    least_ns = max(wait_ns - handing_over_ns, 0)
     stake_ns = (least_ns + wait_ns) // 2
     saving = time_range(least_ns / subject.samples, wait_ns / subject.samples)
-    return f"{advice} That would save {saving} a step ({percent(stake_ns, span_ns)}).", stake_ns
+    return f"{change}. That would save {saving} a step ({percent(stake_ns, span_ns)}).", stake_ns
 
 
 def _longest(causes: list[CauseTime]) -> list[CauseTime]:

@@ -11,6 +11,8 @@ from kernelmark.advise.ops import Op
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.host import DATA_LOADER
+from kernelmark.analyse.idle import CauseTime
+from kernelmark.model.fields import SOURCE
 from kernelmark.model.transfers import is_pageable_copy, is_upload
 from kernelmark.model.units import rate, size
 
@@ -25,14 +27,35 @@ def check(subject: Subject) -> Finding | None:
     # the data. It needs workers first, and `host_wait` says so.
     loading_ns = total_ns(cause for cause in subject.host_waits if cause.kind == DATA_LOADER.kind)
     loads_in_the_step = loading_ns > NOTABLE * subject.idle.span_ns
-    fast, slow = _PINNED_BYTES_PER_NS
-    found = [
-        # The host must still wait for what it downloads.
-        Replacement([op], (moved / fast, moved / slow), ends_waits=is_upload(op.kernels[0]))
-        for op in subject.work.ops
-        if (moved := pageable_bytes(op)) and not (loads_in_the_step and is_upload(op.kernels[0]))
+    copies = [
+        op for op in subject.work.ops if pageable_bytes(op) and not (loads_in_the_step and is_upload(op.kernels[0]))
     ]
-    return subject.work.advise("pageable_copy", found, lambda each: _say(subject, each.ops[0]))
+    waits = _waits_on_lines_of_batches(subject, copies)
+    found = [_pinned(subject, op, copies, waits) for op in copies]
+    finding = subject.work.advise("pageable_copy", found, lambda each: _say(subject, each.ops[0]))
+    if finding is not None:
+        subject.explained.add(waits)
+    return finding
+
+
+def _waits_on_lines_of_batches(subject: Subject, copies: list[Op]) -> list[CauseTime]:
+    """Find the GPU's waits while the host is on a line that uploads a DataLoader's batch.
+
+    The driver first reads the batch there, page by page from the workers' shared memory. Without a DataLoader, such a
+    line may well make its data too, and pinning would not shorten that."""
+    lines = {op.known.get(SOURCE) for op in copies if is_upload(op.kernels[0])} - {None}
+    waits = [cause for cause in subject.host_waits if cause.kind == "python" and cause.source in lines]
+    return waits if subject.has_data_loader else []
+
+
+def _pinned(subject: Subject, op: Op, copies: list[Op], waits: list[CauseTime]) -> Replacement:
+    """Describe a copy from or to pinned memory. At best, it also ends its share of the waits on its line."""
+    (fast, slow), moved, line = _PINNED_BYTES_PER_NS, pageable_bytes(op), op.known.get(SOURCE)
+    share = moved / sum(pageable_bytes(other) for other in copies if other.known.get(SOURCE) == line)
+    waited_ns = share * total_ns(cause for cause in waits if cause.source == line) / subject.samples
+    # The host must still wait for what it downloads.
+    ends_waits = is_upload(op.kernels[0])
+    return Replacement([op], (moved / fast, moved / slow), ends_waits=ends_waits, host_gain_ns=(waited_ns, 0))
 
 
 def pageable_bytes(op: Op) -> int:

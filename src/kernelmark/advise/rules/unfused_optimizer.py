@@ -4,11 +4,14 @@ Each reads and writes all the parameters' state again: about 20 passes over memo
 Give the optimizer `fused=True`.
 """
 
+from collections.abc import Sequence
+
 from kernelmark.advise import remedies
 from kernelmark.advise.finding import Finding
 from kernelmark.advise.ops import Op, gpu_time_ns
 from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
+from kernelmark.model.fields import SOURCE
 from kernelmark.model.kernel_traits import KernelTrait
 from kernelmark.model.kinds import updating_optimizer
 from kernelmark.model.text import counted
@@ -26,12 +29,21 @@ def check(subject: Subject) -> Finding | None:
     calls = list(subject.work.runs(_is_adams, 1))
     if any(op.runs(KernelTrait.FUSED_OPTIMIZER, KernelTrait.COMPILED) for ops in calls for op in ops):
         return None
-    change = subject.dialect.say(remedies.FUSED_OPTIMIZER)
 
     def say(call: Replacement) -> str:
-        return f"runs as {counted(sum(len(op.kernels) for op in call.ops), 'kernel')} ({time(call.old_ns)}). {change}."
+        kernels = counted(sum(len(op.kernels) for op in call.ops), "kernel")
+        return f"runs as {kernels} ({time(call.old_ns)}). {_change(subject, call.ops)}."
 
     return subject.work.advise("unfused_optimizer", map(_fused, calls), say)
+
+
+def _change(subject: Subject, ops: Sequence[Op]) -> str:
+    """Word the change. Many libraries have an Adam of their own, which takes no `fused`.
+
+    PyTorch's frames never count as an op's source, so all the ops of its own optimizer have the line that called it."""
+    if len({op.known.get(SOURCE) for op in ops}) > 1:
+        return remedies.PYTORCHS_OPTIMIZER.format(name=updating_optimizer(ops[0].path[-1]))
+    return subject.dialect.say(remedies.FUSED_OPTIMIZER)
 
 
 def _fused(ops: list[Op]) -> Replacement:

@@ -170,7 +170,7 @@ class Following:
             windows.before_replay(time.time_ns())
 
     def note_replay(self, captured: Captured | None, part: Hashable, launched_ns: int = 0) -> None:
-        variant = "graph", captured and captured.number
+        variant = "graph", captured and captured.work
         if not self.windows.adapter.is_inside_a_call:
             self.on_call(Called.MODEL, part, variant, launched_ns)
         elif self._last_site is not None:
