@@ -54,7 +54,7 @@ def test_beside_an_op_that_reads_back_only_a_module_is_captured():
     assert text.startswith("The step is launch-bound")
     assert (
         "since aten.nonzero (torchvision/ops/boxes.py:145) reads a value back. A graph can hold FasterRCNN/backbone: "
-        "capture it with torch.cuda.make_graphed_callables. That would save"
+        "capture it with torch.cuda.make_graphed_callables. That would save about 20.1 ms"
     ) in text
     assert ("torch.compile" in text, "Pad" in text, "batch_size" in found) == (False, False, True)
 

@@ -1,8 +1,10 @@
 """A case on each side of the rules' tuned numbers, so that none can be halved or doubled unnoticed."""
 
+import re
+
 import pytest
 
-from tests.advise.test_frameworks import MS, US, by_kind, copying, eager_steps, gemm, one_replay
+from tests.advise.test_frameworks import H200, MS, US, by_kind, copying, eager_steps, gemm, one_replay
 from tests.support.made import Made
 
 
@@ -79,3 +81,33 @@ def test_a_chain_must_be_a_twentieth_of_the_gpu_time(other_us, is_advised):
     add = {"op": "aten.add.Tensor", "shapes": [[4096, 4096]] * 2, "dtypes": ["bfloat16"] * 2, "moved_bytes": 10**8}
     ops = [(add, "elementwise_kernel", 30 * US)] * 4 + [({}, "other", other_us * US)]
     assert ("elementwise_chain" in one_replay(ops)) == is_advised
+
+
+def product(rows, inner, columns):
+    return {"op": "aten.mm.default", "shapes": [[rows, inner], [inner, columns]], "dtypes": ["bfloat16"] * 2}
+
+
+@pytest.mark.parametrize(("size", "padded"), [(63, None), (65, 128), (129, 192)])
+def test_an_odd_size_is_padded_to_whole_tiles_unless_it_is_under_one(size, padded):
+    found = one_replay([(product(8192, 8192, size), "gemm_align1", MS)]).get("misaligned_gemm")
+    assert (found and int(re.search(r"Pad that size to (\d+)", found.text)[1])) == padded
+
+
+def test_a_merged_product_saves_no_more_than_the_starts_of_its_parts():
+    made, names = Made(), ["attn/q_proj", "attn/k_proj", "attn/v_proj"]
+    made.chain(made.graph("g", names), [40 * US] * 3, fields=dict.fromkeys(range(3), product(8, 1024, 1024)))
+    assert "would save about 12.0 µs" in by_kind(made.report(peaks=H200))["sibling_gemms"].text
+
+
+def test_a_quarter_of_a_copys_time_may_be_left():
+    copy = {"op": "aten.clone", "shapes": [[4096, 4096]], "dtypes": ["float32"], "source": "train.py:1"}
+    assert "would save 300 µs to 400 µs" in one_replay([(copy, "copy", 400 * US)])["copies"].text
+
+
+@pytest.mark.parametrize(("long_us", "is_unsteady"), [(140, False), (160, True)])
+def test_a_replay_is_far_longer_from_one_and_a_half_times_the_median(long_us, is_unsteady):
+    made = Made()
+    graph = made.graph("g", ["net"])
+    for length_us in 5 * [100] + 4 * [long_us]:
+        made.chain(graph, [length_us * US])
+    assert ("unsteady" in by_kind(made.report())) == is_unsteady
