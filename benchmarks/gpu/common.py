@@ -27,6 +27,11 @@ def target(held, text):
     print(f"  {'met   ' if held else 'MISSED'}  {text}", flush=True)
 
 
+def python_files(paths):
+    """List some files, with the Python files of each folder among them in its place."""
+    return [file for path in paths for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
+
+
 def shorten_paths(recording):
     """Cut this machine's folders from the source paths in a `.json.gz`, so that it can be kept as test data."""
     text = re.sub(rb"/[\w./-]*/(?:site-packages/|(?=benchmarks/))", b"", gzip.decompress(recording.read_bytes()))

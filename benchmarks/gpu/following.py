@@ -20,7 +20,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gpu.common import target
+from benchmarks.gpu.common import python_files, target
 from benchmarks.gpu.variant_runs import UNEDITED, Program
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -190,7 +190,9 @@ def judge_program(name, plan, report, results):
     turns_ms = statistics.median(results[UNEDITED]["turns_ms"])
     print(f"{name:22}{'the unedited step':22}{report.steps.mean_ns / 1e6:11.1f} ms{turns_ms:9.1f} ms")
     for number, finding in enumerate(report.findings[:FOLLOWED], 1):
-        fitting = (it for it in shares if finding.kind in it.split() and plan.variants[it].says in finding.text)
+        fitting = (
+            it for it in shares if finding.kind in it.split() and re.search(plan.variants[it].says, finding.text)
+        )
         variant, predicted = next(fitting, None), predicted_shares(finding, report)
         outcomes.append(outcome := Outcome(f"{name}'s {finding.kind}", predicted, variant, shares.get(variant)))
         figure = " to ".join(f"{share:.0%}" for share in predicted[1:] or predicted) or "no claim"
@@ -253,11 +255,17 @@ def summarise(best_is_named, outcomes, unknown):
         target(unknown[worst] < 0.1, f"at most {unknown[worst]:.1%} of the GPU time has no size, in {worst} (10%)")
 
 
+def plans_in(paths):
+    """Gather, by program, the plans that some files define."""
+    files = (file for file in python_files(paths) if file.stem != "__init__")
+    return {name: plan for file in files for name, plan in runpy.run_path(file)["PLANS"].items()}
+
+
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.gpu.following", description=__doc__)
     add = parser.add_argument
     add("--programs", type=Path, nargs="+", default=[PROGRAMS / "frameworks"], help="programs, or their folders")
-    add("--variants", type=Path, nargs="+", default=[PROGRAMS / "variants.py"], help="files that define PLANS")
+    add("--variants", type=Path, nargs="+", default=[PROGRAMS / "variants"], help="files with PLANS, or their folders")
     add("--only", metavar="NAME", nargs="+", help="run only the variants with one of these words in their names")
     add("--recordings", type=Path, metavar="FOLDER", help="without it, the programs are recorded first")
     add("--keep", type=Path, metavar="FOLDER", help="keep the turns there, beside those of other programs")
@@ -270,11 +278,10 @@ def main():
     options = parser.parse_args()
     # The programs have process groups of their own, so they must be ended from here.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    plans = {name: plan for file in options.variants for name, plan in runpy.run_path(file)["PLANS"].items()}
+    plans = plans_in(options.variants)
     for plan in plans.values() if options.only else ():
         plan.variants = {name: each for name, each in plan.variants.items() if {*name.split()} & {*options.only}}
-    files = [file for path in options.programs for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
-    programs = [file.resolve() for file in files if file.stem in plans]
+    programs = [file.resolve() for file in python_files(options.programs) if file.stem in plans]
     with tempfile.TemporaryDirectory() as scratch:
         kept = (options.keep or Path(scratch)).resolve()
         kept.mkdir(parents=True, exist_ok=True)

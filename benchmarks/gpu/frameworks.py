@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import kernelmark as km
-from benchmarks.gpu.common import target
+from benchmarks.gpu.common import python_files, target
 
 OWN_PROGRAMS = Path(__file__).with_name("programs") / "frameworks"
 WARM_UP_STEPS = {"whisper": 48}
@@ -133,7 +133,7 @@ def main():
     options = parser.parse_args()
     if options.only and not options.keep:
         parser.error("--only needs the folder of the recordings. Add --keep FOLDER.")
-    files = [file for path in options.programs for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
+    files = python_files(options.programs)
     with tempfile.TemporaryDirectory() as scratch:
         kept = (options.keep or Path(scratch)).resolve()
         kept.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ class Variant:
     edits: dict[str, str]
     """Each text of the program, with what replaces it."""
     says: str = ""
-    """Words of the finding, where a kind of finding can name several changes."""
+    """A pattern in the text of the finding, where a kind of finding can name several changes."""
     work: int = 1
     """How many of the unedited steps one of its steps stands for."""
     is_about_run: bool = False

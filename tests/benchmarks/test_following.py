@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from benchmarks.gpu.following import PROGRAMS, Outcome, is_close, saved_shares, summarise
-from benchmarks.gpu.programs.variants import PLANS
+from benchmarks.gpu.following import PROGRAMS, Outcome, is_close, plans_in, saved_shares, summarise
 from benchmarks.gpu.variant_runs import UNEDITED, Plan, Variant, _opening_imports, edited
 from tests.support.environment import ROOT
+
+PLANS = plans_in([PROGRAMS / "variants"])
 
 
 @pytest.mark.parametrize("name", PLANS)

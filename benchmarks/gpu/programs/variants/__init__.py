@@ -1,0 +1,1 @@
+"""For each program in `frameworks`, the changes that `benchmarks.gpu.following` times against it."""
