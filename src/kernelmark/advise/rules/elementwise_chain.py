@@ -42,7 +42,7 @@ def check(subject: Subject) -> Finding | None:
 
     chains = [ops for run in work.runs(pass_of, 2) for ops in _of_one_size(run)]
     changes = [change for ops in chains if (change := _fused(ops))]
-    if not work.is_much_of_the_gpu_time(changes):
+    if not changes or not work.is_much_of_the_gpu_time(changes):
         return None
     by_the_way: list[Replacement] = []
     if PYTORCH in subject.dialect.names:
