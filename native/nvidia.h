@@ -58,6 +58,7 @@ struct Cupti : SharedLibrary {
   int (*timestamp)(uint64_t*) = required("cuptiGetTimestamp");
   int (*set_clock)(uint64_t (*)()) = required("cuptiActivityRegisterTimestampCallback");
   int (*set_buffer_callbacks)(BufferRequested, BufferCompleted) = required("cuptiActivityRegisterCallbacks");
+  int (*set_attribute)(int attribute, size_t* bytes, void* value) = required("cuptiActivitySetAttribute");
   int (*enable)(uint32_t kind) = required("cuptiActivityEnable");
   int (*disable)(uint32_t kind) = required("cuptiActivityDisable");
   int (*flush)(uint32_t flags) = required("cuptiActivityFlushAll");

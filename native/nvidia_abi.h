@@ -45,6 +45,7 @@ struct CallRecord {
 };
 
 constexpr uint32_t kFlushForced = 1;
+constexpr int kPerThreadBuffers = 9;
 
 // CUPTI's callbacks.
 

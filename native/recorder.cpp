@@ -158,6 +158,16 @@ void use_our_clock(const Cupti& cupti) {
   if (!is_ours) check(cupti.set_clock(km_now), "CUPTI refused our clock");
 }
 
+// CUPTI 13 gives each thread a buffer of its own, and a flush from another thread then races with a launch that is
+// taking room in it. The launch writes through a wild pointer, and the program dies. So all threads share the buffers,
+// as they do before CUPTI 13, and after any torch.profiler.
+void share_buffers(const Cupti& cupti) {
+  uint8_t is_per_thread = 0;
+  size_t bytes = sizeof is_per_thread;
+  // A CUPTI that refuses is from before 12.3, and has no buffers for each thread.
+  cupti.set_attribute(kPerThreadBuffers, &bytes, &is_per_thread);
+}
+
 void enable(const Recording& recording) {
   const Cupti& cupti = recording.cupti;
   for (const uint32_t kind : kGpuKinds) check(cupti.enable(kind), "CUPTI cannot record here");
@@ -250,6 +260,7 @@ void start_recording() {
   const Cupti& cupti = recording->cupti;
   try {
     use_our_clock(cupti);
+    share_buffers(cupti);
     check(cupti.set_buffer_callbacks(buffer_requested, buffer_completed), "CUPTI refused our buffers");
     // A launch that was under way as the last recording ended may have taken one. No journal is open for its records.
     if (holds_buffer_before()) cupti.flush(kFlushForced);

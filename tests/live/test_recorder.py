@@ -17,7 +17,8 @@ from kernelmark.record.journal import Journal
 from kernelmark.runtime.session import session
 from tests.live.test_raw_capture import capture, labels, profile
 from tests.support import fake_cuda
-from tests.support.live import events_of
+from tests.support.environment import ROOT
+from tests.support.live import events_of, python
 from tests.support.raw_cuda import KERNEL_NAME, THREAD_LOCAL, Cuda
 
 
@@ -305,6 +306,46 @@ def test_a_thread_that_launches_while_holding_the_gil_does_not_deadlock():
         for thread in threads:
             thread.join()
     assert result.report().to_dict()["gpu"]["events"] == 2 * count
+
+
+def test_threads_share_their_buffers_since_a_flush_races_with_one_that_has_its_own(fake):
+    fake.profiler.has_buffers_per_thread = True
+    cuda = Cuda()
+    profile(cuda, chain(cuda))
+    assert not fake.profiler.has_buffers_per_thread
+
+
+FLUSHING_WITHOUT_A_PAUSE = """
+import ctypes, threading, time
+import kernelmark as km
+from kernelmark.record import cupti
+from tests.support.raw_cuda import Cuda
+
+cuda = Cuda()
+flush = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(cupti.load().address_of("cuptiActivityFlushAll"))
+
+def launch():
+    cuda.bind_thread()
+    stream = cuda.stream()
+    for _ in range(30_000):
+        cuda.launch(stream, 1)
+
+end = time.monotonic() + 10
+while time.monotonic() < end:
+    threads = [threading.Thread(target=launch) for _ in range(2)]
+    with km.profile():
+        for thread in threads:
+            thread.start()
+        while any(thread.is_alive() for thread in threads):
+            flush(0)
+print("survived")
+"""
+
+
+@pytest.mark.gpu
+def test_launches_survive_flushes_from_another_thread():
+    """With a buffer for each thread, CUPTI 13.0 crashes in a launch within seconds, in most runs."""
+    assert python("-c", FLUSHING_WITHOUT_A_PAUSE, cwd=ROOT).stdout == "survived\n"
 
 
 def test_a_buffer_that_never_came_back_does_not_hold_up_the_next_profile(fake):

@@ -18,6 +18,7 @@ SAME(kRuntimeRecord, CUPTI_ACTIVITY_KIND_RUNTIME);
 SAME(kKernelRecord, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
 SAME(kPeerMemcpyRecord, CUPTI_ACTIVITY_KIND_MEMCPY2);
 SAME(kFlushForced, CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+SAME(kPerThreadBuffers, CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER);
 FIELD(KernelRecord, name, CUpti_ActivityKernel9, name);
 static_assert(sizeof(KernelRecord) == offsetof(CUpti_ActivityKernel9, graphId) + 4);
 static_assert(kTransferRecordBytes == sizeof(CUpti_ActivityMemset4));

@@ -212,6 +212,8 @@ int cuptiActivityRegisterTimestampCallback(uint64_t (*)()) { return 0; }
 int cuptiActivityEnable(uint32_t) { return recording = true, 0; }
 int cuptiActivityDisable(uint32_t) { return recording = false, 0; }
 
+int cuptiActivitySetAttribute(int /*attribute*/, size_t* /*bytes*/, void* /*value*/) { return 0; }
+
 int cuptiActivityRegisterCallbacks(BufferRequested requested, BufferCompleted completed) {
   const std::lock_guard lock(mutex);
   request = requested;

@@ -478,6 +478,7 @@ _CALLED_NATIVELY = {
     "cuptiGetCallbackName": [c_uint32, c_uint32, c_void_p],
     "cuptiGetTimestamp": [c_void_p],
     "cuptiActivityRegisterTimestampCallback": [c_void_p],
+    "cuptiActivitySetAttribute": [c_uint32, c_void_p, c_void_p],
     "cuptiActivityRegisterCallbacks": [c_void_p] * 2,
     "cuptiActivityEnable": [c_uint32],
     "cuptiActivityDisable": [c_uint32],
@@ -557,6 +558,10 @@ class FakeCupti:
         if domain != 1 or callback >= len(_CALLS):
             return INVALID_VALUE
         return put(out, "Q", ctypes.addressof(self._names[callback]))
+
+    def cuptiActivitySetAttribute(self, attribute, size, value):
+        assert (attribute, ctypes.c_size_t.from_address(size).value, self.enabled) == (9, 1, set())
+        self.has_buffers_per_thread = bool(ctypes.c_uint8.from_address(value).value)
 
     def cuptiActivityRegisterCallbacks(self, lend, take):
         self._lend, self._take = _Lend(lend), _Take(take)

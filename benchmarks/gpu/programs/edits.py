@@ -1,5 +1,7 @@
 """Edits that many programs' variants share. Each maps a text of the program to what replaces it."""
 
+from dataclasses import replace
+
 from benchmarks.gpu.variant_runs import Variant
 
 
@@ -9,6 +11,11 @@ def before_the_loop(code):
 
 def optimizer(rate, setting):
     return {f"lr={rate})": f"lr={rate}, {setting}=True)"}
+
+
+def with_workers(variant, count):
+    """Also raise a DataLoader's four workers to the number that the finding asks for."""
+    return replace(variant, edits=variant.edits | {"num_workers=4": f"num_workers={count}"}, skip=2 * count + 1)
 
 
 def under_autocast(function, *, gives_float32=False):

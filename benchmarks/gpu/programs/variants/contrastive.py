@@ -1,6 +1,6 @@
 """The changes to try on `frameworks/contrastive.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, LONGER, before_the_loop, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, LONGER, before_the_loop, optimizer, with_workers
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
@@ -15,5 +15,7 @@ for block in *model.visual.transformer.resblocks, *model.transformer.resblocks:
     "unfused_optimizer": Variant(optimizer("1e-4", "fused")),
     "host_wait": Variant({"num_workers=4": "num_workers=8"}, skip=17),
 }
+for name, count in ("launch_bound", 11), ("batch_size", 7):
+    VARIANTS[name] = with_workers(VARIANTS[name], count)
 
-PLANS = {"contrastive": Plan(VARIANTS, turns=3, skip=9, forks=False, edits=LONGER, gigabytes=36)}
+PLANS = {"contrastive": Plan(VARIANTS, turns=3, skip=9, steps=12, forks=False, edits=LONGER, gigabytes=36)}

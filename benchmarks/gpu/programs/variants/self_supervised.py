@@ -11,6 +11,7 @@ from benchmarks.gpu.programs.edits import (
     optimizer,
     pinned,
     under_autocast,
+    with_workers,
 )
 from benchmarks.gpu.variant_runs import Plan, Variant
 
@@ -41,6 +42,8 @@ for block in model.backbone[4][0], *(stage[1] for stage in model.backbone[4:8]):
     "pageable_copy": pinned("num_workers=4", "first", "second"),
     "synchronisation": Variant(before_the_loop(NT_XENT_WITHOUT_READS)),
 }
+for name, count in ("launch_bound", 9), ("batch_size 4", 10):
+    VARIANTS[name] = with_workers(VARIANTS[name], count)
 
 # Four workers have eight batches ready when a turn begins, and deliver four at a time.
-PLANS = {"self_supervised": Plan(VARIANTS, turns=3, skip=9, steps=8, edits=LONGER, gigabytes=16)}
+PLANS = {"self_supervised": Plan(VARIANTS, turns=3, skip=9, steps=12, edits=LONGER, gigabytes=16)}

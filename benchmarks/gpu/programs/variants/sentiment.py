@@ -47,4 +47,4 @@ NeuralNetClassifier.run_single_epoch = run_single_epoch""")
     ),
 }
 
-PLANS = {"sentiment": Plan(VARIANTS, turns=4, steps=6, gigabytes=32)}
+PLANS = {"sentiment": Plan(VARIANTS, turns=4, steps=6, forks=False, gigabytes=32)}
