@@ -20,9 +20,7 @@ namespace {
 
 // What CUPTI has not handed back is lost when the process is killed.
 constexpr uint64_t kFlushPeriod = 20 * kMillisecond;
-// How long recording may go on after the stop. A replay that is not recorded overwrites the end stamps of the replay
-// before it, if CUPTI has yet to read them. So the last one to be recorded must be one that we leave out.
-constexpr uint64_t kOverrun = 150 * kMillisecond;
+constexpr uint32_t kCupti13 = 130000;
 constexpr uint64_t kNever = UINT64_MAX;
 
 // No kind that torch.profiler leaves off. With serial kernels or peer copies enabled even for a moment, CUPTI 13.0 made
@@ -158,14 +156,21 @@ void use_our_clock(const Cupti& cupti) {
   if (!is_ours) check(cupti.set_clock(km_now), "CUPTI refused our clock");
 }
 
+uint32_t version_of(const Cupti& cupti) {
+  uint32_t version = 0;
+  cupti.version(&version);
+  return version;
+}
+
 // CUPTI 13 gives each thread a buffer of its own, and a flush from another thread then races with a launch that is
 // taking room in it. The launch writes through a wild pointer, and the program dies. So all threads share the buffers,
 // as they do before CUPTI 13, and after any torch.profiler.
 void share_buffers(const Cupti& cupti) {
   uint8_t is_per_thread = 0;
   size_t bytes = sizeof is_per_thread;
-  // A CUPTI that refuses is from before 12.3, and has no buffers for each thread.
-  cupti.set_attribute(kPerThreadBuffers, &bytes, &is_per_thread);
+  const int status = cupti.set_attribute(kPerThreadBuffers, &bytes, &is_per_thread);
+  // An older one may not know the attribute, and shares its buffers already.
+  if (version_of(cupti) >= kCupti13) check(status, "CUPTI refused to share its buffers among threads");
 }
 
 void enable(const Recording& recording) {
@@ -202,9 +207,12 @@ void finish(const Recording& recording) {
   const Cupti& cupti = recording.cupti;
   const uint64_t stopped = std::min<uint64_t>(stop_at, km_now());
   with_journal([&](Journal& journal) { journal.add({EventKind::kStopped, 0, 0, stopped}); });
-  wait_for_buffers(cupti, buffers_lent_so_far(), std::min(kOverrun, recording.options.patience_ns));
+  // A replay that is not recorded overwrites the end stamps of the replay before it, if CUPTI has yet to read them. So
+  // recording goes on until the window's own records are back. What it takes in meanwhile is left out later.
+  const uint64_t patience_for_each_wait = recording.options.patience_ns / 2;
+  wait_for_buffers(cupti, buffers_lent_so_far(), patience_for_each_wait);
   disable(recording);
-  wait_for_buffers(cupti, kNever, recording.options.patience_ns);
+  wait_for_buffers(cupti, kNever, patience_for_each_wait);
   const bool unfinished = holds_buffer_before();
   cupti.flush(kFlushForced);
   size_t dropped = 0;
@@ -241,9 +249,7 @@ Handle prepare_recording(const Cupti& cupti, RecordingOptions options) {
   is_child_of_fork = false;
   const std::shared_ptr<Recording> recording(new Recording{cupti, std::move(options)});
   recording->journal = std::make_shared<Journal>(recording->options.folder, recording->options.most_events);
-  uint32_t version = 0;
-  cupti.version(&version);
-  recording->journal->add({EventKind::kProcess, version, static_cast<uint64_t>(getpid()), km_now()});
+  recording->journal->add({EventKind::kProcess, version_of(cupti), static_cast<uint64_t>(getpid()), km_now()});
   choose_calls(*recording);
   if (cupti.subscribe(&recording->subscription, on_callback, nullptr) != 0) {
     if (recording->options.listener != nullptr)

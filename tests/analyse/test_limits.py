@@ -36,6 +36,13 @@ def test_float32_on_tensor_cores_has_their_peak():
     assert row_of(100_000, "gemm_tf32f32", flops=0.5e9, dtype="float32")[1] == 0.1
 
 
+def test_all_kernels_of_an_op_that_uses_tf32_have_that_peak():
+    made = Made()
+    made.eager("lstm", 0, 100_000, kernel="gemm_tf32f32", fields={"flops": 1e9, "dtype": "float32"})
+    made.eager("lstm", 100_000, 100_000, kernel="gates", fields={"flops": 0, "dtype": "float32"})
+    assert made.report(peaks=PEAKS).rows[0].of_peak == 0.1
+
+
 def test_nothing_is_invented():
     unknown = None, None, None
     assert row_of(100_000) == unknown

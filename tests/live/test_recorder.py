@@ -215,6 +215,34 @@ def test_replays_that_follow_at_once_are_left_out_and_change_no_time(cuda):
     assert ((trace.gpu.start + trace.gpu.duration)[:-2] < trace.gpu.start[2:]).all()
 
 
+def test_recording_goes_on_until_the_windows_own_work_has_run(fake):
+    cuda, recording = Cuda(), recorder.Recorder.start(None, 1000)
+    fake.keep_busy(1.5)
+    cuda.launch(cuda.stream(), 1)
+    recording.stop()
+    time.sleep(0.3)
+    assert fake.profiler.enabled
+    assert len(trace_of(recording).gpu) == 1
+    assert not fake.profiler.enabled
+
+
+def test_a_late_replay_leaves_the_times_of_a_window_that_is_still_queued_alone(cuda):
+    stream = cuda.stream()
+    with cuda.unwatched(stream) as made:
+        for _ in range(3):
+            launch_slow_kernel(cuda, stream, 0.2)
+    executable, recording = cuda.instantiate(made[0]), recorder.Recorder.start(None, 1000)
+    cuda.replay(executable, stream)
+    recording.stop()
+    time.sleep(0.3)
+    cuda.replay(executable, stream)
+    gpu = trace_of(recording).gpu
+    cuda.call("cuCtxSynchronize")
+    assert len(gpu) == 3
+    assert (gpu.duration > 0).all()
+    assert ((gpu.start + gpu.duration)[:-2] < gpu.start[2:]).all()
+
+
 def test_work_that_does_not_end_is_not_waited_for(cuda, monkeypatch):
     monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.02)
     with pytest.warns(km.KernelmarkWarning, match="still on the GPU when the recording ended"), km.profile() as result:
@@ -313,6 +341,13 @@ def test_threads_share_their_buffers_since_a_flush_races_with_one_that_has_its_o
     cuda = Cuda()
     profile(cuda, chain(cuda))
     assert not fake.profiler.has_buffers_per_thread
+
+
+def test_nothing_is_recorded_if_cupti_13_keeps_a_buffer_for_each_thread(fake):
+    fake.profiler.refuses_attributes = True
+    with pytest.raises(km.KernelmarkError, match="refused to share its buffers"):
+        recorder.Recorder.start(None, 1000)
+    assert not fake.profiler.ever_enabled
 
 
 FLUSHING_WITHOUT_A_PAUSE = """

@@ -62,6 +62,30 @@ def test_products_agree_with_pytorchs_counter(op, shapes):
     assert work(op, *inputs) == (sum(each.nbytes for each in (*inputs, result)), flops)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("RNN", {}), ("GRU", {"num_layers": 2, "bidirectional": True}), ("LSTM", {"num_layers": 3, "proj_size": 4})],
+)
+@pytest.mark.parametrize("trains_weights", [True, False])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_cudnns_rnns_do_the_products_of_pytorchs_own(kind, options, trains_weights):
+    layer = getattr(torch.nn, kind)(6, 8, **options).requires_grad_(trains_weights)
+    values, weights = torch.ones(5, 3, 6, requires_grad=True), list(layer.parameters())
+    state = [torch.ones_like(each, requires_grad=True) for each in operands_of(layer(values)[1])]
+    forward, (output, _) = counted(layer, values, state if kind == "LSTM" else state[0])
+    backward, _ = counted(output.sum().backward)
+    sizes = 0, 8, layer.proj_size, layer.num_layers, False, None, True, layer.bidirectional, [], None
+    one_pass = values.nbytes + sum(each.nbytes for each in weights) + output.nbytes
+    start = values, weights, 4, None, state[0], None
+    assert work(aten._cudnn_rnn, *start, *sizes) == (one_pass, forward)
+    found = work(aten._cudnn_rnn_backward, *start, output, output, None, None, *sizes, None, [1, 1, 1, trains_weights])
+    assert found == ((1 + trains_weights) * one_pass, backward)
+
+
+def operands_of(state):
+    return state if isinstance(state, tuple) else (state,)
+
+
 def test_narrow_products():
     left, right, scale = meta(32, 64, dtype=torch.float8_e4m3fn), meta(64, 16, dtype=torch.float8_e4m3fn), meta()
     assert work(aten._scaled_mm, left, right, scale, scale) == (32 * 64 + 64 * 16 + 2 * 32 * 16, 2 * 32 * 64 * 16)

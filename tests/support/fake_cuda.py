@@ -507,6 +507,7 @@ class FakeCupti:
         self.is_subscribed_elsewhere = False
         """As once torch.profiler has run."""
         self.counts_cycles, self.clocks_set, self.ever_enabled = False, 0, set()
+        self.refuses_attributes = False
         cuda.on_call = self._call_back
 
     def _as_c_function(self, method):
@@ -561,7 +562,10 @@ class FakeCupti:
 
     def cuptiActivitySetAttribute(self, attribute, size, value):
         assert (attribute, ctypes.c_size_t.from_address(size).value, self.enabled) == (9, 1, set())
+        if self.refuses_attributes:
+            return INVALID_VALUE
         self.has_buffers_per_thread = bool(ctypes.c_uint8.from_address(value).value)
+        return 0
 
     def cuptiActivityRegisterCallbacks(self, lend, take):
         self._lend, self._take = _Lend(lend), _Take(take)

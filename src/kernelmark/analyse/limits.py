@@ -58,6 +58,10 @@ def limits(labelled: Labelled, amounts: Amounts, measured: Measured | None, peak
     compute = flops / per_ns(dtypes)[device, attribution.label]
     rounds = [KernelTrait.ROUNDS_TO_TF32 in kernel_traits(signature.name) for signature in trace.signatures]
     on_tensor_cores = np.array(rounds)[trace.gpu.signature]
+    if amounts.flops is not None:
+        # An op's FLOPs are shared among all its kernels, also those that only prepare for the tensor cores.
+        pool = amounts.flops.pool
+        on_tensor_cores |= np.isin(pool, pool[on_tensor_cores & (pool >= 0)])
     tf32 = np.array([dtype == "float32" for dtype in dtypes])[attribution.label] & (
         on_tensor_cores | (compute > duration)
     )

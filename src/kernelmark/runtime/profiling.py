@@ -172,15 +172,10 @@ class Profile(Result):
     def _stop(self) -> None:
         self._is_over = True
         self._hooks.close()
-        recording, stopped_ns = self._recording, time.time_ns()
-        # Reading the memory takes a while, which must not show in torch.profiler's trace.
-        if isinstance(recording, TorchRecording):
-            recording.stop()
+        # Reading the memory takes a while, which must not show in the trace.
+        if self._recording is not None:
+            self._recording.stop()
         self._memory.stop()
-        # Our own recorder goes on for a moment after it is told to stop, to take in the program's next replay (see
-        # kOverrun in native/recorder.cpp). The memory could use that moment up, so the recorder is told only now.
-        if isinstance(recording, CuptiRecording):
-            recording.stop(stopped_ns)
 
     def _end_warm_up(self) -> None:
         """End the recording of the skipped replays, if there is one. Labelling it teaches the graphs their record

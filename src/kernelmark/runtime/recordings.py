@@ -177,12 +177,6 @@ class CuptiRecording(Recording):
     def _on_launch(self, launch: SeenLaunch) -> None:
         self._note(launch_note(launch))
 
-    def stop(self, at_ns: int | None = None) -> None:
-        """Record no work that is launched from now on, or from the earlier time `at_ns`."""
-        if at_ns is not None and not self.is_stopped:
-            self.recorder.stop(at_ns)
-        super().stop()
-
     @property
     def has_finished(self) -> bool:
         return self.recorder.has_finished

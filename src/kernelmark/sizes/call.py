@@ -125,7 +125,7 @@ class Work(NamedTuple):
 
     moved_bytes: int
     flops: int | None = None
-    """Only products, convolutions, attention and solvers have them. A multiply-add counts as two."""
+    """Only products, convolutions, attention, RNNs and solvers have them. A multiply-add counts as two."""
 
 
 Formula = Callable[[Call], Work]

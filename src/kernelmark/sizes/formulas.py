@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import re
 
-from kernelmark.sizes import attention, convolutions, detection, linear_algebra, products, traffic
+from kernelmark.sizes import attention, convolutions, detection, linear_algebra, products, recurrent, traffic
 from kernelmark.sizes.call import Call, Formula, UnknownSizeError, Work
 
 _FORMULAS = {
-    "aten": products.FORMULAS | convolutions.FORMULAS | attention.FORMULAS | linear_algebra.FORMULAS | traffic.FORMULAS,
+    "aten": {
+        names: formula
+        for family in (products, convolutions, attention, recurrent, linear_algebra, traffic)
+        for names, formula in family.FORMULAS.items()
+    },
     "torchvision": detection.FORMULAS,
 }
 """By an op's namespace, and then by a pattern for the whole of its name.

@@ -202,7 +202,7 @@ FORMULAS: dict[str, Formula] = {
     r"(select|slice)_backward": _view_backward,
     r"(max_pool\dd_with_indices|(_adaptive_)?avg_pool\dd|nll_loss(2d)?)_backward": _backward_without_input,
     r"max_pool\dd_with_indices|(_adaptive_)?avg_pool\dd|upsample_\w+|constant_pad_nd|repeat": reads_and_writes_all,
-    r"_fft_(r2c|c2c|c2r)": reads_and_writes_all,
+    r"_fft_(r2c|c2c|c2r)|_thnn_fused_(lstm|gru)_cell(_backward(_impl)?)?": reads_and_writes_all,
     r"_foreach_(copy|zero)_": partial(_for_each, reads_first=False),
     r"_foreach_(norm|max)": partial(_for_each, writes=False),
     rf"_foreach_({_UNARY}|{_BINARY}|{_TERNARY})_?|_amp_foreach_non_finite_check_and_unscale_": _for_each,
