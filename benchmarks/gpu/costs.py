@@ -5,12 +5,12 @@ import time
 
 import torch
 
+from kernelmark.advise.ops import OF_MEMORY_PEAK
 from kernelmark.advise.rules import copies, elementwise_chain, host_wait
+from kernelmark.advise.savings import WORST
 from kernelmark.analyse.peaks import MEMORY, published_peaks
 
 SHAPES = (32, 128, 128, 128), (32, 256, 32, 32), (16, 64, 160, 160), (128, 512, 7, 7), (64, 320, 64, 64)
-OF_MEMORY_PEAK = 0.7
-"""What the advice expects of a new kernel at its worst."""
 BATCHES, WARM_UP, REPEATS = 50, 12, 3
 
 
@@ -34,7 +34,7 @@ def host_ns(work, turns):
 
 
 def changes_of_layout():
-    bytes_per_ns = OF_MEMORY_PEAK * published_peaks(torch.cuda.get_device_name())[MEMORY] / 1e9
+    bytes_per_ns = OF_MEMORY_PEAK[WORST] * published_peaks(torch.cuda.get_device_name())[MEMORY] / 1e9
     for dtype in torch.float16, torch.float32:
         ratios = []
         for shape in SHAPES:

@@ -153,16 +153,22 @@ def test_the_read_of_transformers_trainer_is_moved_by_its_setting():
     assert "logging_nan_inf_filter=False" in by_kind(eager_steps(read).report())["launch_bound"].text
 
 
-def accumulating_steps(loop, micro_batches):
-    """Six launch-bound steps of 96 large elementwise ops and an update."""
-    made = Made()
-    for step in range(6):
-        made.range("ProfilerStep#", step * 10 * MS, 10 * MS)
+def accumulating_steps(loop, micro_batches, *, ends_with_a_chain=False):
+    """Six launch-bound steps of 96 elementwise ops and an update. The chain is five long ops that are waited for."""
+    made, step_ns = Made(), (12 if ends_with_a_chain else 10) * MS
+    for begin in range(0, 6 * step_ns, step_ns):
+        made.range("ProfilerStep#", begin, step_ns)
         for number in range(97):
-            now, phase = step * 10 * MS + (number + 1) * 95 * US, number // (48 // micro_batches) % 2
+            now, phase = begin + (number + 1) * 95 * US, number // (48 // micro_batches) % 2
             known = tensor_op("aten.mul", source=f"{loop}:1", autograd_phase=["forward", "backward"][phase])
             path = "net" if number < 96 else "Optimizer.step#SGD.step"
             made.eager(path, now, 10 * US, kernel="elementwise_kernel", call=(now - US, US), fields=known)
+        if ends_with_a_chain:
+            now, known = begin + 9300 * US, tensor_op("aten.add", source=f"{loop}:2")
+            for number in range(5):
+                start, call = now + (10 + 500 * number) * US, (now + number * US, US // 2)
+                made.eager("metric", start, 500 * US, kernel="elementwise_kernel", call=call, fields=known)
+            made.call("cudaStreamSynchronize", now + 10 * US, 2505 * US)
     return by_kind(made.report())
 
 
@@ -174,5 +180,7 @@ def test_reduce_overhead_is_not_advised_where_gradients_accumulate(loop, micro_b
 
 
 def test_a_compiler_is_advised_once_for_launches_and_for_fusion():
-    [finding] = accumulating_steps("transformers/trainer.py", 2).values()
-    assert (finding.kind, "torch_compile=True" in finding.text) == ("launch_bound", True)
+    found = accumulating_steps("transformers/trainer.py", 2, ends_with_a_chain=True)
+    assert "torch_compile=True" in found["launch_bound"].text
+    assert "elementwise_chain" not in found
+    assert "elementwise_chain" in accumulating_steps("train.py", 2, ends_with_a_chain=True)

@@ -59,6 +59,12 @@ def test_beside_an_op_that_reads_back_only_a_module_is_captured():
     assert ("torch.compile" in text, "Pad" in text, "batch_size" in found) == (False, False, True)
 
 
+def test_no_graph_is_advised_for_a_module_that_runs_twice_in_a_step():
+    """SimCLR runs on two views of a batch. In a graph, the second would overwrite the first one's activations."""
+    text = by_kind(followed("self_supervised"))["launch_bound"].text
+    assert ("reads a value back" in text, "make_graphed_callables" in text) == (True, False)
+
+
 def test_products_are_not_merged_where_the_split_costs_the_host_as_much():
     assert list(by_kind(followed("whisper"))) == ["launch_bound"]
 
@@ -69,12 +75,16 @@ def test_compiling_is_not_advised_where_its_calls_may_cost_the_host_more_than_it
     assert "elementwise_chain" not in by_kind(followed(name))
 
 
-def chains_in_turn_with_the_host(op_us):
+def chains_in_turn_with_the_host(op_us, *, reads_back=False):
     """Six steps in which the GPU runs five equal elementwise ops, and the host waits for them."""
     made, step_ns = Made(), (5 * op_us + 100) * US
     known = {"op": "aten.mul", "shapes": [[4096, 4096]], "dtypes": ["float32"]}
     for now in range(0, 6 * step_ns, step_ns):
         made.range("ProfilerStep#", now, step_ns)
+        if reads_back:
+            copy = {"kernel": "Memcpy DtoH (Device -> Pageable)", "type": "memcpy", "api": "cudaMemcpyAsync"}
+            fields = {"op": "aten._grouped_mm"}
+            made.eager("net/experts", now + 11 * US, US, call=(now + 10 * US, 3 * US), fields=fields, **copy)
         for number in range(5):
             start, call = now + (50 + number * op_us) * US, (now + (45 + number) * US, US // 2)
             made.eager("net", start, op_us * US, kernel="elementwise_kernel", call=call, fields=known)
@@ -90,9 +100,20 @@ def test_a_chain_must_repay_the_call_of_compiled_code(op_us, is_advised):
 
 
 def test_a_module_that_reads_back_is_left_out_of_compiling():
-    broken = elementwise_chain._scopes_that_read_back(subject_of(followed("moe")))
-    said = elementwise_chain._say_what_to_leave_out(broken)
-    assert said == " Leave out experts, where aten._grouped_mm would break its graph."
+    said = chains_in_turn_with_the_host(100, reads_back=True)["elementwise_chain"].text
+    assert " Leave out experts, where aten._grouped_mm would break its graph." in said
+
+
+@pytest.mark.parametrize(("filters", "is_advised"), [([96, 96, 7, 7], True), ([96, 1, 7, 7], False)])
+def test_16_bits_are_not_advised_for_depthwise_convolutions(filters, is_advised):
+    made = Made()
+    known = {"op": "aten.convolution", "shapes": [[24, 96, 56, 56], filters], "dtypes": ["float32"] * 2}
+    for now in range(0, 6 * MS, MS):
+        made.range("ProfilerStep#", now, MS)
+        fields = known | {"class": "Conv2d", "flops": 10**9, "moved_bytes": 10**7}
+        made.eager("net", now + 5 * US, 990 * US, call=(now + US, US), fields=fields)
+    peaks = {"memory": 4e12, "float32": 60e12, "bfloat16": 900e12}
+    assert ("mixed_precision" in by_kind(made.report(peaks=peaks))) == is_advised
 
 
 def test_a_librarys_own_adam_is_not_given_a_setting_that_it_lacks():

@@ -28,6 +28,7 @@ def followed(name):
         ("lit", "mixed_precision", 0.49),
         ("moe", "mixed_precision", 0.45),
         ("cupy_cfd", "elementwise_chain", 0.35),
+        ("recompile", "elementwise_chain", 0.14),
         ("cupy_kmeans", "masked_loop", 0.70),
         ("dcgan", "launch_bound", 0.52),
         ("whisper", "launch_bound", 0.81),
@@ -44,12 +45,12 @@ def test_a_saving_is_within_a_quarter_of_the_measured_share_of_the_step(name, ki
     ("name", "kind", "words"),
     [
         ("lit", "mixed_precision", "save 23.6 ms to 32.7 ms"),
-        ("cupy_cfd", "elementwise_chain", "save 1.72 ms to 2.71 ms"),
+        ("cupy_cfd", "elementwise_chain", "save 1.76 ms to 2.77 ms"),
         ("pyg", "host_wait", "Give it more workers (num_workers). That would save 3.67 ms to 6.67 ms"),
-        ("byte_language_model", "unfused_attention", "scaled_dot_product_attention. That would save 2.14 ms to 3.61"),
-        ("street_scenes", "copies", "channels_last. That would save 2.83 ms to 10.6 ms"),
+        ("byte_language_model", "unfused_attention", "scaled_dot_product_attention. That would save 2.14 ms to 3.45"),
+        ("street_scenes", "copies", "channels_last. That would save 3.01 ms to 10.6 ms"),
         ("street_scenes", "pageable_copy", "non_blocking=True. That would save 5.84 ms to 8.64 ms"),
-        ("dcgan", "unfused_optimizer", "7 kernels (114 µs). Give the optimizer fused=True. That would save about 442"),
+        ("dcgan", "unfused_optimizer", "7 kernels (114 µs). Give the optimizer fused=True. That would save 392 µs"),
         ("cupy_cfd", "elementwise_chain", "summed over 22 such places."),
         ("cupy_kmeans", "masked_loop", "selects by a mask 16 times in a loop"),
     ],
@@ -72,7 +73,7 @@ def pace(*calls, holds_up_the_gpu=True):
     """A call is the host's time before it and the GPU's for it, in µs. A wait has None, and the work that it leaves."""
     event = np.array([-1 if call[1] is None else row for row, call in enumerate(calls)])
     host, gpu, left = (US * np.array([(*call, 0)[at] or 0 for call in calls], float) for at in range(3))
-    columns = HostCalls(0 * event, event, host, host, 0 * host, gpu, left)
+    columns = HostCalls(0 * event, event, host, host, 0 * host, gpu, left, np.ones((len(calls), 1)))
     return Pace(columns, np.full(len(calls), -1), np.inf, holds_up_the_gpu=holds_up_the_gpu)
 
 
@@ -103,6 +104,14 @@ def test_the_slower_of_host_and_gpu_decides_between_two_waits(calls, with_half_t
     assert (saving_us(step, gpu=0.5), saving_us(step, host=0.5)) == pytest.approx(
         (with_half_the_gpu_time, with_half_the_host_time)
     )
+
+
+def test_a_few_slow_steps_of_the_host_do_not_hide_what_faster_kernels_save_in_the_others():
+    """The host needs 10 µs in nine steps and 910 µs in the tenth, while the GPU works for 100 µs."""
+    calls = pace((0, 100), (100, None)).calls
+    factors = np.array([[1] * 10, [0.1] * 9 + [9.1]])
+    step = Pace(replace(calls, host_factors=factors), np.full(2, -1), np.inf, holds_up_the_gpu=True)
+    assert saving_us(step, gpu=0.5) == pytest.approx(0.9 * 50)
 
 
 def test_a_host_that_waits_for_room_in_the_queue_is_no_floor():

@@ -14,7 +14,8 @@ def write_process(proc, process, name="pt_data_worker", used_ms=0, children=()):
     folder = proc / f"{process}/task/{process}"
     folder.mkdir(parents=True, exist_ok=True)
     ticks = used_ms * os.sysconf("SC_CLK_TCK") // 1000
-    (folder / "stat").write_text(f"{process} ({name}) S 1 1 1 0 -1 0 0 0 0 0 {ticks - ticks // 4} {ticks // 4} 7 7")
+    times = f"{ticks - ticks // 4} {ticks // 4} 7 7"
+    (folder / "stat").write_text(f"{process} ({name}) S 1 1 1 0 -1 0 0 0 0 0 {times} 20 0 1 0 5")
     (folder / "children").write_text(" ".join(map(str, children)))
 
 

@@ -44,9 +44,10 @@ def larger_batches(size, factors=(2, 4, 8), before=""):
 
 
 def capturable(rate):
-    return {f"lr={rate})": f'lr={rate}, capturable=clock.DEVICE == "cuda")'}
+    return {f"lr={rate})": f"lr={rate}, {CAPTURABLE})"}
 
 
+CAPTURABLE = 'capturable=clock.DEVICE == "cuda"'
 LONGER = {"clock.STEPS": "400"}
 GRAPHED = "from benchmarks.gpu.programs.graphed import graphed\n"
 GRAPHED_UPDATE = before_the_loop(GRAPHED + "update = graphed(update)")

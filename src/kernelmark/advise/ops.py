@@ -30,8 +30,8 @@ Span = tuple[float, float]
 """The least and the most of an estimate."""
 
 # What well-tuned library kernels reach, from a good day to a poor one.
-_OF_COMPUTE_PEAK = 0.8, 0.6
-_OF_MEMORY_PEAK = 0.9, 0.7
+OF_COMPUTE_PEAK = 0.8, 0.6
+OF_MEMORY_PEAK = 0.9, 0.7
 _START_NS = 2_000, 4_000
 """What a kernel needs to fill the GPU and to drain it, on top of its work."""
 
@@ -97,6 +97,15 @@ class Op:
         return max((tensor.elements for tensor in self.tensors), default=otherwise)
 
     @property
+    def is_depthwise(self) -> bool:
+        """Whether it is a convolution with a filter for each channel, which is no work for the tensor cores."""
+        shapes = [tensor for tensor in self.tensors if len(tensor) > 2]
+        if self.kind is not OpKind.CONVOLUTION or self.is_xlas or len(shapes) < 2:
+            return False
+        *images, weight = shapes
+        return weight[1] == 1 and images[-1][1] > 1
+
+    @property
     def is_backward(self) -> bool:
         return self.known.get(fields.PHASE) == fields.BACKWARD
 
@@ -111,7 +120,7 @@ class Op:
         compute, memory = 1e9 * flops / self.peaks[dtype], 1e9 * moved_bytes / self.peaks[MEMORY]
         least, most = (
             max(compute / of_compute, memory / of_memory) + start
-            for of_compute, of_memory, start in zip(_OF_COMPUTE_PEAK, _OF_MEMORY_PEAK, _START_NS, strict=True)
+            for of_compute, of_memory, start in zip(OF_COMPUTE_PEAK, OF_MEMORY_PEAK, _START_NS, strict=True)
         )
         return least, most
 

@@ -60,29 +60,32 @@ class Pace:
 
 
 def _step_ns(calls: HostCalls) -> float:
-    """Find the length of a step in a long row of such steps."""
+    """Find the mean length of a step in a long row of such steps."""
     waits = np.flatnonzero(calls.event < 0)
     if not len(waits):
+        # The GPU's queue evens out the host's quick and slow steps.
         return float(max(calls.host_ns.sum(), calls.gpu_ns.sum()))
     # The step is turned so that it ends with a wait, and is cut into stretches that each do.
     calls = calls.only(np.roll(np.arange(len(calls.event)), -1 - waits[-1]))
     last = np.flatnonzero(calls.event < 0)
     first = np.concatenate([[0], last[:-1] + 1])
-    host_ns, gpu_ns = np.add.reduceat(calls.host_ns, first), np.add.reduceat(calls.gpu_ns, first)
+    # From here on, the host's times have a column for each step. A mean would let a few slow steps set the pace of all.
+    before_call_ns = calls.host_ns[:, None] * calls.host_factors
+    host_ns, gpu_ns = np.add.reduceat(before_call_ns, first), np.add.reduceat(calls.gpu_ns, first)
     # From a stretch's start until the GPU has finished it, if that has no backlog: the latest launch decides.
-    called, worked = np.cumsum(calls.host_ns), np.cumsum(calls.gpu_ns)
-    finish = np.where(calls.event < 0, -np.inf, called + calls.latency_ns - (worked - calls.gpu_ns))
-    finish_ns = np.maximum.reduceat(finish, first) + worked[last] - (called[last] - host_ns)
+    called, worked = np.cumsum(before_call_ns, axis=0), np.cumsum(calls.gpu_ns)
+    finish = called + np.where(calls.event < 0, -np.inf, calls.latency_ns - (worked - calls.gpu_ns))[:, None]
+    finish_ns = np.maximum.reduceat(finish, first) + worked[last, None] - (called[last] - host_ns)
 
-    stretches = np.stack([host_ns, gpu_ns, finish_ns, calls.left_ns[last]], axis=1).tolist()
-    now = gpu_free = began = 0.0
+    stretches = list(zip(host_ns, gpu_ns, finish_ns, calls.left_ns[last], strict=True))
+    now = gpu_free = began = np.zeros(host_ns.shape[1])
     # A wait for an earlier step's event leaves a backlog, which has settled by the third step.
     for _ in range(3):
         began = now
         for host, gpu, finished, left in stretches:
-            gpu_free = max(gpu_free + gpu, now + finished)
-            now = max(now + host, gpu_free - left)
-    return now - began
+            gpu_free = np.maximum(gpu_free + gpu, now + finished)
+            now = np.maximum(now + host, gpu_free - left)
+    return float((now - began).mean())
 
 
 def _without_waits_for_room(calls: HostCalls, holds_up_the_gpu: bool) -> HostCalls:

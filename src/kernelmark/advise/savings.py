@@ -180,10 +180,13 @@ class Savings:
         """Estimate a saving where the host's true times are not known. `gains_ns` are the GPU's, best and worst."""
 
         def saving_ns(end: int) -> float:
-            launching_ns = sum(change.launches_gone(end) * self._launch_waits_ns(change) for change in changes)
-            # More launches use up the time that the host had to spare.
-            on_gpu_ns = max(min(gains_ns[end], self._host_slack_ns + min(launching_ns, 0)), 0)
-            return min(on_gpu_ns + max(launching_ns, 0), self.elapsed_ns)
+            on_host_ns = sum(
+                change.launches_gone(end) * self._launch_waits_ns(change) + change.host_gain_ns[end]
+                for change in changes
+            )
+            # A new cost uses up the time that the host had to spare.
+            on_gpu_ns = max(min(gains_ns[end], self._host_slack_ns + min(on_host_ns, 0)), 0)
+            return min(on_gpu_ns + max(on_host_ns, 0), self.elapsed_ns)
 
         saving = Saving(saving_ns(WORST), saving_ns(BEST))
         if self._hides_its_waits and self._is_often_idle:

@@ -16,7 +16,7 @@ from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import holds_the_host
 from kernelmark.analyse.idle import FEWEST_LAUNCHES
 from kernelmark.analyse.tree import Path, fold
-from kernelmark.model.fields import MODULE
+from kernelmark.model.fields import MODULE, SOURCE
 
 _GRAPHED_CALL = 3, FEWEST_LAUNCHES
 """The host's time for a captured module, counted in plain ops. It copies the inputs, and launches the graph."""
@@ -71,9 +71,19 @@ def _can_capture(pace: Pace, passes: list[list[Op]]) -> bool:
     ops = [op for own in passes for op in own]
     if ops[0].is_backward or any(op.replay >= 0 or any(map(holds_the_host, op.kernels)) for op in ops):
         return False
+    if _begins_again(passes[0]):
+        return False
     # A wait has a row too, and so has another module's launch between two calls of this one.
     rows = pace.rows_of([event for op in passes[0] for event in op.events])
     return bool(rows) and max(rows) - min(rows) < len(rows)
+
+
+def _begins_again(ops: list[Op]) -> bool:
+    """Tell whether a module's first op comes again, as it does where the module is called twice in a row.
+
+    A graph has one set of outputs and activations. A second call would overwrite those of the first, with no error."""
+    first, *later = (place for place, _ in groupby((op.path, op.name, op.known.get(SOURCE)) for op in ops))
+    return first in later
 
 
 def _graphed(ops: list[Op]) -> Replacement:

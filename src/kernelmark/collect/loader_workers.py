@@ -7,12 +7,12 @@ processor time does. It leaves out their waits for a disk or a network, so they 
 from __future__ import annotations
 
 import contextlib
-import os
 import statistics
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelmark.collect.processes import read_status
 from kernelmark.model.run import LoaderWorkers
 
 _WORKERS_NAME = b"pt_data_worker"
@@ -51,17 +51,14 @@ class WorkerClock:
 
     def _workers_below(self, parent: int, generations: int = 2) -> Iterator[tuple[int, int]]:
         """Yield each worker's id and processor time. Under the start method "forkserver" they are grandchildren."""
-        for child in map(int, self._read(f"{parent}/task/{parent}/children").split()):
+        children = b""
+        # The parent may have just ended.
+        with contextlib.suppress(OSError):
+            children = (self._proc / f"{parent}/task/{parent}/children").read_bytes()
+        for child in map(int, children.split()):
             # Of the main thread alone, which makes the batches.
-            name, _, rest = self._read(f"{child}/task/{child}/stat").rpartition(b")")
-            if name.endswith(_WORKERS_NAME):
-                # These are utime and stime, fields 14 and 15 in proc(5).
-                yield child, sum(map(int, rest.split()[11:13])) * 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+            status = read_status(self._proc / f"{child}/task/{child}/stat")
+            if status is not None and status.name == _WORKERS_NAME:
+                yield child, status.processor_ns
             elif generations > 1:
                 yield from self._workers_below(child, generations - 1)
-
-    def _read(self, path: str) -> bytes:
-        """Read a file under /proc. That of a process which has just ended is empty."""
-        with contextlib.suppress(OSError):
-            return (self._proc / path).read_bytes()
-        return b""

@@ -5,19 +5,38 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelmark.record.settings import JOURNALS
 
 
+class ProcessStatus(NamedTuple):
+    """What a `stat` file under /proc says of a process or a thread."""
+
+    name: bytes
+    state: bytes
+    processor_ns: int
+    threads: int
+
+
+def read_status(stat_file: Path) -> ProcessStatus | None:
+    """Read a `stat` file. A process that has ended has none."""
+    try:
+        # The name is in brackets, and may hold spaces and brackets itself.
+        start, _, rest = stat_file.read_bytes().rpartition(b")")
+        # In proc(5), the state is field 3, utime and stime are 14 and 15, and num_threads is 20.
+        field = dict(enumerate(rest.split(), 3))
+        processor_ns = (int(field[14]) + int(field[15])) * 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+        return ProcessStatus(start.partition(b"(")[2], field[3], processor_ns, int(field[20]))
+    except (OSError, KeyError):
+        return None
+
+
 def is_running(process: int) -> bool:
     """Whether a process exists and has not ended. One that only waits to be reaped has ended."""
-    try:
-        state, *fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return False
-    # A process whose first thread has ended is a zombie too, but has other threads. `fields[16]` is num_threads, field
-    # 20 in proc(5).
-    return state not in (b"Z", b"X") or int(fields[16]) > 1
+    status = read_status(Path(f"/proc/{process}/stat"))
+    # A process whose first thread has ended is a zombie too, but has other threads.
+    return status is not None and (status.state not in (b"Z", b"X") or status.threads > 1)
 
 
 def members_of_run(journals: Path) -> list[int]:

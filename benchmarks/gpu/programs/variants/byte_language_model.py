@@ -1,6 +1,6 @@
 """The changes to try on `frameworks/byte_language_model.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, TF32, before_the_loop, optimizer, under_autocast
+from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, TF32, before_the_loop, capturable, optimizer, under_autocast
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
@@ -15,7 +15,7 @@ VARIANTS = {
 for _, block, _ in decoder.layers:
     block.compile(dynamic=False)""")
     ),
-    "launch_bound": Variant(optimizer("1e-4", "capturable") | GRAPHED_UPDATE),
+    "launch_bound": Variant(capturable("1e-4") | GRAPHED_UPDATE),
     "unfused_optimizer": Variant(optimizer("1e-4", "fused")),
     "batch_size": Variant({"BATCH = 4": "BATCH = 8"}, work=2),
 }

@@ -1,10 +1,10 @@
 """The changes to try on `frameworks/contrastive.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, LONGER, before_the_loop, optimizer, with_workers
+from benchmarks.gpu.programs.edits import GRAPHED_UPDATE, LONGER, before_the_loop, capturable, optimizer, with_workers
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
-    "launch_bound": Variant(optimizer("1e-4", "capturable") | GRAPHED_UPDATE),
+    "launch_bound": Variant(capturable("1e-4") | GRAPHED_UPDATE),
     "batch_size": Variant({"else 64": "else 256"}, work=4),
     # The blocks of a tower share their compiled code.
     "elementwise_chain": Variant(

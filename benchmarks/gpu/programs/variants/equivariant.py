@@ -1,11 +1,11 @@
 """The changes to try on `frameworks/equivariant.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, before_the_loop, larger_batches, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED, before_the_loop, capturable, larger_batches, optimizer
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
     "launch_bound": Variant(
-        optimizer("1e-3", "capturable")
+        capturable("1e-3")
         | {
             """        loss = error(network)
         optimizer.zero_grad()

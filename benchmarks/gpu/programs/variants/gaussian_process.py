@@ -1,11 +1,11 @@
 """The changes to try on `frameworks/gaussian_process.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, before_the_loop, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED, before_the_loop, capturable, optimizer
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
     "launch_bound": Variant(
-        optimizer("0.01", "capturable")
+        capturable("0.01")
         | {
             """        optimizer.zero_grad()
         loss = -objective(model(inputs), targets)

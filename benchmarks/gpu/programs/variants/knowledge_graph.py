@@ -1,12 +1,12 @@
 """The changes to try on `frameworks/knowledge_graph.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, LONGER, before_the_loop, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED, LONGER, before_the_loop, capturable, optimizer
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
     # The library's loop reads the loss twice, and gives the entities a new tensor when it normalises them.
     "launch_bound": Variant(
-        optimizer("1e-3", "capturable")
+        capturable("1e-3")
         | before_the_loop(f"""{GRAPHED}
 @graphed
 def update(batch):

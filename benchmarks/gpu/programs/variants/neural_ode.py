@@ -1,11 +1,11 @@
 """The changes to try on `frameworks/neural_ode.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, larger_batches, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED, capturable, larger_batches
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
     "launch_bound": Variant(
-        optimizer("1e-3", "capturable")
+        capturable("1e-3")
         | {
             "clock.gate()\nfor _ in range(clock.STEPS):\n": f"{GRAPHED}def update():\n",
             "    clock.tick()\n": """    return loss.detach()

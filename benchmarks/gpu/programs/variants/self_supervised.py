@@ -29,10 +29,11 @@ VARIANTS = {
     "mixed_precision": under_autocast("model.forward", gives_float32=True),
     "fp32_matmul": TF32,
     **larger_batches("64", before='4 if clock.DEVICE == "cpu" else '),
-    # Each shape compiles anew. These are the five of the eight residual blocks that keep their input's shape.
+    # Each shape compiles anew. These residual blocks keep their input's shape. So does the last, but on its images of
+    # one pixel PyTorch 2.11's compiled backward pass fails a check of strides.
     "elementwise_chain": Variant(
         before_the_loop("""
-for block in model.backbone[4][0], *(stage[1] for stage in model.backbone[4:8]):
+for block in model.backbone[4][0], *(stage[1] for stage in model.backbone[4:7]):
     block.compile(dynamic=False)""")
     ),
     "unfused_optimizer": Variant(optimizer("0.06", "fused")),

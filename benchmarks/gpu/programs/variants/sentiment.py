@@ -1,9 +1,7 @@
 """The changes to try on `frameworks/sentiment.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, TF32, before_the_loop, larger_batches, under_autocast
+from benchmarks.gpu.programs.edits import CAPTURABLE, GRAPHED, TF32, before_the_loop, larger_batches, under_autocast
 from benchmarks.gpu.variant_runs import Plan, Variant
-
-CAPTURABLE = 'capturable=clock.DEVICE == "cuda"'
 
 
 def net_with(setting):

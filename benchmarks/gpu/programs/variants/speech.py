@@ -1,11 +1,11 @@
 """The changes to try on `frameworks/speech.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, TF32, before_the_loop, optimizer
+from benchmarks.gpu.programs.edits import GRAPHED, TF32, before_the_loop, capturable, optimizer
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
     "launch_bound": Variant(
-        optimizer("1e-4", "capturable")
+        capturable("1e-4")
         | before_the_loop(f"""{GRAPHED}
 def update(*batches):
     optimizer.zero_grad()

@@ -1,10 +1,17 @@
 """The changes to try on `frameworks/spiking.py`."""
 
-from benchmarks.gpu.programs.edits import CUDNN_BENCHMARK, GRAPHED_UPDATE, before_the_loop, optimizer, under_autocast
+from benchmarks.gpu.programs.edits import (
+    CUDNN_BENCHMARK,
+    GRAPHED_UPDATE,
+    before_the_loop,
+    capturable,
+    optimizer,
+    under_autocast,
+)
 from benchmarks.gpu.variant_runs import Plan, Variant
 
 VARIANTS = {
-    "launch_bound": Variant(optimizer("1e-2", "capturable") | GRAPHED_UPDATE),
+    "launch_bound": Variant(capturable("1e-2") | GRAPHED_UPDATE),
     "batch_size": Variant({"else 128": "else 512"}, work=4),
     # One time step. The eager call gives the membranes their shapes, and with gradients the first step is as the rest.
     "elementwise_chain": Variant(

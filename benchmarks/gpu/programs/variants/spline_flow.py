@@ -1,15 +1,22 @@
 """The changes to try on `frameworks/spline_flow.py`."""
 
-from benchmarks.gpu.programs.edits import GRAPHED, TF32, before_the_loop, larger_batches, optimizer, pinned, workers
+from benchmarks.gpu.programs.edits import (
+    GRAPHED,
+    TF32,
+    before_the_loop,
+    capturable,
+    larger_batches,
+    optimizer,
+    pinned,
+    workers,
+)
 from benchmarks.gpu.variant_runs import Plan, Variant
-
-CAPTURABLE = 'capturable=clock.DEVICE == "cuda"'
-
 
 VARIANTS = {
     # zuko turns off the checks of torch.distributions, so the step reads nothing.
     "launch_bound": Variant(
-        {"lr=1e-3)": f"lr=1e-3, {CAPTURABLE})", "rows.to(clock.DEVICE))": "rows.to(clock.DEVICE)).clone()"}
+        capturable("1e-3")
+        | {"rows.to(clock.DEVICE))": "rows.to(clock.DEVICE)).clone()"}
         | before_the_loop(GRAPHED + "update = graphed(update)")
     ),
     # Only the networks that give the splines their knots. The splines need float32.

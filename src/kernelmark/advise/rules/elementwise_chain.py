@@ -66,7 +66,9 @@ def _with_torch_compile(
         replace(change, new_ops=(1, len(change.ops)), host_gain_ns=(0, -_COMPILED_CALL_NS)) for change in fused
     ]
     large = [change for change in all_chains if change.gain_ns(WORST) > _COMPILED_CALL_NS]
-    chosen = max(all_chains, large or all_chains, key=lambda changes: subject.work.savings.of(changes).least_ns)
+    chosen = all_chains
+    if 0 < len(large) < len(all_chains):
+        chosen = max(all_chains, large, key=lambda changes: subject.work.savings.of(changes).least_ns)
     best_ns = {change.ops[0]: change.new_ns[BEST] for change in fused}
     first_ops = {change.ops[0] for change in chosen}
     return chosen, [

@@ -26,7 +26,7 @@ _LOST_EFFICIENCY = 1.5
 
 def check(subject: Subject) -> Finding | None:
     ops = subject.work.ops
-    heavy = [op for op in ops if op.kind in _HEAVY and op.flops]
+    heavy = [op for op in ops if op.kind in _HEAVY and op.flops and not op.is_depthwise]
     if not heavy or not any(op.is_backward or fields.CLASS in op.known for op in heavy):
         return None
     in_use = next((op.dtype for op in heavy if op.dtype in _16_BITS), None)

@@ -4,6 +4,8 @@ The driver passes it through a pinned buffer of its own, at a fraction of the bu
 meanwhile. Pin the memory.
 """
 
+from collections import Counter
+
 from kernelmark.advise import remedies
 from kernelmark.advise.explained import total_ns
 from kernelmark.advise.finding import NOTABLE, Finding
@@ -31,7 +33,10 @@ def check(subject: Subject) -> Finding | None:
         op for op in subject.work.ops if pageable_bytes(op) and not (loads_in_the_step and is_upload(op.kernels[0]))
     ]
     waits = _waits_on_lines_of_batches(subject, copies)
-    found = [_pinned(subject, op, copies, waits) for op in copies]
+    bytes_of_line = Counter[object]()
+    for op in copies:
+        bytes_of_line[op.known.get(SOURCE)] += pageable_bytes(op)
+    found = [_pinned(subject, op, pageable_bytes(op) / bytes_of_line[op.known.get(SOURCE)], waits) for op in copies]
     finding = subject.work.advise("pageable_copy", found, lambda each: _say(subject, each.ops[0]))
     if finding is not None:
         subject.explained.add(waits)
@@ -48,10 +53,9 @@ def _waits_on_lines_of_batches(subject: Subject, copies: list[Op]) -> list[Cause
     return waits if subject.has_data_loader else []
 
 
-def _pinned(subject: Subject, op: Op, copies: list[Op], waits: list[CauseTime]) -> Replacement:
-    """Describe a copy from or to pinned memory. At best, it also ends its share of the waits on its line."""
+def _pinned(subject: Subject, op: Op, share: float, waits: list[CauseTime]) -> Replacement:
+    """Describe a copy from or to pinned memory. At best, it also ends its `share` of the waits on its line."""
     (fast, slow), moved, line = _PINNED_BYTES_PER_NS, pageable_bytes(op), op.known.get(SOURCE)
-    share = moved / sum(pageable_bytes(other) for other in copies if other.known.get(SOURCE) == line)
     waited_ns = share * total_ns(cause for cause in waits if cause.source == line) / subject.samples
     # The host must still wait for what it downloads.
     ends_waits = is_upload(op.kernels[0])

@@ -123,6 +123,8 @@ class HostCalls:
     gpu_ns: Floats
     left_ns: Floats
     """The work that the GPU still has when a wait ends."""
+    host_factors: Floats
+    """How `host_ns` varies among the steps that these calls stand for, with a column for each. A row's mean is 1."""
 
     def only(self, rows: Ints) -> HostCalls:
         """Pick some of the calls."""
@@ -208,7 +210,8 @@ class GpuQueues:
         left = np.array([each[device] for each in self._left_at_wake], np.int64)
         times = column(launches.latency * own, 0), column(self._occupancy * own, 0), column(0 * launches.time, left)
         host = before_each(lengths), before_each(lengths * (segments.role == Role.LAUNCHING))
-        return HostCalls(step, column(launches.event, -1), *host, *(each.astype(float) for each in times))
+        latency, busy, left_over = (each.astype(float) for each in times)
+        return HostCalls(step, column(launches.event, -1), *host, latency, busy, left_over, np.ones((len(step), 1)))
 
     def dry_spells(self, playback: Playback, device: int) -> Cover:
         """Find the times at which a GPU had no launched work."""

@@ -116,7 +116,10 @@ class PlayedSteps:
         alike = [other for other in of_its_kind if np.array_equal(is_wait[rows[other]], is_wait[rows[step]])]
         table, weights = np.stack([rows[each] for each in alike]), self.shares[alike] / self.shares[alike].sum()
         host_ns, launching_ns = weights @ calls.host_ns[table], weights @ calls.launching_ns[table]
-        return replace(calls.only(rows[step]), host_ns=host_ns, launching_ns=launching_ns)
+        by_step = calls.host_ns[table].T
+        mean = by_step.mean(axis=1, keepdims=True)
+        factors = np.divide(by_step, mean, out=np.ones_like(by_step), where=mean > 0)
+        return replace(calls.only(rows[step]), host_ns=host_ns, launching_ns=launching_ns, host_factors=factors)
 
     @cached_property
     def _launching(self) -> Cover:
