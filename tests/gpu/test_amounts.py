@@ -46,7 +46,7 @@ def test_cudnns_rnns_have_the_flops_of_the_same_layer_without_cudnn(kind, is_pac
     given = torch.nn.utils.rnn.pack_padded_sequence(values, [20, 9, 9, 2]) if is_packed else values
     with torch.backends.cudnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
         layer(given)
-    with km.profile() as profile:
+    with km.enable(ops=True), km.profile() as profile:
         output = layer(given)[0]
         (output.data if is_packed else output).sum().backward()
     rows = {row.label: row for row in profile.report(by="op").rows}

@@ -252,7 +252,9 @@ def test_a_graphs_pool_holds_what_its_capture_allocated(gpu, training, run):
     assert by_scope(memory, "graph_pool")["Net/blocks.0.1"] == ACTIVATION
     assert any(holder.source for holder in memory.holders)
     [pool] = [pool for pool in memory.pools if pool.graphs]
-    assert (pool.name, pool.reserved_bytes >= memory.held_by("graph_pool")) == ("Net", True)
+    assert pool.name == "Net"
+    # On a GPU, the pool of an earlier test's graph may still hold cuBLAS's workspace.
+    assert sum(each.reserved_bytes for each in memory.pools) >= memory.held_by("graph_pool")
     [table] = [table for table in Result(seen.result).report().tables if table.unit == "replay"]
     assert {row.label: row.peak_bytes for row in table.rows}["Net/blocks.0.1"] == ACTIVATION
 

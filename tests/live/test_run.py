@@ -211,7 +211,7 @@ def test_the_programs_own_modules_with_standard_names_stay_its_own_and_break_not
     (tmp_path / "p.py").write_text(
         f"import glob, signal\nimport kernelmark as km\nkm.enable()\n"
         f"print([__import__(name).MINE for name in {names}])\n"
-        "import kernelmark.record.window as ours\nprint(hasattr(ours.statistics, 'stdev'))"
+        "import kernelmark.runtime.run.windows as ours\nprint(hasattr(ours.statistics, 'stdev'))"
     )
     command = (
         sys.executable,

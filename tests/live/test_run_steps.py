@@ -71,6 +71,17 @@ def test_eager_steps_are_timed_before_any_is_recorded(window, model):
     assert (seen.result.steps.source, seen.result.trace.run.steps) == (LOOP, ENOUGH_STEPS)
 
 
+def test_the_steps_loop_is_not_chosen_anew_in_each_step_that_is_timed(window, model, monkeypatch):
+    from kernelmark.runtime.run import following
+
+    choices, choose = [], following.choose_step
+    monkeypatch.setattr(following, "choose_step", lambda *arguments: choices.append(1) or choose(*arguments))
+    monkeypatch.setattr(following, "_CHOOSE_EVERY_NS", 10**12)
+    with window(skip=30, steps=2) as seen:
+        loop(lambda: model.layers(model.x), 40)
+    assert (len(choices), seen.result.steps.source) == (1, LOOP)
+
+
 def test_a_step_that_calls_one_module_twice_is_timed_whole(torch, window, model):
     shared = torch.nn.Tanh()
 
@@ -168,7 +179,8 @@ def test_seconds_end_the_window_though_no_step_comes(window, model):
     with window(skip=0, seconds=0.2) as seen:
         loop(lambda: model.layers(model.x), 3)
         deadline = time.monotonic() + 30
-        while not seen.output.exists() and time.monotonic() < deadline:
+        # The name is claimed with an empty file, a moment before the trace is moved there.
+        while not (seen.output.exists() and seen.output.stat().st_size) and time.monotonic() < deadline:
             time.sleep(0.01)
         assert len(km.load(seen.output)._labelled.trace.gpu) > 0
 

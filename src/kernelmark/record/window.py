@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-import statistics
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -235,5 +235,7 @@ class Window:
         tolerance = max((error for least, error in _TIMING_ENDS if steps >= least), default=None)
         if tolerance is None:
             return False
-        lengths = [end - start for start, end in itertools.pairwise(self._boundaries)]
-        return bool(statistics.stdev(lengths) / steps**0.5 <= tolerance * seconds / steps)
+        # This runs in the steps that are timed, and `statistics.stdev` would take some tens of microseconds.
+        mean = seconds / steps
+        squares = sum((end - start - mean) ** 2 for start, end in itertools.pairwise(self._boundaries))
+        return math.sqrt(squares / (steps - 1) / steps) <= tolerance * mean

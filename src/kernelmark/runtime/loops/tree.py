@@ -66,6 +66,11 @@ class Loop:
         return self if self.parent is None else self.parent.root
 
     @property
+    def is_new(self) -> bool:
+        """Whether it has yet to outlast any warm-up, so that each of its steps may change which loop is the step."""
+        return self.steps <= _MOST_WARM_UP_STEPS + 1
+
+    @property
     def may_be_a_warm_up(self) -> bool:
         return self.visits == 1 and self.steps <= _MOST_WARM_UP_STEPS
 

@@ -34,7 +34,7 @@ _FIRST_MINUTES_NS = 120_000_000_000
 """A short run has few steps to average over, so its stacks are sampled more often."""
 _LONGEST_BATCH_NS = 20_000_000
 _CHOOSE_EVERY_NS = 100_000_000
-"""How often the choice of the step's loop is looked at again, once there is a window."""
+"""How often the choice of the step's loop is looked at again. At every step, it would lengthen those that are timed."""
 _MOST_MOVES = 10_000
 
 _Move = tuple[Site | None, Hashable, Site, Hashable]
@@ -62,7 +62,7 @@ class Following:
         self._progress = 0, 0
         self._signals_seen = self._watched_ns = self._chosen_ns = self._batch_due_ns = 0
         self._sample_less_at_ns = time.time_ns() + _FIRST_MINUTES_NS
-        self._has_told_of_profiler = False
+        self._has_told_of_profiler = self._has_news = False
         self.awaits_a_step = True
         """A window is waiting or recording, so it must hear of each step at once."""
         self.may_note_after_launch = False
@@ -220,7 +220,9 @@ class Following:
     def _after_steps(self, site: Site, now_ns: int, *, may_choose: bool, is_late: bool) -> bool:
         """Pass on the steps that a call has ended. Return whether one was the chosen loop's."""
         ended, self._ended = self._ended, []
-        is_due = self.windows.is_pending or now_ns - self._chosen_ns > _CHOOSE_EVERY_NS
+        # Before a window, the first steps of another loop must be looked at soon, or it may open on the wrong one.
+        self._has_news |= self.windows.is_pending and any(map(self._is_news, ended))
+        is_due = self._has_news or now_ns - self._chosen_ns > _CHOOSE_EVERY_NS
         if self._chosen is None or (may_choose and is_due):
             self._choose(site.loops[0], now_ns)
         for step in ended:
@@ -231,8 +233,14 @@ class Following:
                 return True
         return False
 
+    def _is_news(self, step: Step) -> bool:
+        """Whether a step is among the first of a loop that was not chosen, or shows that the chosen one has changed."""
+        if self._chosen is not None and step.loop is self._chosen[0]:
+            return step.trains != self._chosen[1]
+        return step.loop.is_new
+
     def _choose(self, root: Loop, now_ns: int) -> None:
-        self._chosen_ns, loop = now_ns, choose_step(root, self._settings.step)
+        self._chosen_ns, self._has_news, loop = now_ns, False, choose_step(root, self._settings.step)
         if now_ns > self._sample_less_at_ns:
             call("km_sample_job")(_LATER_SAMPLE_PERIOD_NS)
         if (loop, loop.trains) != self._chosen:
