@@ -229,18 +229,51 @@ def test_recording_goes_on_until_the_windows_own_work_has_run(fake):
 def test_a_late_replay_leaves_the_times_of_a_window_that_is_still_queued_alone(cuda):
     stream = cuda.stream()
     with cuda.unwatched(stream) as made:
-        for _ in range(3):
-            launch_slow_kernel(cuda, stream, 0.2)
+        for grid in range(1, 6):
+            cuda.launch(stream, grid, cycles=20_000)
     executable, recording = cuda.instantiate(made[0]), recorder.Recorder.start(None, 1000)
+    launch_slow_kernel(cuda, stream, 0.6)
     cuda.replay(executable, stream)
     recording.stop()
     time.sleep(0.3)
-    cuda.replay(executable, stream)
+    for _ in range(10):
+        cuda.replay(executable, stream)
     gpu = trace_of(recording).gpu
     cuda.call("cuCtxSynchronize")
-    assert len(gpu) == 3
-    assert (gpu.duration > 0).all()
-    assert ((gpu.start + gpu.duration)[:-2] < gpu.start[2:]).all()
+    assert (len(gpu), gpu.timed.all()) == (6, True)
+    assert ((gpu.start + gpu.duration)[1:-2] < gpu.start[3:]).all()
+
+
+def test_a_record_that_starts_before_its_recording_is_untimed(fake):
+    def start_long_ago(call, events):
+        events[-1].start -= 5 * 10**9
+
+    cuda = Cuda()
+    watched = chain(cuda)
+    fake.taps.insert(0, start_long_ago)
+    with pytest.warns(km.KernelmarkWarning, match="missing or untimed in 1 replay"):
+        gpu = profile(cuda, watched)._labelled.trace.gpu
+    assert sorted(gpu.timed.tolist()) == [False, True, True]
+
+
+def test_replays_that_are_queued_from_before_a_recording_give_it_no_false_times(cuda):
+    stream = cuda.stream()
+    with cuda.unwatched(stream) as made:
+        for grid in 1, 2, 3:
+            cuda.launch(stream, grid, cycles=20_000_000)
+    executable = cuda.instantiate(made[0])
+    for _ in range(6):
+        for _ in range(5):
+            cuda.replay(executable, stream)
+        recording = recorder.Recorder.start(None, 1000)
+        for _ in range(3):
+            cuda.replay(executable, stream)
+        recording.stop()
+        gpu = trace_of(recording).gpu
+        start, duration = gpu.start[gpu.timed], gpu.duration[gpu.timed]
+        print(f"{len(start)} of {len(gpu)} are timed")
+        assert len(start) >= 3
+        assert ((start + duration)[:-2] < start[2:]).all()
 
 
 def test_work_that_does_not_end_is_not_waited_for(cuda, monkeypatch):

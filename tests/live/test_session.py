@@ -96,6 +96,7 @@ def test_replays_after_a_window_leave_its_times_alone(torch, waits):
         for _ in range(4):
             (x @ x.T).sin()
     for _ in range(5):
+        torch.cuda.synchronize()
         with km.profile(steps=3) as result:
             for _ in range(40):
                 graph.replay()

@@ -183,6 +183,17 @@ def drop_earlier_work(trace: Trace) -> None:
         trace.gpu = _take(gpu, np.flatnonzero(~earlier))
 
 
+def forget_false_times(trace: Trace) -> None:
+    """Make the events untimed that claim to have begun before the recording did.
+
+    A graph that was recorded once goes on writing its end stamps to the same place in every later replay. If such
+    replays are still queued as the next recording starts, CUPTI may give that place to a new record. It then takes the
+    record for complete before its kernel has begun, with a start that lies seconds back."""
+    gpu = trace.gpu
+    is_false = (gpu.start < 0) & ~_in_body(gpu)
+    gpu.start[is_false], gpu.duration[is_false] = 0, UNTIMED
+
+
 def _in_body(gpu: GpuEvents) -> Bools:
     """The records of a conditional node's body have no correlation."""
     found: Bools = (gpu.correlation == 0) & (gpu.graph_id > 0)

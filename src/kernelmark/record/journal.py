@@ -15,7 +15,14 @@ from kernelmark.model.text import counted
 from kernelmark.model.trace import Ints, Trace
 from kernelmark.record import layouts
 from kernelmark.record.cupti import call_name
-from kernelmark.record.decode import Decoder, RecordArray, drop_earlier_work, drop_later_work, trace_header
+from kernelmark.record.decode import (
+    Decoder,
+    RecordArray,
+    drop_earlier_work,
+    drop_later_work,
+    forget_false_times,
+    trace_header,
+)
 from kernelmark.record.logs import HEADER_BYTES, log_size, read_log, text_at
 from kernelmark.record.notes import Machine, notes_in
 
@@ -114,6 +121,7 @@ class Journal:
         trace.warnings = self._losses()
         trace.partial = bool(trace.warnings)
         drop_earlier_work(trace)
+        forget_false_times(trace)
         if self.stopped_ns is not None:
             drop_later_work(trace, self.stopped_ns - self._origin_ns, has_all_calls=not trace.partial)
         return trace
