@@ -234,10 +234,11 @@ class Following:
         return False
 
     def _is_news(self, step: Step) -> bool:
-        """Whether a step is among the first of a loop that was not chosen, or shows that the chosen one has changed."""
+        """Whether a step may change the choice: it is among another loop's first, or training has begun or ended."""
         if self._chosen is not None and step.loop is self._chosen[0]:
             return step.trains != self._chosen[1]
-        return step.loop.is_new
+        # In array code, choosing also drops the inner loops that are too costly to follow.
+        return step.loop.is_new or step.loop.only_jumps
 
     def _choose(self, root: Loop, now_ns: int) -> None:
         self._chosen_ns, self._has_news, loop = now_ns, False, choose_step(root, self._settings.step)
