@@ -244,16 +244,21 @@ def test_a_late_replay_leaves_the_times_of_a_window_that_is_still_queued_alone(c
     assert ((gpu.start + gpu.duration)[1:-2] < gpu.start[3:]).all()
 
 
-def test_a_record_that_starts_before_its_recording_is_untimed(fake):
-    def start_long_ago(call, events):
-        events[-1].start -= 5 * 10**9
+@pytest.mark.parametrize("false_start", ["before the recording", "before the first replay"])
+def test_a_record_that_starts_too_soon_is_untimed(fake, false_start):
+    starts = []
+
+    def falsify_the_second_replay(call, events):
+        starts.append(events[0].start)
+        if len(starts) == 2:
+            events[-1].start = starts[0] - (5 * 10**9 if false_start == "before the recording" else 1000)
 
     cuda = Cuda()
     watched = chain(cuda)
-    fake.taps.insert(0, start_long_ago)
+    fake.taps.insert(0, falsify_the_second_replay)
     with pytest.warns(km.KernelmarkWarning, match="missing or untimed in 1 replay"):
-        gpu = profile(cuda, watched)._labelled.trace.gpu
-    assert sorted(gpu.timed.tolist()) == [False, True, True]
+        gpu = profile(cuda, watched, watched)._labelled.trace.gpu
+    assert sorted(gpu.timed.tolist()) == [False] + [True] * 5
 
 
 def test_replays_that_are_queued_from_before_a_recording_give_it_no_false_times(cuda):
@@ -271,9 +276,8 @@ def test_replays_that_are_queued_from_before_a_recording_give_it_no_false_times(
         recording.stop()
         gpu = trace_of(recording).gpu
         start, duration = gpu.start[gpu.timed], gpu.duration[gpu.timed]
-        print(f"{len(start)} of {len(gpu)} are timed")
         assert len(start) >= 3
-        assert ((start + duration)[:-2] < start[2:]).all()
+        assert ((start + duration)[:-2] < start[2:]).all(), (gpu.start.tolist(), gpu.duration.tolist())
 
 
 def test_work_that_does_not_end_is_not_waited_for(cuda, monkeypatch):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmark.cuda.demangle import demangle
+from kernelmark.model.arrays import split_by
 from kernelmark.model.kinds import call_kinds
 from kernelmark.model.tables import TraceTables
 from kernelmark.model.trace import UNTIMED, Bools, Calls, GpuEvents, Ints, Signature, Trace, Track
@@ -184,14 +185,26 @@ def drop_earlier_work(trace: Trace) -> None:
 
 
 def forget_false_times(trace: Trace) -> None:
-    """Make the events untimed that claim to have begun before the recording did.
+    """Make the events untimed that claim to have begun sooner than they can have.
 
-    A graph that was recorded once goes on writing its end stamps to the same place in every later replay. If such
+    A graph that was recorded once goes on writing its timestamps to the same place in every later replay. If such
     replays are still queued as the next recording starts, CUPTI may give that place to a new record. It then takes the
-    record for complete before its kernel has begun, with a start that lies seconds back."""
+    record for complete before its kernel has begun, with the start of a queued replay's kernel or one seconds back."""
     gpu = trace.gpu
-    is_false = (gpu.start < 0) & ~_in_body(gpu)
+    is_false = gpu.timed & ~_in_body(gpu) & (gpu.start < _earliest_starts(gpu))
     gpu.start[is_false], gpu.duration[is_false] = 0, UNTIMED
+
+
+def _earliest_starts(gpu: GpuEvents) -> Ints:
+    """Find a time before which each event cannot have begun. For all, that is the start of the recording.
+
+    CUDA also runs the launches of one executable in their order, so a later replay follows all of the first."""
+    earliest = np.zeros(len(gpu), np.int64)
+    replayed = np.flatnonzero((gpu.graph_id > 0) & ~_in_body(gpu))
+    for events in split_by(replayed, gpu.graph_id[replayed]):
+        is_first = gpu.correlation[events] == gpu.correlation[events].min()
+        earliest[events[~is_first]] = gpu.start[events[is_first]].max(initial=0)
+    return earliest
 
 
 def _in_body(gpu: GpuEvents) -> Bools:
