@@ -44,6 +44,16 @@ def parts(run):
     return {(part.kind, part.source): round(part.wall_ns / MS) for part in run.parts}
 
 
+@pytest.mark.parametrize(("in_hooks_ms", "said"), [(0.02, None), (0.04, "40.0 µs")])
+def test_the_time_in_our_own_hooks_is_told_where_it_could_make_the_step_wrong(in_hooks_ms, said):
+    process = Process()
+    for _ in range(50):
+        process.step((2, 1 - in_hooks_ms), (2, in_hooks_ms, Activity.OWN_HOOKS))
+    run = process.run()
+    assert (run.mean_step_ns, len(run.notes)) == (MS, bool(said))
+    assert all(f"kernelmark at least {said} of the host's time" in note for note in run.notes)
+
+
 def test_a_wait_in_every_fourth_step_is_in_the_mean_and_one_stall_is_not():
     process = Process()
     for number in range(103):

@@ -1,4 +1,4 @@
-"""The functions in which frameworks compile, save checkpoints and load data, for stack samples to be sorted by."""
+"""Sorts stack samples by the functions that compile, save checkpoints, load data or are our own hooks."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _PATTERNS = {
         "*:*save_pretrained",
     ),
     Activity.DATA_LOADER: ("*/torch/utils/data/dataloader.py:*",),
+    Activity.OWN_HOOKS: ("*/kernelmark/runtime/run/job.py:*",),
 }
 
 ACTIVITIES = tuple((pattern, int(activity)) for activity, patterns in _PATTERNS.items() for pattern in patterns)

@@ -40,6 +40,8 @@ class Spent:
     """Compilation, checkpoints and evaluation, by their source lines."""
     lines: Counter[Line] = field(default_factory=Counter)
     """The rest, as far as it was sampled."""
+    in_hooks_ns: int = 0
+    """The part of `lines` that was spent in kernelmark's own hooks."""
 
 
 class _Intervals:
@@ -127,7 +129,7 @@ class HostTimeline:
             if (intervals := self._intervals.get((kind, owner))) and intervals.overlapping(start_ns, end_ns):
                 spans = [left for span in spans for left in self._take_out(intervals, kind, ident, span, spent)]
         for span in spans:
-            self._add_lines(ident, *span, spent.lines)
+            self._add_lines(ident, *span, spent)
         return spent
 
     def _take_out(
@@ -137,20 +139,22 @@ class HostTimeline:
         (start_ns, end_ns), left = span, []
         for at in intervals.overlapping(start_ns, end_ns):
             since, until = max(intervals.starts[at], start_ns), min(intervals.ends[at], end_ns)
-            lines: Counter[Line] = Counter()
-            self._add_lines(ident, since, until, lines)
-            spent.parts[kind, intervals.sources[at] or self.main_source(lines)] += max(until - since, 0)
+            self._add_lines(ident, since, until, inside := Spent())
+            spent.parts[kind, intervals.sources[at] or self.main_source(inside.lines)] += max(until - since, 0)
             left.append((start_ns, since))
             start_ns = max(until, since)
         return [(since, until) for since, until in (*left, (start_ns, end_ns)) if until > since]
 
-    def _add_lines(self, ident: int, start_ns: int, end_ns: int, lines: Counter[Line]) -> None:
-        """Add to `lines` the time that a thread spent on each line between two moments."""
+    def _add_lines(self, ident: int, start_ns: int, end_ns: int, spent: Spent) -> None:
+        """Add to `spent` the time that a thread spent on each line between two moments."""
         if (thread := self._threads.get(ident)) is None:
             return
         times = thread.times
         first, after = max(bisect.bisect_right(times, start_ns) - 1, 0), bisect.bisect_left(times, end_ns)
         for at in range(first, after):
             if place := thread.places[at]:
-                until_ns = times[at + 1] if at + 1 < after else end_ns
-                lines[Line(place, thread.activities[at] == Activity.DATA_LOADER)] += until_ns - max(times[at], start_ns)
+                until_ns, activity = times[at + 1] if at + 1 < after else end_ns, thread.activities[at]
+                stay_ns = until_ns - max(times[at], start_ns)
+                spent.lines[Line(place, activity == Activity.DATA_LOADER)] += stay_ns
+                if activity == Activity.OWN_HOOKS:
+                    spent.in_hooks_ns += stay_ns

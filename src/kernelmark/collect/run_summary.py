@@ -16,6 +16,7 @@ from kernelmark.collect.host_timeline import HostTimeline
 from kernelmark.collect.step_clock import Cell, StepClock, Sums, Tally
 from kernelmark.model.run import HostTime, PartKind, Run, RunPart, Stretch, TrueSteps
 from kernelmark.model.text import counted
+from kernelmark.model.units import time
 
 _NEGLIGIBLE = 0.02
 """Steps that a profiler may have slowed by less than this share count as true."""
@@ -26,7 +27,10 @@ standard errors of the difference (Welch's t statistic). A run of fewer steps is
 _MISSED_SHARE = 0.1
 """The window is called untypical if at least this share of the true steps are like no step in it."""
 _TOLERATED_ERROR = 0.05
-"""A mean whose 95% interval is wider than this share of it, either way, gets a note."""
+"""A mean whose 95% interval is wider than this share of it, either way, gets a note. So does one of which our own
+hooks take more than this share."""
+_SAMPLED_SHARE_OF_HOOKS = 0.5
+"""Stack samples show about this share of the hooks' cost. The rest is in wrappers, which hold the program's call too."""
 _LARGEST_STATED_ERROR = 0.2
 """With no earlier steps, those after a profiler stand in if it explains at most this share of them, and a note says so.
 The watched steps, which are the only others, are mostly 25 to 60% too long."""
@@ -233,6 +237,12 @@ def _notes(
             notes.append(
                 f"The steps were timed after a profiler had run, which may have added up to {share:.0%} to their time."
             )
+    if overall.in_hooks_ns > _SAMPLED_SHARE_OF_HOOKS * _TOLERATED_ERROR * overall.total_ns:
+        in_hooks = time(overall.in_hooks_ns / overall.count)
+        notes.append(
+            f"Finding the steps took kernelmark at least {in_hooks} of the host's time in each. If the host sets the "
+            "pace, the step is that much shorter in the program alone."
+        )
     error = overall.margin_ns / overall.mean_ns if overall.total_ns else 0
     if error > _TOLERATED_ERROR:
         notes.append(f"The steps vary so much that a longer run's mean may differ by {error:.0%}.")

@@ -19,6 +19,8 @@ class Activity(enum.IntEnum):
     COMPILING = 1
     CHECKPOINT = 2
     DATA_LOADER = 3
+    OWN_HOOKS = 4
+    """kernelmark was taking note of one of the program's calls."""
 
 
 class Sample(NamedTuple):
