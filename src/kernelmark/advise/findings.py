@@ -94,8 +94,8 @@ _SERVER_RULES = outlier, communication, long_steps, outside_graphs, padding, no_
 
 _MOST = 5
 """More would push the step's table off the screen, and the first changes alter what comes after them."""
-# A layer that is slower than its twins is likely a fault. Unsteady times and an engine's own work name no change.
-_PLACES = {"outlier": -1, "unsteady": 1, "engine_bound": 1}
+_LAST = "unsteady", "engine_bound"
+"""These name no change, so they come after the others whatever their stake."""
 
 
 def advised_part(parts: list[Part]) -> Part:
@@ -111,7 +111,7 @@ def findings(analysis: Analysis, parts: list[Part], *, one_graph: bool) -> list[
     subject = Subject(analysis, advised_part(parts), one_graph)
     checks = [rule.check for rule in _SERVER_RULES] if analysis.batches else _CHECKS
     found = [_with_the_workers_limit(finding, subject) for check in checks if (finding := check(subject))]
-    return sorted(found, key=lambda each: (_PLACES.get(each.kind, 0), -_rank(each, subject)))[:_MOST]
+    return sorted(found, key=lambda each: (each.kind in _LAST, -_rank(each, subject)))[:_MOST]
 
 
 def _with_the_workers_limit(finding: Finding, subject: Subject) -> Finding:

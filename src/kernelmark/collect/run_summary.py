@@ -30,7 +30,7 @@ _TOLERATED_ERROR = 0.05
 """A mean whose 95% interval is wider than this share of it, either way, gets a note. So does one of which our own
 hooks take more than this share."""
 _SAMPLED_SHARE_OF_HOOKS = 0.5
-"""Stack samples show about this share of the hooks' cost. The rest is in wrappers, which hold the program's call too."""
+"""Stack samples show about this share of the hooks' cost. The rest is in wrappers around the program's calls."""
 _LARGEST_STATED_ERROR = 0.2
 """With no earlier steps, those after a profiler stand in if it explains at most this share of them, and a note says so.
 The watched steps, which are the only others, are mostly 25 to 60% too long."""
