@@ -51,9 +51,9 @@ _DEFAULT_OUTPUT = "kernelmark-run.json.gz"
 @click.option(
     "--check",
     is_flag=True,
-    help="Name the layer when a replay faults, hangs, makes a NaN or reads freed memory. No profiler is loaded.",
+    help="Name the layer when a PyTorch graph faults, hangs, makes a NaN or reads freed memory. No profiler is loaded.",
 )
-@click.option("--every-kernel", is_flag=True, help="With --check, name the one kernel. Replays are slower.")
+@click.option("--every-kernel", is_flag=True, help="With --check, name the one kernel or op. Replays are slower.")
 @click.option("--counters", is_flag=True, help="Also sample DRAM bytes and the activity of SMs and tensor cores.")
 @click.option("--modules/--no-modules", default=True, help="Label modules and ranges.")
 @click.option("--ops/--no-ops", default=True, help="Label ops, shapes and source lines.")
