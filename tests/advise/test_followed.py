@@ -75,7 +75,7 @@ def test_compiling_is_not_advised_where_its_calls_may_cost_the_host_more_than_it
     assert "elementwise_chain" not in by_kind(followed(name))
 
 
-def chains_in_turn_with_the_host(op_us, *, reads_back=False):
+def chains_in_turn_with_the_host(op_us, *, reads_back=False, has_true_time=True):
     """Six steps in which the GPU runs five equal elementwise ops, and the host waits for them."""
     made, step_ns = Made(), (5 * op_us + 100) * US
     known = {"op": "aten.mul", "shapes": [[4096, 4096]], "dtypes": ["float32"]}
@@ -89,7 +89,7 @@ def chains_in_turn_with_the_host(op_us, *, reads_back=False):
             start, call = now + (50 + number * op_us) * US, (now + (45 + number) * US, US // 2)
             made.eager("net", start, op_us * US, kernel="elementwise_kernel", call=call, fields=known)
         made.call("cudaStreamSynchronize", now + 51 * US, (5 * op_us + 1) * US)
-    labelled = add_true_step(made.labelled(), step_ns)
+    labelled = add_true_step(made.labelled(), step_ns) if has_true_time else made.labelled()
     labelled.trace.header[FRAMEWORK] = PYTORCH
     return by_kind(Result(labelled).report())
 
@@ -97,6 +97,11 @@ def chains_in_turn_with_the_host(op_us, *, reads_back=False):
 @pytest.mark.parametrize(("op_us", "is_advised"), [(35, False), (60, True)])
 def test_a_chain_must_repay_the_call_of_compiled_code(op_us, is_advised):
     assert ("elementwise_chain" in chains_in_turn_with_the_host(op_us)) == is_advised
+
+
+@pytest.mark.parametrize(("op_us", "is_advised"), [(25, False), (60, True)])
+def test_in_a_saved_trace_that_call_uses_up_the_hosts_time_to_spare(op_us, is_advised):
+    assert ("elementwise_chain" in chains_in_turn_with_the_host(op_us, has_true_time=False)) == is_advised
 
 
 def test_a_module_that_reads_back_is_left_out_of_compiling():
