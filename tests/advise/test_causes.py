@@ -180,6 +180,8 @@ def test_reduce_overhead_is_not_advised_where_gradients_accumulate(loop, micro_b
 
 
 def test_a_compiler_is_advised_once_for_launches_and_for_fusion():
+    [finding] = accumulating_steps("transformers/trainer.py", 2).values()
+    assert (finding.kind, "torch_compile=True" in finding.text) == ("launch_bound", True)
     found = accumulating_steps("transformers/trainer.py", 2, ends_with_a_chain=True)
     assert "torch_compile=True" in found["launch_bound"].text
     assert "elementwise_chain" not in found

@@ -311,7 +311,6 @@ def test_a_job_that_dies_in_its_first_step_says_who_held_the_memory(gpu, trainin
 
 
 def test_an_activations_scope_follows_from_the_weights_around_it(gpu):
-
     def named(**modules):
         return gpu.nn.Sequential(OrderedDict(modules))
 

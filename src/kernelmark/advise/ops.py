@@ -97,12 +97,17 @@ class Op:
         return max((tensor.elements for tensor in self.tensors), default=otherwise)
 
     @property
+    def images_and_weight(self) -> tuple[list[Operand], Operand] | None:
+        """A convolution's images, of which the input is the last, and its weight. None if they are not known."""
+        shapes = [tensor for tensor in self.tensors if len(tensor) > 2]
+        return (shapes[:-1], shapes[-1]) if self.kind is OpKind.CONVOLUTION and len(shapes) >= 2 else None
+
+    @property
     def is_depthwise(self) -> bool:
         """Whether it is a convolution with a filter for each channel, which is no work for the tensor cores."""
-        shapes = [tensor for tensor in self.tensors if len(tensor) > 2]
-        if self.kind is not OpKind.CONVOLUTION or self.is_xlas or len(shapes) < 2:
+        if self.is_xlas or (operands := self.images_and_weight) is None:
             return False
-        *images, weight = shapes
+        images, weight = operands
         return weight[1] == 1 and images[-1][1] > 1
 
     @property

@@ -11,7 +11,6 @@ from kernelmark.advise.savings import Replacement
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.peaks import TF32
 from kernelmark.model.kernel_traits import KernelTrait
-from kernelmark.model.ops import OpKind
 from kernelmark.model.units import rate
 
 _CHANNELS_OF_A_TILE = 8
@@ -35,10 +34,9 @@ def check(subject: Subject) -> Finding | None:
 
 def _suits_tensor_cores(op: Op) -> bool:
     """Tell whether it is a convolution with no groups and no odd channels, for which cuDNN takes TF32 if it may."""
-    shapes = [tensor for tensor in op.tensors if len(tensor) > 2]
-    if op.kind is not OpKind.CONVOLUTION or len(shapes) < 2:
+    if (operands := op.images_and_weight) is None:
         return False
-    *images, weight = shapes
+    images, weight = operands
     has_no_groups = all(image[1] in weight[:2] for image in images)
     return has_no_groups and not any(channels % _CHANNELS_OF_A_TILE for channels in weight[:2])
 
