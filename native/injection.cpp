@@ -78,9 +78,8 @@ void start() {
   const Cupti cupti(in_cupti);
   const GraphIds ids(in_cupti);
   const Driver driver(functions_of(dlopen("libcuda.so.1", RTLD_NOW)));
-  uint32_t version = 0;
+  const uint32_t version = cupti.version();
   int driver_version = 0;
-  cupti.version(&version);
   driver.version(&driver_version);
   // A kernel record holds a pointer, which must be where we expect it.
   if (version > std::stoul(setting("KERNELMARK_NEWEST_CUPTI"))) {

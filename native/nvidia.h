@@ -50,7 +50,7 @@ struct Cupti : SharedLibrary {
 
   explicit Cupti(FindFunction find) : SharedLibrary(std::move(find)) {}
 
-  int (*version)(uint32_t*) = required("cuptiGetVersion");
+  int (*get_version)(uint32_t*) = required("cuptiGetVersion");
   int (*subscribe)(Handle*, Callback, void*) = required("cuptiSubscribe");
   int (*unsubscribe)(Handle) = required("cuptiUnsubscribe");
   int (*enable_callback)(uint32_t, Handle, int domain, uint32_t) = required("cuptiEnableCallback");
@@ -64,6 +64,12 @@ struct Cupti : SharedLibrary {
   int (*flush)(uint32_t flags) = required("cuptiActivityFlushAll");
   int (*dropped)(Handle, uint32_t, size_t*) = required("cuptiActivityGetNumDroppedRecords");
   NextRecord next_record = required("cuptiActivityGetNextRecord");
+
+  [[nodiscard]] uint32_t version() const {
+    uint32_t number = 0;
+    get_version(&number);
+    return number;
+  }
 
   // `visit` gets each call's callback id and name.
   template <typename Visit>

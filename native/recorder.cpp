@@ -156,12 +156,6 @@ void use_our_clock(const Cupti& cupti) {
   if (!is_ours) check(cupti.set_clock(km_now), "CUPTI refused our clock");
 }
 
-uint32_t version_of(const Cupti& cupti) {
-  uint32_t version = 0;
-  cupti.version(&version);
-  return version;
-}
-
 // CUPTI 13 gives each thread a buffer of its own, and a flush from another thread then races with a launch that is
 // taking room in it. The launch writes through a wild pointer, and the program dies. So all threads share the buffers,
 // as they do before CUPTI 13, and after any torch.profiler.
@@ -170,7 +164,7 @@ void share_buffers(const Cupti& cupti) {
   size_t bytes = sizeof is_per_thread;
   const int status = cupti.set_attribute(kPerThreadBuffers, &bytes, &is_per_thread);
   // An older one may not know the attribute, and shares its buffers already.
-  if (version_of(cupti) >= kCupti13) check(status, "CUPTI refused to share its buffers among threads");
+  if (cupti.version() >= kCupti13) check(status, "CUPTI refused to share its buffers among threads");
 }
 
 void enable(const Recording& recording) {
@@ -249,7 +243,7 @@ Handle prepare_recording(const Cupti& cupti, RecordingOptions options) {
   is_child_of_fork = false;
   const std::shared_ptr<Recording> recording(new Recording{cupti, std::move(options)});
   recording->journal = std::make_shared<Journal>(recording->options.folder, recording->options.most_events);
-  recording->journal->add({EventKind::kProcess, version_of(cupti), static_cast<uint64_t>(getpid()), km_now()});
+  recording->journal->add({EventKind::kProcess, cupti.version(), static_cast<uint64_t>(getpid()), km_now()});
   choose_calls(*recording);
   if (cupti.subscribe(&recording->subscription, on_callback, nullptr) != 0) {
     if (recording->options.listener != nullptr)
