@@ -9,7 +9,7 @@ from kernelmark.api.result import Result
 from kernelmark.model.run import HostTime, InnerLoop, TrueSteps
 from tests.analyse.test_steps import stepped
 from tests.support.made import add_true_step
-from tests.support.simulator import LOOP, MS, US, Launch, Replay, Sync, Wait, simulate
+from tests.support.simulator import LOOP, MS, US, Hook, Launch, Replay, Sync, Wait, simulate
 
 WAIT, SYNC = 50, 60
 LAUNCH_BOUND = Launch(10, kernels=30, host_ns=60 * US, gpu_ns=20 * US, lines=10)
@@ -71,6 +71,28 @@ def test_a_wait_behind_queued_work_costs_nothing(watched):
     simulation = simulate([Replay(10, gpu_ns=30 * MS), Wait(WAIT, 4, ns=20 * MS), Sync(SYNC)], watched=watched)
     assert wait_ns(steps_of(simulation), WAIT) < 50 * US
     assert simulation.result.report().findings == []
+
+
+@pytest.mark.parametrize(
+    ("body", "cost_us"),
+    [
+        ([*[Hook(10), Launch(10, kernels=3)] * 8, Sync(SYNC)], 800),
+        ([Hook(10), Launch(10, kernels=3)] * 8, 800),
+        ([Wait(WAIT), Hook(10, ns=300 * US), Replay(10), Sync(SYNC)], 300),
+        ([*[Hook(10), Launch(10, kernels=3, gpu_ns=200 * US)] * 8, Sync(SYNC)], 100),
+        ([Hook(10), Launch(10, kernels=3, gpu_ns=200 * US)] * 8, 0),
+        ([Replay(10), Hook(20, ns=500 * US), Sync(SYNC)], 0),
+    ],
+    ids=["launch-bound", "never synchronised", "before a graph", "only the first", "bound by the GPU", "after a graph"],
+)
+def test_our_own_hooks_are_taken_out_of_the_step_as_far_as_they_held_up_the_gpu(body, cost_us):
+    alone = simulate([action for action in body if not isinstance(action, Hook)], queue_depth=30)
+    hooked = simulate(body, overhead=0.5, queue_depth=30)
+    assert hooked.mean_step_ns - alone.mean_step_ns == pytest.approx(cost_us * US, abs=30 * US)
+    steps = hooked.result.report().to_dict()["steps"]
+    assert steps["mean_ns"] == pytest.approx(alone.mean_step_ns, abs=40 * US)
+    assert steps["graph_ns"] + steps["eager_ns"] + sum(each["wait_ns"] for each in steps["causes"]) == steps["mean_ns"]
+    assert ("longer in the run, which is taken out here" in text_of(hooked.result)) == bool(cost_us)
 
 
 def test_a_brief_sync_just_before_a_wait_is_not_taken_for_part_of_it():

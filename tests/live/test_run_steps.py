@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import kernelmark as km
+from kernelmark.collect import run_summary
 from kernelmark.model.kinds import RangeKind
 from kernelmark.runtime import recordings
 from kernelmark.runtime.run import gpu_lag
@@ -108,8 +109,12 @@ def test_the_pieces_of_a_model_make_one_step_at_any_batch_size(torch, window, mo
 
 
 @pytest.mark.parametrize(("later_size", "kinds"), [(8, [["step"]]), (4, [["step"], []])], ids=["same", "other"])
-def test_a_graph_that_is_captured_again_makes_the_same_kind_of_step(torch, window, model, later_size, kinds):
+def test_a_graph_that_is_captured_again_makes_the_same_kind_of_step(
+    torch, window, model, monkeypatch, later_size, kinds
+):
     """`generate` captures its graph anew for each request."""
+    # Otherwise the machine's load would decide whether the steps after the window count.
+    monkeypatch.setattr(run_summary, "_are_slowed_steps_true", lambda *_: True)
     with window(skip=12, steps=5) as seen:
         model.layers(model.x)
         for size, steps in (8, 40), (later_size, 10):
@@ -252,7 +257,7 @@ def run(request, tmp_path):
 
 
 def test_a_signal_profiles_a_program_with_no_graph(run):
-    main = "loop(lambda: model(x), 5); os.kill(os.getpid(), signal.SIGUSR2); loop(lambda: model(x), 70)"
+    main = "loop(lambda: model(x), 5); os.kill(os.getpid(), signal.SIGUSR2); loop(lambda: model(x), 550)"
     labelled, child = run(main, "--signal", "USR2", "--steps", 5)
     assert whole_steps(labelled) == 5
     assert labelled.trace.run.mean_step_ns > 1e6

@@ -44,14 +44,12 @@ def parts(run):
     return {(part.kind, part.source): round(part.wall_ns / MS) for part in run.parts}
 
 
-@pytest.mark.parametrize(("in_hooks_ms", "said"), [(0.02, None), (0.04, "40.0 µs")])
-def test_the_time_in_our_own_hooks_is_told_where_it_could_make_the_step_wrong(in_hooks_ms, said):
+def test_each_line_has_its_time_in_our_own_hooks():
     process = Process()
     for _ in range(50):
-        process.step((2, 1 - in_hooks_ms), (2, in_hooks_ms, Activity.OWN_HOOKS))
-    run = process.run()
-    assert (run.mean_step_ns, len(run.notes)) == (MS, bool(said))
-    assert all(f"kernelmark at least {said} of the host's time" in note for note in run.notes)
+        process.step((2, 0.6), (2, 0.1, Activity.OWN_HOOKS), (3, 0.3))
+    lines = [(line.source, line.mean_ns, line.in_hooks_ns) for line in process.run().true_steps[0].host]
+    assert lines == [("train.py:2", 700 * US, 100 * US), ("train.py:3", 300 * US, 0)]
 
 
 def test_a_wait_in_every_fourth_step_is_in_the_mean_and_one_stall_is_not():

@@ -37,7 +37,6 @@ def steady(seconds):
         ({"skip": 0}, {}, (0, 19)),
         ({"seconds": 0.105, "skip": 1}, {}, (1, 11)),
         ({"seconds": 10, "steps": 2, "skip": 1}, {}, (1, 3)),
-        ({"signal": "USR1"}, {}, (5, 25)),
         ({"counters": True}, {}, (7, 28)),
         ({"replays": 4}, {"has_graphs": True}, (10, 13)),
         ({"replays": 4, "signal": "USR1"}, {"has_graphs": True}, (0, 3)),
@@ -53,6 +52,11 @@ def test_what_the_flags_record_of_steps_of_10_ms(flags, known, expected):
 def test_a_server_gets_longer_phases():
     assert play(steady(1 / 128), known={"has_graphs": True, "is_server": True}) == (104, 156)
     assert play(steady(1 / 128), known={"has_graphs": True, "is_server": True}, signal="USR1") == (154, 206)
+
+
+@pytest.mark.parametrize("has_graphs", [False, True])
+def test_any_program_is_timed_for_over_a_second_after_a_signal(has_graphs):
+    assert play(steady(1 / 128), known={"has_graphs": has_graphs}, signal="USR1") == (154, 174)
 
 
 def test_an_injected_program_warms_up_for_a_second_and_is_not_timed():

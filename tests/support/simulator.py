@@ -61,6 +61,13 @@ class Sync(Action):
     pass
 
 
+@dataclass
+class Hook(Action):
+    """kernelmark takes note of a call that the line makes."""
+
+    ns: int = 100 * US
+
+
 class Machine:
     """Runs some steps. With `made`, it records them there."""
 
@@ -68,7 +75,7 @@ class Machine:
         self.rng, self.made, self.queue_depth = rng, made, queue_depth
         self.overhead, self.kernel_overhead = overhead, kernel_overhead
         self.now = self.gpu_free = 0
-        self.kernel_ends, self.graphs = [], {}
+        self.kernel_ends, self.graphs, self.in_hooks = [], {}, Counter()
         self.visits, self.dry_spells, self.steps = [], [], []
         """When the host came to each line; when the GPU had no work; each step's start, end and graphs."""
         for number in numbers:
@@ -116,6 +123,10 @@ class Machine:
         if self.made and action.in_data_loader:
             self.made.range("DataLoader", self.now, length, RangeKind.DATA_LOADER)
         self.now += length
+
+    def _hook(self, action):
+        self.now += action.ns
+        self.in_hooks[action.source] += action.ns
 
     def _sync(self, action):
         called, self.now = self.now, max(self.now, self.gpu_free) + WAKE_UP
@@ -184,7 +195,8 @@ def _run(truth, window, kinds):
             len(own),
             sum(own) // len(own),
             host=[
-                HostTime("main", source, ns // len(own), loads) for (source, loads), ns in host[graphs].most_common()
+                HostTime("main", source, ns // len(own), loads, truth.in_hooks[source] // len(truth.steps))
+                for (source, loads), ns in host[graphs].most_common()
             ],
         )
         for graphs, own in lengths.items()

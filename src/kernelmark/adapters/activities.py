@@ -24,7 +24,16 @@ _PATTERNS = {
         "*:*save_pretrained",
     ),
     Activity.DATA_LOADER: ("*/torch/utils/data/dataloader.py:*",),
-    Activity.OWN_HOOKS: ("*/kernelmark/runtime/run/job.py:*",),
+    # A function that wraps one of the program's calls is left out, since it is on the stack for all of that call.
+    Activity.OWN_HOOKS: (
+        "*/kernelmark/runtime/run/job.py:*",
+        "*/kernelmark/adapters/profilers.py:*_before_replay",
+        "*/kernelmark/adapters/profilers.py:*_after_replay",
+        "*/kernelmark/adapters/torch/steps.py:*override",
+        "*/kernelmark/adapters/torch/steps.py:*_report_model_call",
+        "*/kernelmark/adapters/torch/steps.py:*_leave_outermost",
+        "*/kernelmark/adapters/torch/steps.py:*_after_update",
+    ),
 }
 
 ACTIVITIES = tuple((pattern, int(activity)) for activity, patterns in _PATTERNS.items() for pattern in patterns)

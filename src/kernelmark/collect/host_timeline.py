@@ -40,7 +40,7 @@ class Spent:
     """Compilation, checkpoints and evaluation, by their source lines."""
     lines: Counter[Line] = field(default_factory=Counter)
     """The rest, as far as it was sampled."""
-    in_hooks_ns: int = 0
+    in_hooks: Counter[Line] = field(default_factory=Counter)
     """The part of `lines` that was spent in kernelmark's own hooks."""
 
 
@@ -155,6 +155,7 @@ class HostTimeline:
             if place := thread.places[at]:
                 until_ns, activity = times[at + 1] if at + 1 < after else end_ns, thread.activities[at]
                 stay_ns = until_ns - max(times[at], start_ns)
-                spent.lines[Line(place, activity == Activity.DATA_LOADER)] += stay_ns
+                line = Line(place, activity == Activity.DATA_LOADER)
+                spent.lines[line] += stay_ns
                 if activity == Activity.OWN_HOOKS:
-                    spent.in_hooks_ns += stay_ns
+                    spent.in_hooks[line] += stay_ns

@@ -16,7 +16,6 @@ from kernelmark.collect.host_timeline import HostTimeline
 from kernelmark.collect.step_clock import Cell, StepClock, Sums, Tally
 from kernelmark.model.run import HostTime, PartKind, Run, RunPart, Stretch, TrueSteps
 from kernelmark.model.text import counted
-from kernelmark.model.units import time
 
 _NEGLIGIBLE = 0.02
 """Steps that a profiler may have slowed by less than this share count as true."""
@@ -27,10 +26,7 @@ standard errors of the difference (Welch's t statistic). A run of fewer steps is
 _MISSED_SHARE = 0.1
 """The window is called untypical if at least this share of the true steps are like no step in it."""
 _TOLERATED_ERROR = 0.05
-"""A mean whose 95% interval is wider than this share of it, either way, gets a note. So does one of which our own
-hooks take more than this share."""
-_SAMPLED_SHARE_OF_HOOKS = 0.5
-"""Stack samples show about this share of the hooks' cost. The rest is in wrappers around the program's calls."""
+"""A mean whose 95% interval is wider than this share of it, either way, gets a note."""
 _LARGEST_STATED_ERROR = 0.2
 """With no earlier steps, those after a profiler stand in if it explains at most this share of them, and a note says so.
 The watched steps, which are the only others, are mostly 25 to 60% too long."""
@@ -202,7 +198,12 @@ def _true_steps(true: Mapping[int, Tally], kinds: Mapping[int, list[str]], host:
     listed = []
     for names, tally in sorted(groups, key=lambda group: -group[1].total_ns):
         lines = [
-            HostTime(*host.place(line.place), round(time_ns / tally.count), line.in_data_loader)
+            HostTime(
+                *host.place(line.place),
+                mean_ns=round(time_ns / tally.count),
+                in_data_loader=line.in_data_loader,
+                in_hooks_ns=round(tally.in_hooks[line] / tally.count),
+            )
             for line, time_ns in tally.lines.most_common(_MOST_LINES)
         ]
         listed.append(TrueSteps(sorted(names), tally.count, round(tally.mean_ns), round(tally.variance**0.5), lines))
@@ -237,12 +238,6 @@ def _notes(
             notes.append(
                 f"The steps were timed after a profiler had run, which may have added up to {share:.0%} to their time."
             )
-    if overall.in_hooks_ns > _SAMPLED_SHARE_OF_HOOKS * _TOLERATED_ERROR * overall.total_ns:
-        in_hooks = time(overall.in_hooks_ns / overall.count)
-        notes.append(
-            f"Finding the steps took kernelmark at least {in_hooks} of the host's time in each. If the host sets the "
-            "pace, the step is that much shorter in the program alone."
-        )
     error = overall.margin_ns / overall.mean_ns if overall.total_ns else 0
     if error > _TOLERATED_ERROR:
         notes.append(f"The steps vary so much that a longer run's mean may differ by {error:.0%}.")

@@ -48,14 +48,14 @@ class Tally:
     squares: float = 0.0
     lines: Counter[Line] = field(default_factory=Counter)
     inner: InnerTurns = field(default_factory=InnerTurns)
-    in_hooks_ns: int = 0
+    in_hooks: Counter[Line] = field(default_factory=Counter)
 
     def add(self, other: Tally) -> None:
         self.count += other.count
         self.total_ns += other.total_ns
         self.squares += other.squares
-        self.in_hooks_ns += other.in_hooks_ns
         self.lines.update(other.lines)
+        self.in_hooks.update(other.in_hooks)
         self.inner.counts.update(other.inner.counts)
         self.inner.totals_ns.update(other.inner.totals_ns)
 
@@ -140,7 +140,7 @@ class StepClock:
             )
         start_ns = self.end_ns
         total_ns, own_ns, spent = self._advance(host_end_ns, end_lag_ns)
-        own = Tally(steps.count, own_ns, own_ns**2 / steps.count, spent.lines, inner, spent.in_hooks_ns)
+        own = Tally(steps.count, own_ns, own_ns**2 / steps.count, spent.lines, inner, spent.in_hooks)
         compiled = [source for kind, source in spent.parts if kind == "compilation"]
         self._newest.append(_Timed(steps, start_ns, total_ns, own, next(iter(compiled), None), bool(compiled)))
         if self.count < _LEAST_WARM_UP:

@@ -74,6 +74,8 @@ class HostTime(msgspec.Struct, omit_defaults=True):
     mean_ns: int
     """Per step. It includes what the line called in libraries, and its waits for the GPU."""
     in_data_loader: bool = False
+    in_hooks_ns: int = 0
+    """The part of `mean_ns` in which kernelmark took note of the line's calls."""
 
 
 class TrueSteps(msgspec.Struct, omit_defaults=True):

@@ -47,7 +47,7 @@ _RECORDED = Length(DEFAULT_COUNT, patience=_PATIENCE_SECONDS)
 _SERVER_PHASE = Length(DEFAULT_COUNT, 0.4, _PATIENCE_SECONDS, most_steps=500)
 """A server has steps of many kinds, so each phase needs more of them."""
 _TIMING_AFTER_A_SIGNAL = Length(DEFAULT_COUNT, 1.2, _PATIENCE_SECONDS, most_steps=500)
-"""A server that takes a signal is in no hurry to end, and its rare long steps need many others to give a mean."""
+"""A program that takes a signal is in no hurry to end, and its rare long steps need many others to give a mean."""
 _INJECTED_WARM_UP = Length(5, 1.0)
 """Steps that are guessed from kernels may be those of loading a model or of tuning, which rarely last this long."""
 
@@ -73,7 +73,7 @@ class Plan:
     times_steps: bool = False
     """Whether some steps must run with no profiler, between the warm-up and the recording."""
     server_timing: Length | None = None
-    """For how long a server's steps are timed. Those of other programs are timed until their mean is known."""
+    """For how long steps are timed in a server, or after a signal. Others are timed until their mean is known."""
     spare: int = 0
     """How many units are recorded first and then dropped. The first step under a profiler is slow."""
     samples_stacks: bool = True
@@ -109,7 +109,7 @@ def plan_for(
         warm_up=_NO_WARM_UP if settings.signal else warm_up,
         # Eager steps have their true time after a window too, but the launches of graphs stay slower.
         times_steps=not is_injected and (has_graphs or not is_repeat),
-        server_timing=(_TIMING_AFTER_A_SIGNAL if settings.signal else _SERVER_PHASE) if is_server else None,
+        server_timing=_TIMING_AFTER_A_SIGNAL if settings.signal else _SERVER_PHASE if is_server else None,
         # Setting up the counters holds up a further step.
         spare=0 if skip == 0 or is_injected else 1 + settings.counters,
     )

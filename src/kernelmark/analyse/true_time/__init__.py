@@ -8,6 +8,6 @@ the time that the host spends on each source line. They are joined in these stag
 2. `host_timeline` cuts the host's time in the window into segments, each with its source line.
 3. `line_lengths` stretches or shrinks the segments until each line has its true length.
 4. `gpu_queue` feeds the GPU from that timeline. Wherever the GPU runs dry, the host's segment is the cause.
-5. `played_steps` repeats the last two until they agree.
+5. `played_steps` repeats the last two until they agree, and then takes out the time in kernelmark's own hooks.
 6. `balance` makes the result add up to the true step, and `step` puts it all together.
 """

@@ -48,6 +48,8 @@ class StepGroup:
     mean_ns: float
     host_ns: dict[Line, float]
     """The host's mean time on each line. These add up to `mean_ns` at most."""
+    in_hooks_ns: dict[Line, float]
+    """The part of each line's time in which kernelmark took note of its calls."""
 
 
 def step_groups(run: Run, steps: Steps, times: StepTimes) -> list[StepGroup]:
@@ -89,12 +91,15 @@ def _group(kinds: set[int], members: Sequence[TrueSteps], all_steps: int, scale:
     # A line can have several functions, such as a lambda. The first has the most time, and names it.
     functions: dict[str, str] = {}
     host_ns: dict[Line, float] = defaultdict(float)
+    in_hooks_ns: dict[Line, float] = defaultdict(float)
     for steps in members:
         for host in steps.host:
             line = Line(functions.setdefault(host.source, host.name), host.source, host.in_data_loader)
             host_ns[line] += max(host.mean_ns, 0) * steps.count / count
+            in_hooks_ns[line] += max(host.in_hooks_ns, 0) * steps.count / count
     excess = max(sum(host_ns.values()) / mean_ns, 1)
-    return StepGroup(sorted(kinds), count / all_steps, mean_ns, {line: ns / excess for line, ns in host_ns.items()})
+    lines, hooks = ({line: ns / excess for line, ns in times.items()} for times in (host_ns, in_hooks_ns))
+    return StepGroup(sorted(kinds), count / all_steps, mean_ns, lines, hooks)
 
 
 def _check_that_work_fits(groups: Sequence[StepGroup], times: StepTimes) -> None:

@@ -105,6 +105,9 @@ class LineLengths:
         self._true_ns = true_ns[is_alone].astype(float)
         self._true_ns[_POOL] = 0
         self._true_ns[_POOL] = max(self.group.mean_ns - self._true_ns.sum(), 0)
+        self._in_hooks_ns = np.zeros(len(self.causes))
+        for line, in_hooks_ns in self.group.in_hooks_ns.items():
+            self._in_hooks_ns[line_of_key[timed[line]]] += in_hooks_ns
 
     def _by_step(self, role: Role) -> Floats:
         """Sum the window's time in one role, with a row for each step and a column for each line."""
@@ -155,6 +158,10 @@ class LineLengths:
         waits_for_gpu[_POOL] = False
         own_ns = np.maximum(self._true_ns - blocked_ns - matched_ns, 0)
         self._target_ns = np.where(waits_for_gpu, np.minimum(own_ns, self._watched_ns), own_ns)
+
+    def leave_out_hooks(self) -> None:
+        """Shorten the fitted lines by the time that they spent in kernelmark's own hooks."""
+        self._target_ns = np.maximum(self._target_ns - self._in_hooks_ns, 0)
 
     def lengths(self) -> Floats:
         """Compute the true length of each of `segments`."""

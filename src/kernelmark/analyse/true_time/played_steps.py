@@ -53,6 +53,39 @@ class PlayedSteps:
                 fit.fit(self._playback.held)
             self._playback = self._queues.play(self._lengths(), self._playback)
 
+        self.hooks_cost_ns = np.zeros(len(self.fits))
+        """For each of `fits`, how much kernelmark's own hooks lengthened its mean step in the run."""
+        if any(any(group.in_hooks_ns.values()) for group in groups):
+            self._leave_out_hooks()
+
+    def _leave_out_hooks(self) -> None:
+        """Play the steps without the time in kernelmark's hooks, and find how much shorter that makes them.
+
+        Like any host code, a hook costs nothing while the GPU has queued work."""
+        with_hooks_ns = self._explained_ns()
+        for fit in self.fits:
+            fit.leave_out_hooks()
+        self._playback = self._queues.play(self._lengths(), self._queues.play(self._lengths()))
+        without_hooks_ns = self._explained_ns()
+
+        shares = np.array([fit.group.share for fit in self.fits])
+        timed_ns = shares @ [fit.group.mean_ns for fit in self.fits]
+        # A playback that is longer than the timed step has the GPU wait where it did not, so that much is no saving.
+        cost_ns = min(shares @ with_hooks_ns, timed_ns) - min(shares @ without_hooks_ns, timed_ns)
+        saved_ns = np.maximum(with_hooks_ns - without_hooks_ns, 0)
+        if cost_ns > 0:
+            self.hooks_cost_ns = saved_ns * cost_ns / (shares @ saved_ns)
+
+    def _explained_ns(self) -> Floats:
+        """Find the longest mean step that each of `fits` can explain: its playback and all of its unplaced work.
+
+        All GPUs keep the same pace, so the first stands for them."""
+        launches = self._launches
+        length = self._by_step(launches.step, launches.busy * (launches.device == 0)) + sum(
+            self.idle_by_cause(0).values()
+        )
+        return np.array([fit.weights @ length[fit.steps] + sum(self.unplaced(fit, 0).values()) for fit in self.fits])
+
     def _lengths(self) -> Floats:
         lengths = np.zeros(len(self._timeline.segments.length))
         for fit in self.fits:

@@ -72,9 +72,10 @@ class TrueStep:
         The run's clock times only the host. Where that runs ahead in one kind of step and waits in the next, the time
         moves back to the step whose work it is. The mean over all steps stays the same."""
         fits, ahead_ns = self._played.fits, played_ns - self._played.host_ns()
-        lengths = [max(fit.group.mean_ns + float(fit.weights @ ahead_ns[fit.steps]), 1) for fit in fits]
+        means_ns = np.array([fit.group.mean_ns for fit in fits]) - self._played.hooks_cost_ns
+        lengths = np.maximum(means_ns + [fit.weights @ ahead_ns[fit.steps] for fit in fits], 1).tolist()
         shares = np.array([fit.group.share for fit in fits])
-        scale = float(shares @ [fit.group.mean_ns for fit in fits] / (shares @ lengths))
+        scale = float(shares @ means_ns / (shares @ lengths))
         return [scale * length for length in lengths]
 
     def _mean(self, by_step: Floats, kind: int) -> float:

@@ -9,6 +9,7 @@ from kernelmark.analyse.host import UNKNOWN
 from kernelmark.analyse.serving.steps import THE_ENGINE
 from kernelmark.analyse.steps import KindSplit, StepSplit, StepSummary
 from kernelmark.analyse.true_time.step import UNSEEN_KINDS
+from kernelmark.model.run import Run
 from kernelmark.model.text import counted
 from kernelmark.model.units import percent, time
 from kernelmark.render.blocks import Block, Grid, GridLine, Heading, Sentence, more
@@ -101,9 +102,17 @@ def _origin(analysis: Analysis, steps: StepSummary) -> str:
             f"The step and its idle time are means over {unwatched} with no profiler. The kernels' times are from "
             f"{counted(steps.count, 'watched step')} of {time(steps.watched_mean_ns)}."
         )
-        return " ".join([*sentences, *run.notes])
+        return " ".join([*sentences, *_hooks_left_out(run, steps), *run.notes])
     sentences += [_watched_steps(steps), "A profiler slows the host, so the true waits may be shorter."]
     return " ".join([*sentences, *_why_not_true_time(analysis, is_timed_loop=own_run is not None)])
+
+
+def _hooks_left_out(run: Run, steps: StepSummary) -> list[str]:
+    """Say why the step is shorter than it was in the run, unless it is next to the same."""
+    cost_ns = (run.mean_step_ns or 0) - steps.mean_ns
+    if cost_ns <= _LEAST_CAUSE * steps.mean_ns:
+        return []
+    return [f"Finding the steps made each about {time(cost_ns)} longer in the run, which is taken out here."]
 
 
 def _why_not_true_time(analysis: Analysis, *, is_timed_loop: bool) -> list[str]:
