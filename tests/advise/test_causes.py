@@ -68,6 +68,16 @@ def test_all_the_reads_in_the_way_of_a_graph_are_counted():
     assert "nor 1 other place like it: move those" in by_kind(eager_steps(two_reads).report())["launch_bound"].text
 
 
+def test_a_graph_of_two_launches_does_not_save_the_time_in_which_a_server_waits():
+    made = Made()
+    for start in range(0, 4 * MS, 200 * US):
+        made.range("ProfilerStep#", start, 200 * US)
+        for now in start + 90 * US, start + 190 * US:
+            made.eager("net", now, 2 * US, call=(now - 40 * US, 40 * US))
+    report = Result(add_true_step(made.labelled(), 3 * MS)).report()
+    assert "from 3.00 ms to about 2.50 ms" in by_kind(report)["launch_bound"].text
+
+
 def test_waits_for_launches_that_no_scope_has_most_of_are_still_launch_bound():
     made = Made()
     for step in range(6):

@@ -194,6 +194,13 @@ def test_each_gpu_has_its_own_step():
     assert (steps.count, steps.mean_ns, steps.eager_ns) == (3, 1000, 450)
 
 
+@pytest.mark.parametrize(("path", "said"), [("fit", "a scope."), ("fit/encoder", "a scope below the root.")])
+def test_time_is_said_to_be_below_the_root_only_where_there_is_one(path, said):
+    made = Made()
+    made.eager(path, 0, MS)
+    assert Result(made.labelled()).report().coverage.endswith(f"All GPU time is in {said}")
+
+
 def test_the_report_on_a_real_program_opens_with_its_step():
     report = load(DATA / "steps/gpt.json.gz").report()
     steps = json.loads(report.render("json"))["steps"]

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from kernelmark.checking.placement import place_markers
-from kernelmark.collect.checking.graphs import running_nodes
+from kernelmark.collect.checking.graphs import CheckedGraph, running_nodes
 from kernelmark.model import fields
+from kernelmark.model.kernel_names import short_kernel
 from kernelmark.model.labels import Graph, Labels, Node, Scope
 from kernelmark.record.check_messages import Marker
 
@@ -107,6 +108,12 @@ def test_of_layers_side_by_side_only_the_one_that_hangs_is_left():
     labels, graph = graph_of(paths, [edge for at in (1, 3, 5, 7) for edge in ((0, at), (at, at + 1), (at + 1, 9))])
     markers = placed(labels, graph)
     assert running_nodes(graph, markers, markers_passed(graph, markers, set(range(9)) - {6})) == [5, 6]
+
+
+@pytest.mark.parametrize(("kind", "shown"), [("memset", "Memset"), ("memcpy", "Memcpy")])
+def test_a_candidate_that_is_no_kernel_is_shown_by_its_kind(kind, shown):
+    labels = Labels(graphs=[Graph("g", [Node(kind)], [])])
+    assert short_kernel(CheckedGraph(labels, 0).candidate(0).kernel) == shown
 
 
 def test_after_a_fault_every_kernel_that_was_running_is_a_candidate():

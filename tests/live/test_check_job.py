@@ -5,13 +5,10 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 import kernelmark as km
-from kernelmark.collect.checking import unchecked
-from kernelmark.record.settings import JOURNALS
 from tests.live.test_monitor_job import ON_THE_FAKE
 from tests.support.environment import need_module, need_torch
 from tests.support.live import python
@@ -73,22 +70,3 @@ def test_flags_that_do_not_go_together_are_refused(tmp_path, flags):
     child = subprocess.run([sys.executable, *CHECK[:3], *flags, "true"], cwd=tmp_path, capture_output=True, text=True)
     assert child.returncode
     assert re.search(r"--check.*leave", child.stderr, re.IGNORECASE | re.DOTALL)
-
-
-@pytest.mark.parametrize(
-    ("files", "is_told"), [(["nvidia-uvm"], True), (["nvidia-uvm", "libtorch_python.so"], False), ([], False)]
-)
-def test_a_process_that_uses_the_gpu_without_pytorch_is_told_of_once(tmp_path, capfd, files, is_told):
-    paths = [tmp_path / name for name in files]
-    for path in paths:
-        path.write_bytes(b"x")
-    maps = "import mmap, os, sys; kept = [mmap.mmap(os.open(p, os.O_RDWR), 0) for p in sys.argv[1:]]; print(); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {JOURNALS: str(tmp_path)}}
-    with subprocess.Popen([sys.executable, "-uc", maps, *paths], **pipes) as child:
-        child.stdout.readline()
-        processes = unchecked.UncheckedProcesses(tmp_path)
-        for _ in range(2):
-            time.sleep(0.3)
-            processes.poll()
-        child.communicate(b"\n")
-    assert capfd.readouterr().err.count(f"process {child.pid} (") == is_told

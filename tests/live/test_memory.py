@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import random
 import re
 import time
@@ -257,6 +258,20 @@ def test_a_graphs_pool_holds_what_its_capture_allocated(gpu, training, run):
     assert sum(each.reserved_bytes for each in memory.pools) >= memory.held_by("graph_pool")
     [table] = [table for table in Result(seen.result).report().tables if table.unit == "replay"]
     assert {row.label: row.peak_bytes for row in table.rows}["Net/blocks.0.1"] == ACTIVATION
+
+
+def test_the_pools_have_the_names_that_their_graphs_have_in_the_window(gpu, run):
+    """Memory is recorded in one step, which replays only one of the graphs."""
+    layer, graphs = gpu.nn.Linear(64, 64).to(gpu.test_device), {size: gpu.cuda.CUDAGraph() for size in (4, 16, 64)}
+    inputs = gpu.ones(64, 64, device=gpu.test_device)
+    with run(steps=6) as seen, gpu.no_grad():
+        outputs = [layer(inputs)]
+        for size, graph in graphs.items():
+            with gpu.cuda.graph(graph):
+                outputs.append(layer(inputs[:size]))
+        in_turn = itertools.cycle(graphs.values())
+        loop(lambda: next(in_turn).replay())
+    assert {pool.name for pool in seen.result.trace.memory.pools if pool.graphs} == {"size 4", "size 16", "size 64"}
 
 
 def test_of_many_captures_only_as_many_are_read_as_there_is_time_for(gpu, training, run, monkeypatch):

@@ -52,6 +52,13 @@ def test_a_window_of_replays(run, tmp_path, options, replays):
     assert replays_in(tmp_path / "t.json") == replays
 
 
+@pytest.mark.parametrize(("options", "steps"), [((), 11), (("--skip", 0), 12)])
+def test_a_short_program_keeps_all_its_work_and_its_first_step_is_a_warm_up(run, tmp_path, options, steps):
+    run(*options, "program", "loop", 12)
+    assert replays_in(tmp_path / "t.json") == 12
+    assert km.load(tmp_path / "t.json").report().to_dict()["steps"]["count"] == steps
+
+
 def test_a_window_of_seconds(run, tmp_path):
     run("--seconds", 0.05, "--skip", 1, "program", "loop", 200)
     steps = km.load(tmp_path / "t.json")._labelled.steps

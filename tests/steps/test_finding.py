@@ -26,6 +26,17 @@ def test_one_pass_has_no_steps_however_many_layers(modules):
     assert program.steps() == (None, {})
 
 
+@pytest.mark.parametrize("set_up_launches", [5, 100, 2000])
+def test_a_short_loop_of_graphs_is_found_after_any_number_of_launches_of_set_up(set_up_launches):
+    program = Program()
+    graph = program.graph("fit", ["model"])
+    for number in range(set_up_launches):
+        program.kernel(f"initialise {number}", US)
+    for _ in range(10):
+        program.launch(graph, 1000 * US)
+    assert program.counts() == ("repetition", {"step": 10})
+
+
 @pytest.mark.parametrize(("name", "found_by"), [("batch {}", "marks"), ("sample_{}", "marks"), ("layer {}", None)])
 def test_ranges_that_count_the_passes_are_steps(name, found_by):
     program = Program()

@@ -103,7 +103,8 @@ class RootCoverage:
     below_ns: int
     root_ns: int
     unlabelled_ns: int
-    root: str
+    root: str | None
+    """What to call the root. It is None if no scope is one."""
 
     @property
     def sentence(self) -> str:
@@ -111,11 +112,12 @@ class RootCoverage:
         whole = self.below_ns + self.root_ns + self.unlabelled_ns
         if whole == self.unlabelled_ns:
             return ""
+        scope = "a scope" if self.root is None else "a scope below the root"
         if whole == self.below_ns:
-            return "All GPU time is in a scope below the root."
+            return f"All GPU time is in {scope}."
         rest = (self.root_ns, f"in {self.root} itself"), (self.unlabelled_ns, "in no scope")
         told = " and ".join(f"{percent(ns, whole)} {where}" for ns, where in rest if ns)
-        return f"Of all GPU time, {percent(self.below_ns, whole)} is in a scope below the root, {told}."
+        return f"Of all GPU time, {percent(self.below_ns, whole)} is in {scope}, {told}."
 
 
 def root_coverage(labelled: Labelled) -> RootCoverage:
@@ -139,4 +141,5 @@ def root_coverage(labelled: Labelled) -> RootCoverage:
             below += ns
     names = [name for name, ns in roots.most_common() if ns]
     root = names[0] if len(names) == 1 and len(names[0]) <= _LONGEST_ROOT else "a root"
-    return RootCoverage(below, roots.total(), int(times.sum()) - below - roots.total(), root)
+    unlabelled = int(times.sum()) - below - roots.total()
+    return RootCoverage(below, roots.total(), unlabelled, root if roots or parents else None)

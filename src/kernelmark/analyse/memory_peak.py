@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from kernelmark.analyse.block_lives import Change, Life, Lives, lives_in, time_of
 from kernelmark.analyse.holders import name_allocations, name_leftovers, name_owned, scopes_of_launches
@@ -40,9 +41,18 @@ class _Replay(NamedTuple):
 
 
 def memory_of(
-    record: MemoryRecord, labelled: Labelled | None, find_capture: FindCapture = lambda marker: None
+    record: MemoryRecord,
+    labelled: Labelled | None,
+    find_capture: FindCapture = lambda marker: None,
+    window: Labelled | None = None,
 ) -> Memory | None:
-    """Describe the device with the highest peak. `labelled` is the trace of the time that was recorded."""
+    """Describe the device with the highest peak. `labelled` is the trace of the time that was recorded.
+
+    `window` is the longer trace that will be shown with it, whose names the graphs should have here too."""
+    if window is not None:
+        names = {replay.marker: replay.name for replay in _replays_in(window)}
+        graphs = [(pool, marker, names.get(marker, name)) for pool, marker, name in record.graphs]
+        record = replace(record, graphs=graphs)
     memories = (_Ledger(record, device, labelled, find_capture).memory() for device in record.devices)
     return max(
         (memory for memory in memories if memory.peak_bytes or memory.failed_bytes),

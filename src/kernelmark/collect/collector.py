@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelmark.collect.checking.unchecked import UncheckedProcesses
 from kernelmark.collect.output import Outputs
 from kernelmark.collect.processes import is_running, members_of_run, shares_our_stderr
+from kernelmark.collect.unseen import UnseenProcesses
 from kernelmark.model.errors import say
 from kernelmark.model.text import counted
 from kernelmark.record import journal_folders
@@ -31,13 +31,17 @@ _BACKGROUND_POLL_SECONDS = 0.5
 
 
 class _Collector:
-    def __init__(self, folder: Path, settings: Settings, program: int) -> None:
+    def __init__(self, folder: Path, settings: Settings, program: int, obstacle: str | None) -> None:
         self.folder, self.settings = folder, settings
         self.outputs = Outputs(settings, program)
         self.followed: dict[int, FollowedProcess] = {}
         self.has_explained = self.has_seen_the_gpu = False
         self._checks: CheckedRun | None = None
-        self._unchecked = UncheckedProcesses(folder) if settings.check else None
+        self._unseen: UnseenProcesses | None = None
+        if settings.check:
+            self._unseen = UnseenProcesses.under_check(folder)
+        elif obstacle is not None:
+            self._unseen = UnseenProcesses.without_injection(folder, obstacle)
 
     def poll(self) -> None:
         of_jobs = journal_folders.job_journals(self.folder)
@@ -58,8 +62,8 @@ class _Collector:
                 self.has_explained |= self.followed.pop(process).finish()
         if self._checks is not None:
             self._checks.poll()
-        if self._unchecked is not None:
-            self._unchecked.poll()
+        if self._unseen is not None:
+            self._unseen.poll()
 
     def _follow(self, process: int) -> None:
         from kernelmark.collect.followed import FollowedProcess
@@ -89,7 +93,7 @@ def collect(
     """Follow a run to its end. `release_command` lets the command return while processes go on in the background.
 
     `exit_code` waits for the program's, which is negative for a signal."""
-    collector = _Collector(folder, settings, program)
+    collector = _Collector(folder, settings, program, obstacle)
     while is_running(program):
         collector.poll()
         time.sleep(POLL_SECONDS)

@@ -20,6 +20,7 @@ from kernelmark.model.launches import launch_calls
 from kernelmark.model.trace import Trace
 from kernelmark.record.settings import Settings
 from kernelmark.record.window import DEFAULT_COUNT, Plan, Window, plan_for
+from kernelmark.steps.repetition import LEAST_STEPS
 
 _SLICE_NS = 10_000_000
 """Where no steps are found, a window of some seconds is measured in slices of this length."""
@@ -51,10 +52,15 @@ def choose_window(labelled: Labelled, label: LabelTrace, settings: Settings) -> 
 
 
 def last_steps(labelled: Labelled, label: LabelTrace, settings: Settings) -> Labelled:
-    """Cut out the last steps of a recording that does not hold the window. If it has too few, return all of it."""
+    """Cut out the last steps of a recording that does not hold the window. If it has too few, keep all of it."""
     whole, count = np.flatnonzero(labelled.steps.whole), settings.steps or DEFAULT_COUNT
-    if settings.replays is None and settings.seconds is None and len(whole) > count:
+    if settings.replays is not None or settings.seconds is not None:
+        return labelled
+    if len(whole) > count:
         return _cut_to_steps(labelled, label, whole[-count:])
+    if settings.skip is None and len(whole) > LEAST_STEPS:
+        # The first step loads its kernels or compiles them, which can take a thousand times as long as a later step.
+        return label(replace(labelled.trace, loops=[labelled.steps.as_loop(whole[1:])]))
     return labelled
 
 

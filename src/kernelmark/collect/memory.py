@@ -10,6 +10,7 @@ from kernelmark.collect.cutting import LabelTrace
 from kernelmark.collect.output import telling_of_failure
 from kernelmark.model.allocations import CaptureRecord, MemoryRecord
 from kernelmark.model.errors import say, write_to_stderr
+from kernelmark.model.labelled import Labelled
 from kernelmark.model.memory import Memory
 from kernelmark.model.trace import Trace
 from kernelmark.record import memory_files
@@ -19,8 +20,8 @@ from kernelmark.render.tables.memory import memory_text
 _READING = "Reading the record of memory"
 
 
-def memory_of_window(window: Path, trace: Trace, label: LabelTrace) -> Memory | None:
-    """Describe the memory of the window with the given journal, whose whole recording is `trace`."""
+def memory_of_window(window: Path, trace: Trace, label: LabelTrace, shown: Labelled) -> Memory | None:
+    """Describe the memory of the window with the given journal. `trace` is its whole recording, and `shown` its cut."""
     journal = window.parent
 
     def find_capture(marker: str) -> CaptureRecord | None:
@@ -30,7 +31,7 @@ def memory_of_window(window: Path, trace: Trace, label: LabelTrace) -> Memory | 
         if (record := read_record(window / memory_files.WINDOW, MemoryRecord)) is not None:
             # Labelling takes a while, and the memory is usually of the first step alone.
             recorded = launched_between(trace, -(1 << 62), record.ended_ns - trace.epoch_ns)
-            memory = memory_of(record, label(recorded) if len(recorded.gpu) else None, find_capture)
+            memory = memory_of(record, label(recorded) if len(recorded.gpu) else None, find_capture, shown)
             raise_to_peak_of_run(memory, journal)
             return memory
     return None

@@ -125,7 +125,7 @@ class Recorded:
                 cut, is_full = self._cut_in_hindsight(label(trace), label)
             else:
                 cut, is_full = self._cut_as_told(trace, label, self.window)
-            cut.labelled.trace.memory = memory_of_window(self.folder, trace, label)
+            cut.labelled.trace.memory = memory_of_window(self.folder, trace, label, cut.labelled)
             if self._counters is not None:
                 with telling_of_failure(SAMPLING):
                     cut.labelled.warnings += self._counters.add_to(cut.labelled.trace)

@@ -30,7 +30,16 @@ def repeating_cuts(sequence: LaunchSequence) -> Ints | None:
     """Find the positions at which steps begin, or None. What lies before the first and after the last may be a part."""
     if sequence.labelled.shows_only_a_capture:
         return None  # The captures hide most of the work, and what runs between a model's pieces would seem a loop.
-    periods = _Periods(sequence)
+    cuts = _cuts_across_most_of(sequence, np.ones((1, len(sequence)), np.int64))
+    if cuts is None and (is_replay := sequence.replay >= 0).any():
+        # A loop of graphs makes one launch a step, so its set-up may have made more launches than all its steps.
+        return _cuts_across_most_of(sequence, np.stack([is_replay, sequence.gpu_time]))
+    return cuts
+
+
+def _cuts_across_most_of(sequence: LaunchSequence, amounts: Ints) -> Ints | None:
+    """Find the cuts of a loop that holds over half of each row of `amounts`, which has a column for each launch."""
+    periods = _Periods(sequence, amounts)
     chosen = None
     for occurrences in periods.candidates():
         if chosen is None:
@@ -47,15 +56,17 @@ def repeating_cuts(sequence: LaunchSequence) -> Ints | None:
 class _Periods:
     """Proposes and judges ways to cut a launch sequence into periods."""
 
-    def __init__(self, sequence: LaunchSequence) -> None:
+    def __init__(self, sequence: LaunchSequence, amounts: Ints) -> None:
         self._sequence, self._work = sequence, sequence.work
         self._sums = fingerprints(self._work)
         self._count = np.bincount(self._work)
         self._previous = np.full(len(sequence), -1, np.int32)
         self._by_count: dict[int, list[Ints]] = {}
+        so_far = np.pad(np.cumsum(amounts, axis=1), ((0, 0), (1, 0)))
         for positions in split_by(np.arange(len(sequence), dtype=np.int32), self._work):
             self._previous[positions[1:]] = positions[:-1]
-            if len(positions) >= LEAST_STEPS and 2 * (positions[-1] - positions[0] + 1) > len(sequence):
+            spanned = so_far[:, positions[-1] + 1] - so_far[:, positions[0]]
+            if len(positions) >= LEAST_STEPS and (2 * spanned > so_far[:, -1]).all():
                 self._by_count.setdefault(len(positions), []).append(positions)
 
     def candidates(self) -> Iterator[Ints]:

@@ -18,7 +18,7 @@ from kernelmark.advise.savings import Saving
 from kernelmark.advise.short_of_a_graph import best_module_to_capture
 from kernelmark.advise.subject import Subject
 from kernelmark.analyse.capturing import Obstacle, interruption, reads_back
-from kernelmark.analyse.host import LAUNCHING_KERNELS
+from kernelmark.analyse.host import LAUNCHING_KERNELS, LONGEST_DISPATCH_NS
 from kernelmark.analyse.idle import FEWEST_LAUNCHES, UNLABELLED_EAGER, CauseTime, LaunchBound
 from kernelmark.analyse.waits import QUEUED
 from kernelmark.model import xla
@@ -87,7 +87,9 @@ def _graphs_gain_ns(subject: Subject, launching: list[CauseTime], waited_ns: int
     # A line that uploads much data is taken to make that data too, which no graph replaces.
     uploads = (op for op in subject.work.all_ops if pageable_bytes(op) and is_upload(op.kernels[0]))
     making_data = {str(op.known.get(SOURCE)) for op in uploads}
-    return max(total_ns(cause for cause in launching if cause.source not in making_data), waited_ns)
+    between_ns = total_ns(cause for cause in launching if cause.source not in making_data)
+    # Where the launches are few, most of the host's time is other work, such as a server's wait for a request.
+    return max(min(between_ns, _eager_events(subject) * LONGEST_DISPATCH_NS), waited_ns)
 
 
 def _evidence(subject: Subject, regions: list[LaunchBound]) -> str:

@@ -95,7 +95,7 @@ class CheckedGraph:
     def candidate(self, node: int) -> Candidate:
         own, known = self.graph.nodes[node], self.fields_of(node)
         op, source = (None if known.get(key) is None else str(known[key]) for key in (fields.OP, fields.SOURCE))
-        name = own.name or f"{own.type} node"
+        name = own.name or own.type.capitalize()
         return Candidate(name, "/".join(self.path_of(node)) or None, op, known.get(fields.SHAPES), source)
 
 

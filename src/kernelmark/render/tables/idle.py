@@ -68,8 +68,8 @@ def lack_of_evidence(causes: Sequence[CauseTime], span_ns: int) -> list[Block]:
         return []
     return [
         Sentence(
-            "The trace does not show what that host code is. For PyTorch, kernelmark run gives the function and line; "
-            "in other programs, put NVTX ranges around it."
+            "The trace does not show what that host code is. Under kernelmark run, a PyTorch program gets the function "
+            "and line, and any other gets the NVTX ranges that you put around it."
         )
     ]
 
