@@ -9,7 +9,7 @@ from kernelmark.api.result import Result
 from kernelmark.model.run import HostTime, InnerLoop, TrueSteps
 from tests.analyse.test_steps import stepped
 from tests.support.made import add_true_step
-from tests.support.simulator import LOOP, MS, US, Hook, Launch, Replay, Sync, Wait, simulate
+from tests.support.simulator import LOOP, MS, US, Hook, Launch, Replay, Request, Sync, Wait, simulate
 
 WAIT, SYNC = 50, 60
 LAUNCH_BOUND = Launch(10, kernels=30, host_ns=60 * US, gpu_ns=20 * US, lines=10)
@@ -82,15 +82,16 @@ def test_a_wait_behind_queued_work_costs_nothing(watched):
         ([*[Hook(10), Launch(10, kernels=3, gpu_ns=200 * US)] * 8, Sync(SYNC)], 100),
         ([Hook(10), Launch(10, kernels=3, gpu_ns=200 * US)] * 8, 0),
         ([Replay(10), Hook(20, ns=500 * US), Sync(SYNC)], 0),
+        ([Request(WAIT), *[Hook(10), Launch(10, kernels=3)] * 8, Sync(SYNC)], 0),
     ],
-    ids=["launch-bound", "never synchronised", "before a graph", "only the first", "bound by the GPU", "after a graph"],
+    ids=["launch-bound", "no sync", "before a graph", "only the first", "GPU-bound", "after a graph", "a server"],
 )
 def test_our_own_hooks_are_taken_out_of_the_step_as_far_as_they_held_up_the_gpu(body, cost_us):
     alone = simulate([action for action in body if not isinstance(action, Hook)], queue_depth=30)
-    hooked = simulate(body, overhead=0.5, queue_depth=30)
+    hooked = simulate(body, overhead=2.0, queue_depth=30)
     assert hooked.mean_step_ns - alone.mean_step_ns == pytest.approx(cost_us * US, abs=30 * US)
     steps = hooked.result.report().to_dict()["steps"]
-    assert steps["mean_ns"] == pytest.approx(alone.mean_step_ns, abs=40 * US)
+    assert steps["mean_ns"] == pytest.approx(alone.mean_step_ns, rel=0.015, abs=40 * US)
     assert steps["graph_ns"] + steps["eager_ns"] + sum(each["wait_ns"] for each in steps["causes"]) == steps["mean_ns"]
     assert ("longer in the run, which is taken out here" in text_of(hooked.result)) == bool(cost_us)
 

@@ -17,6 +17,7 @@ from tests.support.made import Made
 US, MS = 1000, 1_000_000
 LOOP = "/src/train.py:1"
 LATENCY, SPACING, WAKE_UP, CALL = 4 * US, US, 5 * US, 4 * US
+SAMPLED_SHARE_OF_HOOKS = 2 / 3
 
 
 @dataclass
@@ -66,6 +67,13 @@ class Hook(Action):
     """kernelmark takes note of a call that the line makes."""
 
     ns: int = 100 * US
+
+
+@dataclass
+class Request(Action):
+    """A server waits for its next request. One comes every `period_ns`."""
+
+    period_ns: int = 3 * MS
 
 
 class Machine:
@@ -126,7 +134,10 @@ class Machine:
 
     def _hook(self, action):
         self.now += action.ns
-        self.in_hooks[action.source] += action.ns
+        self.in_hooks[action.source] += round(SAMPLED_SHARE_OF_HOOKS * action.ns)
+
+    def _request(self, action):
+        self.now += -self.now % action.period_ns
 
     def _sync(self, action):
         called, self.now = self.now, max(self.now, self.gpu_free) + WAKE_UP

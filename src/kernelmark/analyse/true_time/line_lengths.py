@@ -26,6 +26,9 @@ _RAKING_ROUNDS = 10
 """Each round fits one line's weights after another. A step seldom has several such lines, so few rounds do."""
 _LEAST_WEIGHT = 1e-6
 """No step's weight falls to nothing, so that each kind of step keeps a mean."""
+_COST_OF_SAMPLED_HOOKS = 1.5
+"""The hooks cost a line this many times as much as samples find in them. The rest is in the wrappers around the
+program's calls, and in the caches that they disturb. Of three programs that the host bounds, this was the least."""
 
 _POOL = 0
 """The position of all lines that are too brief to be fitted alone, together with the time that has no sample."""
@@ -66,7 +69,7 @@ class LineLengths:
         self._mostly_works[_POOL] = False
         self._unweighted_ns = (launching + working).mean(axis=0)
         # Until a playback has shown which lines wait for the GPU, none may grow.
-        self._target_ns = np.minimum(self._true_ns, self._watched_ns)
+        self._target_ns = self._fitted_ns = np.minimum(self._true_ns, self._watched_ns)
         self._unsampled_syncs_line = _POOL
 
     def _choose_lines(self, timeline: HostTimeline) -> None:
@@ -157,11 +160,11 @@ class LineLengths:
         waits_for_gpu = (self._has_sync & (blocked_ns >= self._working_ns)) | (2 * matched_ns > surplus_ns)
         waits_for_gpu[_POOL] = False
         own_ns = np.maximum(self._true_ns - blocked_ns - matched_ns, 0)
-        self._target_ns = np.where(waits_for_gpu, np.minimum(own_ns, self._watched_ns), own_ns)
+        self._target_ns = self._fitted_ns = np.where(waits_for_gpu, np.minimum(own_ns, self._watched_ns), own_ns)
 
-    def leave_out_hooks(self) -> None:
-        """Shorten the fitted lines by the time that they spent in kernelmark's own hooks."""
-        self._target_ns = np.maximum(self._target_ns - self._in_hooks_ns, 0)
+    def leave_out_hooks(self, share: float) -> None:
+        """Make the lines as long as they were fitted, less a share of what kernelmark's own hooks cost them."""
+        self._target_ns = np.maximum(self._fitted_ns - share * _COST_OF_SAMPLED_HOOKS * self._in_hooks_ns, 0)
 
     def lengths(self) -> Floats:
         """Compute the true length of each of `segments`."""

@@ -62,19 +62,26 @@ class PlayedSteps:
         """Play the steps without the time in kernelmark's hooks, and find how much shorter that makes them.
 
         Like any host code, a hook costs nothing while the GPU has queued work."""
-        with_hooks_ns = self._explained_ns()
-        for fit in self.fits:
-            fit.leave_out_hooks()
-        self._playback = self._queues.play(self._lengths(), self._queues.play(self._lengths()))
-        without_hooks_ns = self._explained_ns()
-
         shares = np.array([fit.group.share for fit in self.fits])
-        timed_ns = shares @ [fit.group.mean_ns for fit in self.fits]
-        # A playback that is longer than the timed step has the GPU wait where it did not, so that much is no saving.
-        cost_ns = min(shares @ with_hooks_ns, timed_ns) - min(shares @ without_hooks_ns, timed_ns)
-        saved_ns = np.maximum(with_hooks_ns - without_hooks_ns, 0)
-        if cost_ns > 0:
-            self.hooks_cost_ns = saved_ns * cost_ns / (shares @ saved_ns)
+        timed_ns, with_hooks_ns = shares @ [fit.group.mean_ns for fit in self.fits], self._explained_ns()
+
+        def costs_ns(share: float) -> Floats:
+            for fit in self.fits:
+                fit.leave_out_hooks(share)
+            self._playback = self._queues.play(self._lengths(), self._queues.play(self._lengths()))
+            without_ns = np.minimum(self._explained_ns(), with_hooks_ns)
+            # A playback that is longer than the timed step has the GPU wait where it did not, and that is no saving.
+            cost_ns = min(shares @ with_hooks_ns, timed_ns) - min(shares @ without_ns, timed_ns)
+            saved_ns: Floats = with_hooks_ns - without_ns
+            return saved_ns * (cost_ns / (shares @ saved_ns) if cost_ns > 0 else 0)
+
+        self.hooks_cost_ns = costs_ns(1)
+        # The profiler costs the host more than the hooks do. A step that it did not lengthen has its pace from
+        # elsewhere, as a server's has from its requests, and would not be shorter without the hooks.
+        segments = self._timeline.segments
+        most_ns = max(self.shares @ self._by_step(segments.step, segments.length) - timed_ns, 0)
+        if (cost_ns := shares @ self.hooks_cost_ns) > most_ns:
+            self.hooks_cost_ns = costs_ns(most_ns / cost_ns)
 
     def _explained_ns(self) -> Floats:
         """Find the longest mean step that each of `fits` can explain: its playback and all of its unplaced work.
