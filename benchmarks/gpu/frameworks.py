@@ -81,20 +81,28 @@ def own_unwatched_mean(run, steps):
     return statistics.fmean(step for step in own if step < RECOMPILATION * statistics.median(own))
 
 
+def reported_step_ns(result):
+    """The true step, which has kernelmark's hooks taken out. Where the window cannot explain it, the step as timed."""
+    steps = result.report().to_dict()["steps"]
+    return steps["mean_ns"] if steps and steps["true_time"] else result._labelled.trace.run.mean_step_ns
+
+
 def compare_bits(pairs):
     alone, watched = ({pair[side]["hash"] for pair in pairs} for side in ("alone", "watched"))
     return "its bits vary alone too" if len(alone) > 1 else "the same bits" if alone == watched else "other bits"
 
 
 def compare(folder, name, pairs):
-    runs = [km.load(folder / pair["file"])._labelled.trace.run for pair in pairs]
+    results = [km.load(folder / pair["file"]) for pair in pairs]
+    runs = [result._labelled.trace.run for result in results]
     if not all(run and run.mean_step_ns for run in runs):
         return target(False, f"{name} has no true step")
-    ours = statistics.fmean(run.mean_step_ns for run in runs) / 1e6
+    timed = statistics.fmean(run.mean_step_ns for run in runs) / 1e6
+    ours = statistics.fmean(map(reported_step_ns, results)) / 1e6
     each_alone = [steady_mean(name, pair["alone"]["steps"]) for pair in pairs]
     alone = statistics.fmean(each_alone)
     same = statistics.fmean(map(own_unwatched_mean, runs, (pair["watched"]["steps"] for pair in pairs)))
-    times = f"{ours:.2f} ms; alone {alone:.2f} ({ours / alone - 1:+.1%}), in the same process {same:.2f}"
+    times = f"{ours:.2f} ms; alone {alone:.2f} ({ours / alone - 1:+.1%}); as timed {timed:.2f}, by its clock {same:.2f}"
     spread = f"{len(pairs)} pairs, alone {min(each_alone):.2f} to {max(each_alone):.2f}"
     counts = f"{runs[0].steps} steps at {Path(runs[0].source).name}, {len(pairs[0]['alone']['steps'])} by its clock"
     return target(abs(ours / alone - 1) <= 0.05, f"{name}: {times}; {spread}; {counts}; {compare_bits(pairs)}")

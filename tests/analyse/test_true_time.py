@@ -93,7 +93,8 @@ def test_our_own_hooks_are_taken_out_of_the_step_as_far_as_they_held_up_the_gpu(
     steps = hooked.result.report().to_dict()["steps"]
     assert steps["mean_ns"] == pytest.approx(alone.mean_step_ns, rel=0.015, abs=40 * US)
     assert steps["graph_ns"] + steps["eager_ns"] + sum(each["wait_ns"] for each in steps["causes"]) == steps["mean_ns"]
-    assert ("longer in the run, which is taken out here" in text_of(hooked.result)) == bool(cost_us)
+    # A cost of about 1% of the step is not worth a sentence.
+    assert ("longer in the run, which is taken out here" in text_of(hooked.result)) == (cost_us > 100)
 
 
 def test_a_brief_sync_just_before_a_wait_is_not_taken_for_part_of_it():
