@@ -94,7 +94,7 @@ class Outputs:
         draft = first.with_name(f".kernelmark-{secrets.token_hex(6)}{suffix}")
         try:
             self._export(result, draft)
-            path = next(name for name in names if _claim(name) or (is_named and self._may_replace(name)))
+            path = next(name for name in names if _claim(name, draft) or (is_named and self._may_replace(name)))
             os.replace(draft, path)
         except OSError as error:
             raise KernelmarkError(f"{first} could not be written: {error.strerror}.") from error
@@ -112,10 +112,16 @@ class Outputs:
         return self._settings.overwrite and path.is_file() and path.stat().st_ctime_ns < self._settings.started_ns
 
 
-def _claim(path: Path) -> bool:
-    """Reserve a name by creating an empty file, which is atomic. Return whether the name was free."""
+def _claim(path: Path, draft: Path) -> bool:
+    """Take a name atomically, and return whether it was free.
+
+    A hard link to the draft does that with no moment at which a reader finds the file empty."""
     try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+        try:
+            os.link(draft, path)
+        except OSError:
+            # The name is taken, or this file system has no hard links, as mounted buckets do not.
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL))
     except FileExistsError:
         return False
     return True
