@@ -83,6 +83,13 @@ def test_a_block_with_a_part_more_is_no_outlier():
     assert "outlier" not in stakes(made)
 
 
+@pytest.mark.parametrize(("slow", "named"), [(1, True), (7, True), (8, False)])
+def test_layers_of_which_half_are_slow_have_no_outlier(slow, named):
+    made = Made()
+    made.chain(made.graph("g", [f"blocks.{n}" for n in range(16)]), [300 * US] * slow + [100 * US] * (16 - slow))
+    assert ("outlier" in stakes(made)) == named
+
+
 @pytest.mark.parametrize(("sound_replays", "named"), [(0, True), (1, False)])
 def test_a_layer_that_is_sometimes_as_fast_as_its_siblings_is_no_outlier(sound_replays, named):
     made = Made()

@@ -184,7 +184,6 @@ def test_seconds_end_the_window_though_no_step_comes(window, model):
     with window(skip=0, seconds=0.2) as seen:
         loop(lambda: model.layers(model.x), 3)
         deadline = time.monotonic() + 30
-        # The name is claimed with an empty file, a moment before the trace is moved there.
         while not seen.output.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
         assert len(km.load(seen.output)._labelled.trace.gpu) > 0

@@ -105,6 +105,9 @@ def _outlier_among(family: list[TimeRow], table: TimeTable, children: dict[Path,
         return None
     if _DEVIATIONS * statistics.median(abs(row.median_ns - usual) for row in others) > min(usual, excess):
         return None
+    # If half of them are about as slow, they are layers of two kinds, as the hidden and the last ones of many MLPs are.
+    if 2 * (1 + sum(2 * (row.median_ns - usual) > excess for row in others)) > len(others):
+        return None
     # The slowest may have parts that most others lack, as a ResNet stage's first block does.
     if 2 * sum(children[row.path] >= children[worst.path] for row in others) <= len(others):
         return None
