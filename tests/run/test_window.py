@@ -37,6 +37,7 @@ def steady(seconds):
         ({"skip": 0}, {}, (0, 19)),
         ({"seconds": 0.105, "skip": 1}, {}, (1, 11)),
         ({"seconds": 10, "steps": 2, "skip": 1}, {}, (1, 3)),
+        ({"signal": "USR1", "skip": 0}, {}, (0, 19)),
         ({"counters": True}, {}, (7, 28)),
         ({"replays": 4}, {"has_graphs": True}, (10, 13)),
         ({"replays": 4, "signal": "USR1"}, {"has_graphs": True}, (0, 3)),
