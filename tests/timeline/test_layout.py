@@ -11,6 +11,7 @@ from kernelmark.timeline import layout as layout_module
 from kernelmark.timeline.args import gained_args
 from kernelmark.timeline.layout import GpuRange, Layout
 from kernelmark.timeline.options import TimelineOptions
+from tests.support.program import Program
 from tests.support.timelines import Kernel, labelled_from
 
 
@@ -117,6 +118,14 @@ def test_spans_nest_and_tell_two_entries_apart():
     assert spans(layout, "replays") == [("step", 0, 35), ("step", 100, 135)]
     once = [("net", 0, 25), ("block", 0, 15), ("block", 20, 25), ("tail", 30, 35)]
     assert spans(layout, "graph: scopes") == once + [(name, start + 100, end + 100) for name, start, end in once]
+
+
+def test_a_scope_around_all_eager_work_has_a_span_in_each_step():
+    program = Program()
+    for step in range(5):
+        program.within(f"step {step}", lambda: [program.kernel(name, path=f"frame/{name}") for name in "ab"])
+    names = [name for name, *_ in spans(Layout(program.labelled(), TimelineOptions()))]
+    assert (names.count("frame"), names.count("a")) == (5, 5)
 
 
 def test_parallel_streams_on_one_lane_keep_their_scopes_whole():

@@ -91,8 +91,11 @@ class Layout:
             events = events[np.argsort(above[self.row[events]], kind="stable")]
             if (self._scopes.leaf[label[events]] >= 0).any():
                 start = gpu.start[events].astype(np.int64)
-                row, replay = above[self.row[events]], self._labelled.replay[events]
-                yield self._scopes.spans(row, replay, label[events], start, start + gpu.duration[events])
+                apart = changes(self._labelled.replay[events])
+                if len(self._labelled.steps):
+                    apart |= changes(self._labelled.step[events])
+                row = above[self.row[events]]
+                yield self._scopes.spans(row, apart, label[events], start, start + gpu.duration[events])
 
     def place_ranges(self, ranges: Sequence[GpuRange]) -> list[PlacedRange]:
         """Give the profiler's own ranges rows of their own. On any row they come by start time, outer ones first.

@@ -64,13 +64,14 @@ class ScopeTree:
         self._depth = np.array([*depths, -1], np.int32)
         self._kind = np.array([*node_kinds, -1], np.int32)
 
-    def spans(self, row: Ints, replay: Ints, label: Ints, start: Ints, end: Ints) -> Spans:
+    def spans(self, row: Ints, apart: Bools, label: Ints, start: Ints, end: Ints) -> Spans:
         """Make the scopes' spans over some events, which are sorted by row and then by start.
 
-        A span ends where the next event on its row starts, at the latest. So spans nest whatever the events do."""
+        `apart` marks the events that begin another replay or step, which no span reaches into. A span ends where the
+        next event on its row starts, at the latest. So spans nest whatever the events do."""
         new_row = changes(row)
         following = concatenated(np.where(new_row[1:], np.iinfo(np.int64).max, start[1:]), np.iinfo(np.int64).max)
-        by_depth = list(self._runs(self.leaf[label], changes(row, replay), end, following))
+        by_depth = list(self._runs(self.leaf[label], new_row | apart, end, following))
         first, finish, node = (np.concatenate(column) for column in zip(*by_depth, strict=True))
         order = np.lexsort((self._depth[node], first))
         first = first[order]

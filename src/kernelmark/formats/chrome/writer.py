@@ -115,7 +115,7 @@ def _from_columns(
 ) -> Generator[bytes, None, None]:
     """Yield the events of a trace that has no Chrome JSON file to copy, spelled as torch.profiler spells them."""
     for pid, device in {track.pid: track.device for track in trace.tracks}.items():
-        yield metadata("process_name", pid, 0, {"name": "python"})
+        yield metadata("process_name", pid, 0, {"name": "program"})
         yield metadata("process_labels", pid, 0, {"labels": "CPU" if device is None else f"GPU {device}"})
         yield metadata("process_sort_index", pid, 0, {"sort_index": 0 if device is None else _GPU_SORT_INDEX + device})
     for track in trace.tracks:
