@@ -247,6 +247,8 @@ def test_results_are_the_same_bits_with_dropout_and_sampling():
         with torch.no_grad():
             work()
             graph, seen = capture(torch, work), []
+        # PyTorch resets the generator's offset on the capture's stream, and the first replay does not wait for that.
+        torch.cuda.synchronize()
         for _ in range(40):
             graph.replay()
             seen += [each.cpu() for each in (*outputs, torch.rand(2, device="cuda"))]

@@ -1,15 +1,19 @@
 """The run's summary, from made-up messages and samples whose truth is known."""
 
+import ast
+import fnmatch
 import random
 
 import pytest
 
+from kernelmark.adapters.activities import ACTIVITIES
 from kernelmark.collect.followed import _lasting_cost_ns
 from kernelmark.collect.run_clock import RunClock
 from kernelmark.collect.run_summary import WindowFacts
 from kernelmark.record import messages
 from kernelmark.record.logs import HEADER_BYTES
 from kernelmark.record.samples import Activity, Sample
+from tests.support.environment import ROOT
 from tests.support.program import US, Program
 
 MS = 1_000_000
@@ -50,6 +54,13 @@ def test_each_line_has_its_time_in_our_own_hooks():
         process.step((2, 0.6), (2, 0.1, Activity.OWN_HOOKS), (3, 0.3))
     lines = [(line.source, line.mean_ns, line.in_hooks_ns) for line in process.run().true_steps[0].host]
     assert lines == [("train.py:2", 700 * US, 100 * US), ("train.py:3", 300 * US, 0)]
+
+
+@pytest.mark.parametrize("pattern", [pattern for pattern, activity in ACTIVITIES if activity == Activity.OWN_HOOKS])
+def test_each_pattern_for_our_own_hooks_names_a_function_of_ours(pattern):
+    file, function = pattern.removeprefix("*/").split(":")
+    tree = ast.parse((ROOT / "src" / file).read_text())
+    assert fnmatch.filter([node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)], function)
 
 
 def test_a_wait_in_every_fourth_step_is_in_the_mean_and_one_stall_is_not():

@@ -29,6 +29,8 @@ _FRAME_IN_FRAME_OBJECT = 24
 _STATE_WORDS, _FRAME_WORDS, _INTERPRETER_WORDS = 24, 14, 2048
 _C_THREAD_BYTES = 1024
 """All are searched only this far, which is less than the size of each structure."""
+_MOST_MEASUREMENTS = 6
+"""Even beside threads that come and go all the time, fewer than one in a hundred goes wrong."""
 
 
 class _Layout(ctypes.Structure):
@@ -115,11 +117,18 @@ def _measure() -> _Layout:
     # Each version begins a thread's state with the previous thread and the next.
     layout.next_thread = _WORD
     layout.thread_ident = _offset_of(threading.get_ident(), state, _STATE_WORDS)
-    c_thread = (c_uint32 * (_C_THREAD_BYTES // 4)).from_address(threading.get_ident())
-    layout.system_thread_id = 4 * list(c_thread).index(threading.get_native_id())
+    layout.system_thread_id = _offset_of_native_id(threading.get_ident())
     _measure_code(layout)
     _measure_frames(layout, state)
     return layout
+
+
+def _offset_of_native_id(c_thread: int) -> int:
+    """Find this thread's id in the C library's structure for it.
+
+    The id begins a word. The upper half of an address is a number near 32,600, which an id may be too."""
+    halves = (c_uint32 * (_C_THREAD_BYTES // 4)).from_address(c_thread)
+    return _WORD * halves[::2].index(threading.get_native_id())
 
 
 def _interpreter_words() -> int:
@@ -138,12 +147,26 @@ def can_read_stacks() -> bool:
     """Give the native library the rules of `user_code` and this interpreter's layout. Return whether that is known."""
     for pattern, is_users in user_code.rules():
         call("km_add_user_code_rule")(os.fsencode(pattern), is_users)
-    try:
-        # A free-threaded build has other object headers.
-        return "t" not in sys.abiflags and _reads_this_stack(_measure())
-    except (ValueError, AttributeError):
-        log_failure("Measuring the interpreter")
-        return False
+    # A free-threaded build has other object headers.
+    return "t" not in sys.abiflags and _finds_the_layout()
+
+
+def _finds_the_layout() -> bool:
+    """Measure the interpreter until two results in a row agree, and one that does reads this stack rightly.
+
+    A thread that begins or ends in the middle of a measurement changes the list of threads. That makes it fail, or
+    find another member that points to the same thread."""
+    earlier = b""
+    for _ in range(_MOST_MEASUREMENTS):
+        try:
+            layout = _measure()
+        except (ValueError, AttributeError):
+            log_failure("Measuring the interpreter")
+            continue
+        if bytes(layout) == earlier and _reads_this_stack(layout):
+            return True
+        earlier = bytes(layout)
+    return False
 
 
 @functools.cache

@@ -65,8 +65,10 @@ class _Periods:
         so_far = np.pad(np.cumsum(amounts, axis=1), ((0, 0), (1, 0)))
         for positions in split_by(np.arange(len(sequence), dtype=np.int32), self._work):
             self._previous[positions[1:]] = positions[:-1]
+            if len(positions) < LEAST_STEPS:
+                continue
             spanned = so_far[:, positions[-1] + 1] - so_far[:, positions[0]]
-            if len(positions) >= LEAST_STEPS and (2 * spanned > so_far[:, -1]).all():
+            if (2 * spanned > so_far[:, -1]).all():
                 self._by_count.setdefault(len(positions), []).append(positions)
 
     def candidates(self) -> Iterator[Ints]:

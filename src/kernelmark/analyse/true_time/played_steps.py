@@ -66,6 +66,7 @@ class PlayedSteps:
         timed_ns, with_hooks_ns = shares @ [fit.group.mean_ns for fit in self.fits], self._explained_ns()
 
         def costs_ns(share: float) -> Floats:
+            """Play the steps without a share of the hooks' time, and return what that saves in each of `fits`."""
             for fit in self.fits:
                 fit.leave_out_hooks(share)
             self._playback = self._queues.play(self._lengths(), self._queues.play(self._lengths()))
@@ -88,9 +89,8 @@ class PlayedSteps:
 
         All GPUs keep the same pace, so the first stands for them."""
         launches = self._launches
-        length = self._by_step(launches.step, launches.busy * (launches.device == 0)) + sum(
-            self.idle_by_cause(0).values()
-        )
+        busy = self._by_step(launches.step, launches.busy * (launches.device == 0))
+        length = busy + sum(self.idle_by_cause(0).values())
         return np.array([fit.weights @ length[fit.steps] + sum(self.unplaced(fit, 0).values()) for fit in self.fits])
 
     def _lengths(self) -> Floats:
