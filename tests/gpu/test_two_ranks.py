@@ -96,7 +96,8 @@ def test_a_rank_whose_host_is_late_is_the_straggler(tmp_path, two_ranks):
     late = km.report_ranks(tmp_path / "ranks", jobs=1).to_dict()["straggler"]
     line = LATE[: LATE.index("time.sleep")].count("\n") + 1
     assert (late["rank"], late["cause"], late["host"]) == (1, "host", f"<module> (late.py:{line})")
-    assert late["last"] == late["collectives"] >= 8
+    # Starting a profile can take one rank 50 ms longer than the other, so either may be last at the first collective.
+    assert late["last"] >= late["collectives"] - 1 >= 8
     assert late["peers_wait_ns"] == pytest.approx(50e6, rel=0.25)
 
 
