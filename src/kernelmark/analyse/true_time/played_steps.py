@@ -16,7 +16,7 @@ from kernelmark.analyse.true_time.groups import StepGroup
 from kernelmark.analyse.true_time.host_timeline import Role, host_timeline
 from kernelmark.analyse.true_time.line_lengths import LineLengths
 from kernelmark.analyse.waits import INSIDE_REPLAYS, QUEUED, IdleTime
-from kernelmark.model.arrays import Ints, split_by
+from kernelmark.model.arrays import Bools, Ints, split_by
 from kernelmark.model.labelled import Labelled
 from kernelmark.model.numbering import Numbering
 
@@ -69,7 +69,7 @@ class PlayedSteps:
             """Play the steps without a share of the hooks' time, and return what that saves in each of `fits`."""
             for fit in self.fits:
                 fit.leave_out_hooks(share)
-            self._playback = self._queues.play(self._lengths(), self._queues.play(self._lengths()))
+            self._playback = self._in_steady_state(self._lengths())
             without_ns = np.minimum(self._explained_ns(), with_hooks_ns)
             # A playback that is longer than the timed step has the GPU wait where it did not, and that is no saving.
             cost_ns = min(shares @ with_hooks_ns, timed_ns) - min(shares @ without_ns, timed_ns)
@@ -92,6 +92,10 @@ class PlayedSteps:
         busy = self._by_step(launches.step, launches.busy * (launches.device == 0))
         length = busy + sum(self.idle_by_cause(0).values())
         return np.array([fit.weights @ length[fit.steps] + sum(self.unplaced(fit, 0).values()) for fit in self.fits])
+
+    def _in_steady_state(self, lengths: Floats, without: Bools | None = None) -> Playback:
+        """Play the steps twice, so that the GPUs begin with the backlog that such steps leave them."""
+        return self._queues.play(lengths, self._queues.play(lengths, without=without), without)
 
     def _lengths(self) -> Floats:
         lengths = np.zeros(len(self._timeline.segments.length))
@@ -183,7 +187,7 @@ class PlayedSteps:
         for number in np.argsort(-held_by_call, kind="stable")[:_MOST_SYNCS_TRIED].tolist():
             if held_by_call[number] > 0:
                 without = call == number
-                playback = self._queues.play(lengths, self._queues.play(lengths, without=without), without)
+                playback = self._in_steady_state(lengths, without)
                 name = names[np.bincount(syncs.cause, held * without).argmax()].name
                 saving_ns = self._mean_idle_ns(self._playback) - self._mean_idle_ns(playback)
                 savings[IdleCause("sync", name, sources[number] or None)] = max(saving_ns, 0)
